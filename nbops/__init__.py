@@ -1,0 +1,1 @@
+"""Tensor-core GPU kernels in pure Python, and the small stack needed to trust them."""
