@@ -1,1 +1,96 @@
 """Tensor-core GPU kernels in pure Python, and the small stack needed to trust them."""
+
+import importlib
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from nbops import flags
+from nbops.flags import flags_guard, get_flags, set_flags
+
+if TYPE_CHECKING:
+    from nbops import emulator, kernels, ops, passes, testing
+    from nbops.autodiff.custom import custom_vjp, define_op
+    from nbops.autodiff.functional import grad, hessian, jacobian, value_and_grad, vjp
+    from nbops.autodiff.rules import has_custom_vjp
+    from nbops.autodiff.state import no_grad
+    from nbops.autodiff.tensor import Tensor, tensor
+    from nbops.autodiff.tracing import trace
+    from nbops.compiler.static import to_static
+    from nbops.ir import Program, Spec
+    from nbops.runtime.arrays import empty_like
+    from nbops.runtime.profiling import profile
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Program",
+    "Spec",
+    "Tensor",
+    "custom_vjp",
+    "define_op",
+    "empty_like",
+    "emulator",
+    "flags_guard",
+    "get_flags",
+    "grad",
+    "has_custom_vjp",
+    "hessian",
+    "jacobian",
+    "kernels",
+    "no_grad",
+    "ops",
+    "passes",
+    "profile",
+    "set_flags",
+    "tensor",
+    "testing",
+    "to_static",
+    "trace",
+    "value_and_grad",
+    "vjp",
+]
+
+# Everything loads on first use, so that ``import nbops`` costs next to nothing.
+_SUBMODULES = ("emulator", "errors", "kernels", "ops", "passes", "testing")
+_HOMES = {
+    "Program": "ir",
+    "Spec": "ir",
+    "Tensor": "autodiff.tensor",
+    "custom_vjp": "autodiff.custom",
+    "define_op": "autodiff.custom",
+    "empty_like": "runtime.arrays",
+    "grad": "autodiff.functional",
+    "has_custom_vjp": "autodiff.rules",
+    "hessian": "autodiff.functional",
+    "jacobian": "autodiff.functional",
+    "no_grad": "autodiff.state",
+    "profile": "runtime.profiling",
+    "tensor": "autodiff.tensor",
+    "to_static": "compiler.static",
+    "trace": "autodiff.tracing",
+    "value_and_grad": "autodiff.functional",
+    "vjp": "autodiff.functional",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"nbops.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbops' has no attribute {name!r}")
+    if _HOMES[name].startswith("autodiff"):
+        _known_ops()  # autodiff reaches ops by name, so they must be registered first
+    found = globals()[name] = getattr(importlib.import_module(f"nbops.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _known_ops() -> Collection[str]:
+    importlib.import_module("nbops.ops")
+    return importlib.import_module("nbops.ir").REGISTRY
+
+
+flags.known_ops = _known_ops
