@@ -1,0 +1,1 @@
+"""Devices, compilation, the code cache, timing and profiling."""

@@ -1,0 +1,84 @@
+"""Stored data: one JSON file per key, written by atomic rename."""
+
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from nbops import flags
+from nbops.errors import NbopsWarning
+
+_unwritable: set[Path] = set()
+
+
+def cache_dir() -> Path:
+    return Path(flags.value("cache_dir") or platformdirs.user_cache_dir("nbops")).expanduser()
+
+
+def digest(value: Any) -> str:
+    """A stable hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one, even if this process is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.write_bytes(data)
+        os.replace(temporary, path)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+class Store:
+    """One folder of the cache. A damaged entry is a miss; a read-only folder is a warning."""
+
+    def __init__(self, name: str, version: int, root: Path | None = None) -> None:
+        self.name = name
+        self.version = version
+        self._root = root
+
+    @property
+    def folder(self) -> Path:
+        return (self._root or cache_dir()) / self.name
+
+    def get(self, key: Any) -> Any | None:
+        entry = self._read(self._path(key))
+        return None if entry is None else entry[1]
+
+    def put(self, key: Any, value: Any) -> None:
+        entry = {"format": self.version, "key": key, "value": value, "check": digest([key, value])}
+        try:
+            write_atomically(self._path(key), json.dumps(entry).encode())
+        except OSError as error:
+            if self.folder not in _unwritable:
+                _unwritable.add(self.folder)
+                message = f"cannot write to {self.folder} ({error.strerror}); set FLAGS_cache_dir"
+                warnings.warn(message, NbopsWarning, stacklevel=2)
+
+    def items(self) -> Iterator[tuple[Any, Any]]:
+        return filter(None, map(self._read, self.files()))
+
+    def files(self) -> list[Path]:
+        return sorted(self.folder.glob("*.json"))
+
+    def _path(self, key: Any) -> Path:
+        return self.folder / f"{digest(key)}.json"
+
+    def _read(self, path: Path) -> tuple[Any, Any] | None:
+        try:
+            entry = json.loads(path.read_bytes())
+            key, value = entry["key"], entry["value"]
+            intact = entry["format"] == self.version and entry["check"] == digest([key, value])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        return (key, value) if intact else None
