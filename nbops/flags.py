@@ -93,7 +93,7 @@ _lock = threading.RLock()
 _unchecked_blacklists: set[str] = set()
 
 #: The names of the registered ops. The package root sets it, as the registry is a higher layer.
-known_ops: Callable[[], Collection[str]]
+known_ops: Callable[[], Collection[str]] = tuple
 
 #: A flag's current value by its bare name, unchecked and cheap enough for a hot path.
 value: Callable[[str], Any] = _values.__getitem__
