@@ -8,7 +8,7 @@ Weight gradients have the shape ``[K, C, R, S]`` and channels-last storage.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,6 +37,14 @@ class GemmProblem:
     out_dtype: np.dtype
     activation: str | Callable[[Any], Any] | None = None  # "relu", "gelu" or a scalar function
     tf32: bool = False
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Kept, as backends look up their plan by the problem on every call."""
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
 
 class Backend(Protocol):

@@ -1,8 +1,11 @@
 """The shape of a convolution."""
 
 from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
 
 Shape4 = tuple[int, int, int, int]
+Padding = tuple[tuple[int, int], tuple[int, int]]  # (before, after) per axis
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,37 @@ class ConvGeometry:
     r: int
     s: int
     stride: tuple[int, int] = (1, 1)
-    padding: tuple[tuple[int, int], tuple[int, int]] = ((0, 0), (0, 0))  # (before, after) per axis
+    padding: Padding = ((0, 0), (0, 0))
     dilation: tuple[int, int] = (1, 1)
+
+    @classmethod
+    def parse(
+        cls,
+        input_shape: Any,
+        weight_shape: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        names: tuple[str, str] = ("x", "weight"),
+    ) -> "ConvGeometry":
+        """From a user's arguments. Errors call the two shapes by ``names``."""
+        n, h, w, c = _shape(input_shape, names[0], "[N, H, W, C]")
+        k, channels, r, s = _shape(weight_shape, names[1], "[K, C, R, S]")
+        if channels != c or r == 0 or s == 0:
+            raise ValueError(
+                f"{names[1]} must be [K, {c}, R, S], with R and S at least 1, to suit the NHWC "
+                f"{names[0]} {(n, h, w, c)}, got {(k, channels, r, s)}"
+            )
+        stride, dilation = _pair(stride, "stride", 1), _pair(dilation, "dilation", 1)
+        if padding == "same":
+            padding = tuple(map(_same_padding, (h, w), (r, s), stride, dilation))
+        geometry = cls(n, h, w, c, k, r, s, stride, _explicit_padding(padding), dilation)
+        if geometry.p < min(h, 1) or geometry.q < min(w, 1):
+            raise ValueError(
+                f"the {r}x{s} filter of {names[1]}, with dilation {dilation}, must fit in the "
+                f"{h}x{w} image of {names[0]}, with padding {geometry.padding}"
+            )
+        return geometry
 
     @property
     def p(self) -> int:
@@ -46,6 +78,10 @@ class ConvGeometry:
         return 2 * self.n * self.p * self.q * self.k * self.c * self.r * self.s
 
     @property
+    def is_empty(self) -> bool:
+        return 0 in (self.n, self.h, self.w, self.c, self.k)
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether the input, read as a matrix, already is the GEMM operand."""
         return self.r == self.s == 1 and self.stride == (1, 1) and self.padding == ((0, 0), (0, 0))
@@ -53,3 +89,46 @@ class ConvGeometry:
     def _output_size(self, axis: int, size: int, taps: int) -> int:
         reach = self.dilation[axis] * (taps - 1) + 1
         return (size + sum(self.padding[axis]) - reach) // self.stride[axis] + 1
+
+
+def _whole_number(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must hold whole numbers, got {value!r}")
+    if not least <= int(value) < 2**31:
+        raise ValueError(f"{name} must be at least {least} and below 2**31, got {value}")
+    return int(value)
+
+
+def _pair(value: Any, name: str, least: int) -> tuple[int, int]:
+    both = value if isinstance(value, tuple | list) else (value, value)
+    if len(both) != 2:
+        raise ValueError(f"{name} must be a number or a pair, got {value!r}")
+    return _whole_number(both[0], name, least), _whole_number(both[1], name, least)
+
+
+def _shape(shape: Any, name: str, axes: str) -> Shape4:
+    if not isinstance(shape, tuple | list) or len(shape) != 4:
+        raise ValueError(f"{name} must have 4 dimensions, {axes}, got {shape!r}")
+    first, second, third, fourth = (_whole_number(size, name, 0) for size in shape)
+    return first, second, third, fourth
+
+
+def _explicit_padding(padding: Any) -> Padding:
+    if padding == "valid":
+        padding = 0
+    if not isinstance(padding, tuple | list | str):
+        padding = (padding, padding)
+    if isinstance(padding, str) or len(padding) not in (2, 4):
+        raise ValueError(
+            "padding must be a number, (rows, columns), ((top, bottom), (left, right)), "
+            f"(top, bottom, left, right), 'same' or 'valid', got {padding!r}"
+        )
+    rows, columns = padding if len(padding) == 2 else (padding[:2], padding[2:])
+    return _pair(rows, "padding", 0), _pair(columns, "padding", 0)
+
+
+def _same_padding(size: int, taps: int, stride: int, dilation: int) -> tuple[int, int]:
+    """What makes the output ``ceil(size / stride)`` long; an odd cell goes at the end."""
+    last_window = (-(-size // stride) - 1) * stride
+    total = max(last_window + dilation * (taps - 1) + 1 - size, 0)
+    return total // 2, total - total // 2

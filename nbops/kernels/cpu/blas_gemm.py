@@ -1,0 +1,93 @@
+"""GEMM through NumPy's BLAS, a block of the result at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nbops.kernels.backend import GemmProblem
+from nbops.runtime.devices import CPU
+from nbops.runtime.dtypes import FLOAT32, INT8, INT32, accumulator
+
+BLOCK_ELEMENTS = 1 << 20
+_EXACT_INT8_DEPTH = 1024  # float32 holds any sum of this many int8 products exactly
+
+
+def blocks(shape: tuple[int, ...], cost: int = 1) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut ``shape`` into blocks of bounded size, at ``cost`` elements a cell."""
+    room = max(BLOCK_ELEMENTS // cost, 1)
+    steps: list[int] = []
+    for size in reversed(shape):
+        steps.insert(0, max(min(size, room), 1))
+        room //= size
+    counts = [-(-size // step) for size, step in zip(shape, steps, strict=True)]
+    for block in np.ndindex(*counts):
+        cuts = zip(block, steps, shape, strict=True)
+        yield tuple(slice(i * step, min((i + 1) * step, size)) for i, step, size in cuts)
+
+
+def gemm(
+    problem: GemmProblem,
+    a: np.ndarray,
+    b: np.ndarray,
+    bias: np.ndarray | None,
+    scale_a: np.ndarray | None,
+    scale_b: np.ndarray | None,
+    out: np.ndarray,
+) -> None:
+    if problem.dtype == problem.out_dtype == accumulator(problem.dtype):
+        _finish(np.matmul(a, b, out=out), problem.activation, bias, scale_a, scale_b)
+        return
+    a = np.broadcast_to(a, (*problem.batch, problem.m, problem.k))
+    b = np.broadcast_to(b, (*problem.batch, problem.k, problem.n))
+    depth = min(problem.k, _EXACT_INT8_DEPTH)
+    for (columns,) in blocks((problem.n,), _EXACT_INT8_DEPTH):
+        width = columns.stop - columns.start
+        b_per_row = depth * width // problem.m if problem.batch else 0
+        for *batch, rows in blocks(out.shape[:-1], max(depth, width, b_per_row)):
+            block = _product(a[(*batch, rows)], b[(*batch, slice(None), columns)], depth)
+            if block.dtype == INT32 and problem.out_dtype != INT32:
+                block = block.astype(np.promote_types(problem.out_dtype, FLOAT32))
+            vectors = _cut(bias, columns), _cut(scale_a, rows), _cut(scale_b, columns)
+            _finish(block, problem.activation, *vectors)
+            out[(*batch, rows, columns)] = block
+
+
+def _cut(vector: np.ndarray | None, part: slice) -> np.ndarray | None:
+    return None if vector is None else vector[part]
+
+
+def _product(a: np.ndarray, b: np.ndarray, depth: int) -> np.ndarray:
+    wide = accumulator(a.dtype)
+    blas = FLOAT32 if a.dtype == INT8 else wide
+    total = np.zeros((*a.shape[:-1], b.shape[-1]), wide)
+    for start in range(0, a.shape[-1], depth):
+        part = slice(start, start + depth)
+        product = a[..., part].astype(blas, copy=False) @ b[..., part, :].astype(blas, copy=False)
+        total += product.astype(wide, copy=False)
+    return total
+
+
+def _finish(
+    result: np.ndarray,
+    activation: str | Callable[[Any], Any] | None,
+    bias: np.ndarray | None,
+    scale_a: np.ndarray | None,
+    scale_b: np.ndarray | None,
+) -> None:
+    if scale_a is not None:
+        result *= scale_a[:, None]
+    if scale_b is not None:
+        result *= scale_b
+    if bias is not None:
+        result += bias
+    if activation == "relu":
+        np.maximum(result, 0, out=result)
+    elif activation is not None:
+        function = np.frompyfunc(activation, 1, 1) if callable(activation) else _gelu
+        for index in blocks(result.shape):
+            result[index] = function(result[index])
+
+
+def _gelu(x: np.ndarray) -> np.ndarray:
+    return x * CPU.special.ndtr(x)

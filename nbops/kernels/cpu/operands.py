@@ -1,0 +1,47 @@
+"""What a convolution reads and writes when something is fused into it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nbops.kernels.records import Affine, PendingGradient
+
+
+class Activation(NamedTuple):
+    """``relu(affine1(x1) + affine2(x2))``, less whatever is None, formed as it is loaded."""
+
+    x1: np.ndarray
+    affine1: Affine
+    x2: np.ndarray | None = None
+    affine2: Affine | None = None
+
+
+Operand = np.ndarray | Activation | PendingGradient
+
+
+class MaskedGradient(NamedTuple):
+    """A data gradient after the ReLU's mask, with the batch norms' sums in float64."""
+
+    gradient: np.ndarray  # in the accumulator's dtype
+    sums: np.ndarray  # [3, C]: of gradient, and of gradient * (x - mean) for x1 and for x2
+
+
+class Moments(NamedTuple):
+    """Per channel and in float64, of ``size`` values."""
+
+    size: int
+    mean: np.ndarray
+    squared_deviations: np.ndarray
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Chan's update, which has no cancellation to fear."""
+        size = self.size + other.size
+        gap = other.mean - self.mean
+        between = gap * gap * (self.size * other.size / size)
+        deviations = self.squared_deviations + other.squared_deviations + between
+        return Moments(size, self.mean + gap * (other.size / size), deviations)
+
+
+def leading_array(operand: Operand) -> np.ndarray:
+    """The array whose shape and dtype the operand has."""
+    return operand if isinstance(operand, np.ndarray) else operand[0]

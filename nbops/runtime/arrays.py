@@ -1,0 +1,118 @@
+"""Other libraries' arrays as NumPy or CuPy views, and the way back. Nothing is copied."""
+
+import contextlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from nbops.errors import import_extra
+from nbops.runtime.devices import Array, Device, device_of, get_device, is_cupy
+from nbops.runtime.dtypes import BFLOAT16
+
+__all__ = ["empty_like"]
+
+_DLPACK_HOST = (1, 3)  # kDLCPU, kDLCUDAHost
+_DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+
+def as_array(x: Any, name: str) -> Array:
+    """``x`` as a NumPy or CuPy array on the same memory. Errors call it ``name``."""
+    if type(x) is np.ndarray or is_cupy(x):
+        return x
+    if hasattr(x, "_nbops_array"):
+        return x._nbops_array()
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled()")
+    if isinstance(x, np.ndarray | np.generic):
+        return np.asarray(x)
+    if _is_torch(x):
+        return _from_torch(x, name)
+    if hasattr(x, "__dlpack__"):
+        return _from_dlpack(x, name)
+    raise TypeError(f"{name} must be a NumPy, CuPy or DLPack array, got {type(x).__name__}")
+
+
+def as_kind_of(given: Any, array: Array) -> Any:
+    """``array`` as the kind of array that ``given`` is.
+
+    A DLPack producer that names no ``from_dlpack`` of its own gets the NumPy or CuPy array.
+    """
+    if isinstance(given, np.ndarray | np.generic) or is_cupy(given):
+        return array
+    if hasattr(given, "_nbops_wrap"):
+        return given._nbops_wrap(array)
+    if _is_torch(given):
+        return _to_torch(array)
+    if hasattr(given, "__array_namespace__"):
+        return given.__array_namespace__().from_dlpack(array)
+    return array
+
+
+def home_of(given: Any, array: Array) -> Device:
+    """The device of ``given``, whose view is ``array``. A Tensor may live on the emulator."""
+    return get_device(given.device) if hasattr(given, "_nbops_array") else device_of(array)
+
+
+def stream_of(given: Any) -> contextlib.AbstractContextManager[Any]:
+    """Make CuPy work on the stream that the library of ``given`` is working on."""
+    if not (_is_torch(given) and given.is_cuda):
+        return contextlib.nullcontext()
+    cupy = import_extra("cupy", "cu13")
+    with contextlib.ExitStack() as entered:
+        entered.enter_context(cupy.cuda.Device(given.device.index))
+        stream = sys.modules["torch"].cuda.current_stream(given.device)
+        entered.enter_context(cupy.cuda.Stream.from_external(stream))
+        return entered.pop_all()
+
+
+def empty_like(x: Any, dtype: Any = None, *, shape: tuple[int, ...] | None = None) -> Any:
+    """An unfilled, C-contiguous array of the same kind as ``x``, on its device."""
+    array = as_array(x, "x")
+    device = home_of(x, array)
+    shape = array.shape if shape is None else shape
+    with device.activate():
+        return as_kind_of(x, device.empty(shape, array.dtype if dtype is None else dtype))
+
+
+def _is_torch(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def _from_dlpack(x: Any, name: str) -> Array:
+    kind, index = x.__dlpack_device__()
+    if kind in _DLPACK_HOST:
+        return np.from_dlpack(x)
+    if kind not in _DLPACK_CUDA:
+        raise ValueError(f"{name} must be on a CPU or a CUDA GPU, got DLPack device type {kind}")
+    cupy = import_extra("cupy", "cu13")
+    with cupy.cuda.Device(index):
+        return cupy.from_dlpack(x)  # names its current stream, which the producer makes wait
+
+
+def _from_torch(tensor: Any, name: str) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires a gradient, which a raw kernel would lose; pass {name}.detach()"
+        )
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout != torch.strided:
+        raise ValueError(
+            f"{name} must be a dense tensor on a CPU or a CUDA GPU, "
+            f"got {tensor.layout} on {tensor.device}"
+        )
+    tensor = tensor.detach().resolve_neg()
+    if tensor.dtype == torch.bfloat16:  # NumPy's DLPack cannot name it
+        return _from_torch(tensor.view(torch.int16), name).view(BFLOAT16)
+    return tensor.numpy() if tensor.is_cpu else _from_dlpack(tensor, name)
+
+
+def _to_torch(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16:
+        return _to_torch(array.view(np.int16)).view(torch.bfloat16)
+    if not is_cupy(array):
+        return torch.from_numpy(array)
+    with array.device:
+        return torch.from_dlpack(array)  # names torch's current stream, which CuPy makes wait
