@@ -38,13 +38,16 @@ class Call:
         first, self._kind = next(iter(given.items()))
         with stream_of(self._kind):
             self.arrays = {name: as_array(value, name) for name, value in given.items()}
-        self.home = home_of(self._kind, self.arrays[first])
+        homes = {name: home_of(value, self.arrays[name]) for name, value in given.items()}
+        self.home = homes[first]
+        if self.home is CPU:  # NumPy arrays may join a Tensor on the emulator, in host memory
+            on_host = (home for home in homes.values() if home is not CPU and home.xp is np)
+            self.home = next(on_host, CPU)
         self.device = self.home if device is None else get_device(device)
-        for name, value in given.items():
-            found = home_of(value, self.arrays[name])
-            if found is not self.home and not (found.xp is np and self.home.xp is np):
+        for name, home in homes.items():
+            if home is not self.home and not (home is CPU and self.home.xp is np):
                 raise ValueError(
-                    f"{name} must be on the device of {first}, {self.home.name}, got {found.name}"
+                    f"{name} must be on the device of {first}, {self.home.name}, got {home.name}"
                 )
             self.check_size(name, self.arrays[name].shape)
             if self.shares_memory and self.device is not CPU:
