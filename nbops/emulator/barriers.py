@@ -1,0 +1,152 @@
+"""The sixteen barriers of each block."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbops.emulator.dtypes import Array, spread
+from nbops.emulator.faults import Violation
+from nbops.emulator.lanes import WARP, Lanes, Stall
+from nbops.emulator.linker import Instruction
+
+if TYPE_CHECKING:
+    from nbops.emulator.batch import Batch
+
+BARRIERS = 16
+
+
+class _Barrier:
+    def __init__(self, shape: tuple[int, int], expected: int | None) -> None:
+        self.expected = expected  # None: every thread that has not exited
+        self.arrived = np.zeros(shape, bool)
+        self.waiting = np.zeros(shape, bool)
+        self.votes = np.zeros(shape, bool)
+        self.clock: Array | None = None
+
+
+class Barriers:
+    def __init__(self, batch: "Batch") -> None:
+        self.shape = (batch.blocks, batch.width)
+        self._barriers: dict[int, _Barrier] = {}
+        self._inside = np.zeros(self.shape, bool)  # arrived, and not yet past the instruction
+        self._lines = np.zeros(self.shape, np.int32)
+        self._tally = np.zeros((2, *self.shape), np.uint32)
+
+    def sync(
+        self,
+        batch: "Batch",
+        instruction: Instruction,
+        lanes: Lanes,
+        number: Array,
+        expected: int | None,
+        vote: Array | None = None,
+    ) -> tuple[Array, Array]:
+        """Arrive and wait. Returns how many threads voted true, and how many arrived."""
+        everyone = lanes.key == batch.everyone.key and expected in (None, batch.width)
+        if everyone and not self._barriers and number.size == 1 and number.item() < BARRIERS:
+            batch.sync_all()
+            votes = lanes.mask if vote is None else vote & lanes.mask
+            return _count(votes), _count(lanes.mask)
+        if (newcomers := lanes.where(~self._inside)) is not None:
+            self._inside |= newcomers.mask
+            np.copyto(self._lines, instruction.line, where=newcomers.mask)
+            if instruction.name == "bar" or ".aligned" in instruction.opcode:
+                self._check_converged(newcomers, instruction.line)
+            self.arrive(batch, newcomers, number, expected, True, vote)
+        for key, barrier in self._barriers.items():
+            if (waiting := barrier.waiting & lanes.mask).any():
+                count = barrier.arrived.sum(axis=1)[waiting.any(axis=1)][0]
+                blocked = np.logical_or.reduce([b.waiting for b in self._barriers.values()])
+                raise Stall(blocked, f"at barrier {key}, which only {count} threads have reached")
+        self._inside &= ~lanes.mask
+        return self._tally[0].copy(), self._tally[1].copy()
+
+    def arrive(
+        self,
+        batch: "Batch",
+        lanes: Lanes,
+        number: Array,
+        expected: int | None,
+        waits: bool = False,
+        vote: Array | None = None,
+    ) -> None:
+        if expected is not None and (expected % WARP or not 0 < expected <= batch.width):
+            raise Violation(
+                "illegal", f"a barrier of {expected} threads in a block of {batch.width}"
+            )
+        for key in np.unique(lanes.pick(number, batch.blocks)).tolist():
+            if key >= BARRIERS:
+                raise Violation("illegal", f"barrier {key}: a block has barriers 0 to 15")
+            barrier = self._barriers.setdefault(key, _Barrier(self.shape, expected))
+            mask = lanes.mask & (number == key)
+            if (barrier.expected or batch.width) != (expected or batch.width):
+                raise Violation("illegal", f"threads disagree on the size of barrier {key}")
+            if (barrier.arrived & mask).any():
+                raise Violation("race", f"a second arrival at barrier {key} before it completed")
+            barrier.arrived |= mask
+            barrier.waiting |= mask & waits
+            if vote is not None:
+                barrier.votes |= mask & vote
+            batch.shared.note_sync(mask)
+            clock = batch.clocks.release(_warps(spread(mask, self.shape)))
+            barrier.clock = join(clock, barrier.clock)
+        self.release_ready(batch)
+
+    def release_ready(self, batch: "Batch") -> None:
+        for key, barrier in list(self._barriers.items()):
+            arrived = _warps(barrier.arrived) & ~_warps(batch.alive & ~barrier.arrived)
+            exited = ~_warps(batch.alive)
+            if barrier.expected is None:
+                ready = (arrived | exited).all(axis=1) & arrived.any(axis=1)
+            else:
+                counts = arrived.sum(axis=1) * WARP
+                if counts.max() > barrier.expected:
+                    message = f"{counts.max()} threads at barrier {key}, of {barrier.expected}"
+                    raise Violation("race", message)
+                ready = counts == barrier.expected
+            if ready.any():
+                self._release(batch, barrier, ready[:, None], exited)
+            if not barrier.arrived.any():
+                del self._barriers[key]
+
+    def _release(self, batch: "Batch", barrier: _Barrier, ready: Array, exited: Array) -> None:
+        assert barrier.clock is not None
+        leaving = barrier.waiting & ready
+        batch.shared.note_sync(ready)
+        if barrier.expected is None and ready.all():
+            batch.sync_all()
+        else:
+            if barrier.expected is None:
+                barrier.clock = join(batch.clocks.release(exited), barrier.clock)
+            batch.clocks.acquire(_warps(leaving), barrier.clock)
+        np.copyto(self._tally[0], _count(barrier.votes), where=leaving)
+        np.copyto(self._tally[1], _count(barrier.arrived), where=leaving)
+        for state in (barrier.arrived, barrier.waiting, barrier.votes):
+            state &= ~ready
+        barrier.clock *= ~ready[:, :, None]
+
+    def _check_converged(self, lanes: Lanes, line: int) -> None:
+        if lanes.whole_warps:
+            return
+        for barrier in self._barriers.values():
+            elsewhere = barrier.waiting & (self._lines != line) & np.repeat(lanes.warps, WARP, 1)
+            if elsewhere.any():
+                other = self._lines[elsewhere][0]
+                message = f"threads of one warp wait at this barrier and at PTX line {other}"
+                raise Violation("deadlock", message)
+
+
+def join(clock: Array, other: Array | None) -> Array:
+    """Merge into a fresh clock an older one, which may know of fewer mbarriers."""
+    if other is not None:
+        shared = clock[..., : other.shape[-1]]
+        np.maximum(shared, other, out=shared)
+    return clock
+
+
+def _warps(mask: Array) -> Array:
+    return mask.reshape(len(mask), -1, WARP).any(axis=2)
+
+
+def _count(mask: Array) -> Array:
+    return mask.sum(axis=1, keepdims=True, dtype=np.uint32)

@@ -1,0 +1,83 @@
+"""What a launch reports: bytes, sectors, bank conflicts and instruction counts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbops.emulator.dtypes import Array, spread
+from nbops.emulator.faults import Source
+from nbops.emulator.lanes import WARP, Lanes
+
+SECTOR_BYTES = 32
+BANKS, BANK_BYTES = 32, 4
+
+
+@dataclass
+class LineReport:
+    """One memory instruction. Executions are counted per warp."""
+
+    ptx_line: int
+    opcode: str
+    source: Source | None
+    executions: int = 0
+    bank_conflicts: int = 0
+    sectors: int = 0
+    ideal_sectors: int = 0
+
+
+@dataclass(frozen=True)
+class Report:
+    """Counts from one launch. Bytes are distinct bytes of the arguments in global memory."""
+
+    read_bytes: int
+    written_bytes: int
+    footprint_by_argument: dict[str, int]
+    instructions: dict[str, int]
+    lines: list[LineReport]
+
+    @property
+    def footprint_bytes(self) -> int:
+        return self.read_bytes + self.written_bytes
+
+    @property
+    def bank_conflicts(self) -> int:
+        """Shared-memory wavefronts beyond the fewest that the access widths allow."""
+        return sum(line.bank_conflicts for line in self.lines)
+
+    @property
+    def sectors(self) -> int:
+        """32-byte sectors of global memory, summed over every access of every warp."""
+        return sum(line.sectors for line in self.lines)
+
+
+def count_sectors(addresses: Array, size: int, lanes: Lanes) -> tuple[int, int]:
+    """The sectors that warps touch, and the fewest that could hold the same bytes."""
+    ordered, distinct = _distinct_per_row(addresses, lanes, WARP)
+    ideal = (np.count_nonzero(distinct, axis=1) * size + SECTOR_BYTES - 1) // SECTOR_BYTES
+    sectors = ordered // SECTOR_BYTES
+    distinct[:, 1:] &= sectors[:, 1:] != sectors[:, :-1]
+    copies = lanes.blocks * lanes.width // ordered.size
+    return int(np.count_nonzero(distinct)) * copies, int(ideal.sum()) * copies
+
+
+def count_bank_conflicts(addresses: Array, size: int, lanes: Lanes) -> int:
+    """Extra wavefronts in the rows given. One serves 32, 16 or 8 lanes of 4, 8 or 16 bytes."""
+    unit = max(size, BANK_BYTES)
+    together = BANKS * BANK_BYTES // unit
+    words, distinct = _distinct_per_row(addresses // unit, lanes, together)
+    banks = np.arange(len(words))[:, None] * together + words % together
+    load = np.bincount(banks[distinct], minlength=words.size).reshape(-1, together)
+    return int(np.maximum(load.max(axis=1) - 1, 0).sum())
+
+
+def _distinct_per_row(values: Array, lanes: Lanes, width: int) -> tuple[Array, Array]:
+    """Sort each `width` lanes' values, and mark the first of each value among active lanes."""
+    values = values.view(np.int64) if values.itemsize == 8 else values.astype(np.int64)
+    if lanes.full:
+        values = spread(values, (len(values), lanes.width))
+    else:
+        values = np.where(lanes.mask, values, -1)
+    ordered = np.sort(values.reshape(-1, width), axis=1)
+    distinct = ordered >= 0
+    distinct[:, 1:] &= ordered[:, 1:] != ordered[:, :-1]
+    return ordered, distinct

@@ -1,0 +1,15 @@
+"""The instruction families. Importing them fills `decoder.INSTRUCTIONS`."""
+
+from nbops.emulator.instructions import (  # noqa: F401
+    arithmetic,
+    async_copy,
+    atomic,
+    bits,
+    compare,
+    control,
+    convert,
+    load_store,
+    matrix,
+    move,
+    warp,
+)

@@ -1,0 +1,118 @@
+"""cp.async. The bytes move at once, but stay marked as in flight until their thread waits."""
+
+import numpy as np
+
+from nbops.emulator.batch import Batch
+from nbops.emulator.clocks import IN_BLOCK, PENDING, SIGNALLED
+from nbops.emulator.decoder import Decoder, Registers, Step, instruction
+from nbops.emulator.dtypes import UNITS, Array, spread
+from nbops.emulator.faults import Violation
+from nbops.emulator.inflight import Finish
+from nbops.emulator.instructions.load_store import take_cache_hints
+from nbops.emulator.lanes import WARP, Group, Lanes
+from nbops.emulator.linker import Negated, Register
+from nbops.emulator.races import Access
+from nbops.emulator.site import Site, check_alignment
+
+QUEUE = "cp.async"
+
+
+@instruction("cp.async.ca", "cp.async.cg")
+def copy(op: Decoder) -> Step:
+    op.needs(80)
+    take_cache_hints(op)
+    op.expect_operands(3, 4)
+    size = op.integer(op.operands[2])
+    allowed = (16,) if op.name.endswith("cg") else (4, 8, 16)
+    if (op.take_space(), op.take_space()) != ("shared", "global") or size not in allowed:
+        op.refuse()
+    to, origin = op.address(op.operands[0], "shared"), op.address(op.operands[1], "global")
+    to_site = op.site(op.operands[0], "shared", True, PENDING)
+    from_site = op.site(op.operands[1], "global", False)
+    last = op.operands[-1]
+    is_flag = isinstance(last, Negated) or (isinstance(last, Register) and last.type == "pred")
+    ignore = op.predicate(last) if is_flag else None
+    length_slot = None if is_flag else op.source(last, "u32")
+
+    def step(registers: Registers, group: Group) -> None:
+        batch, lanes = group.batch, group.lanes
+        length = np.where(ignore(registers), 0, size) if ignore else registers[length_slot or 0]
+        value = _fetch(batch, from_site, origin(registers), size, length, lanes)
+        access = batch.shared.store(batch, to_site, to(registers), value, lanes)
+        batch.queues[QUEUE].issue(
+            to_site.instruction, lanes, _landing(batch, to_site, access, lanes)
+        )
+
+    return step
+
+
+def _fetch(
+    batch: Batch, site: Site, address: Array, size: int, length: Array, lanes: Lanes
+) -> Array:
+    """Each thread's first `length` bytes, then zeros."""
+    memory, whole = batch.launch.memory, lanes.where(length == size)
+    if whole is None:
+        value = np.zeros((batch.blocks, batch.width), UNITS[size])
+    else:
+        value = memory.load(batch, site, address, size, whole)
+    partial = None if whole is lanes else lanes.where((length != size) & (length != 0))
+    if partial is not None:
+        if partial.where(length > size) is not None:
+            raise Violation("illegal", f"a source size above the copy's {size} bytes")
+        ids = partial.ids(batch.blocks)
+        check_alignment(site, partial.pick(address, batch.blocks), size, "global memory", ids)
+        data = value[..., None].view(np.uint8)
+        for byte in range(size):
+            if (reading := partial.where(length > byte)) is not None:
+                addresses, ids = (
+                    reading.pick(address + byte, batch.blocks),
+                    reading.ids(batch.blocks),
+                )
+                chosen = spread(reading.mask, value.shape)
+                data[chosen, byte] = memory.read(batch, site, addresses, 1, ids)
+    return value
+
+
+def _landing(batch: Batch, site: Site, access: Access, issuers: Lanes) -> Finish:
+    shared, rows = batch.shared, batch.shared.rows
+
+    def finish(lanes: Lanes, actor: int | None) -> None:
+        shared.note_sync(lanes.mask)
+        landed = access if shared.rows == rows else shared.for_all_blocks(access)
+        if lanes is not issuers:
+            landed = landed.select(issuers.pick(lanes.mask, shared.rows))
+        stamp = batch.launch.history.stamp(site.instruction)
+        if actor is None:
+            shared.shadow.restamp(landed, stamp + landed.threads)
+        else:
+            shared.shadow.restamp(
+                landed, SIGNALLED + stamp + (landed.threads & ~IN_BLOCK) + actor * WARP
+            )
+
+    return finish
+
+
+def commit_step(queue: str) -> Step:
+    return lambda registers, group: group.batch.queues[queue].commit(group.lanes)
+
+
+def wait_step(queue: str, newest: int) -> Step:
+    return lambda registers, group: group.batch.queues[queue].wait(group.lanes, newest)
+
+
+@instruction("cp.async.commit_group")
+def commit(op: Decoder) -> Step:
+    op.needs(80)
+    return commit_step(QUEUE)
+
+
+@instruction("cp.async.wait_group")
+def wait(op: Decoder) -> Step:
+    op.needs(80)
+    return wait_step(QUEUE, op.integer(op.operands[0]))
+
+
+@instruction("cp.async.wait_all")
+def wait_all(op: Decoder) -> Step:
+    op.needs(80)
+    return wait_step(QUEUE, -1)

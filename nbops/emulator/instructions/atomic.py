@@ -1,0 +1,83 @@
+"""Atomics. Threads that hit one address take turns in the order of their numbers."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from nbops.emulator.clocks import STRONG
+from nbops.emulator.decoder import Decoder, Registers, Step, instruction
+from nbops.emulator.dtypes import FLOATS, TYPES, Array, storage
+from nbops.emulator.faults import Violation
+from nbops.emulator.instructions.floating import on_pairs
+from nbops.emulator.instructions.load_store import SCOPES, take_cache_hints
+from nbops.emulator.lanes import Group
+from nbops.emulator.local_memory import LocalMemory
+
+_OPERATIONS: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+}
+
+
+@instruction("atom", "red")
+def atomic(op: Decoder) -> Step:
+    take_cache_hints(op)
+    ordering = op.take("relaxed", "acquire", "release", "acq_rel")
+    op.take(*SCOPES)
+    op.take("noftz")
+    space, name, type_name = op.take_space(), op.require(*_OPERATIONS), op.take_type()
+    if type_name in FLOATS and name != "add":
+        op.refuse()
+    function, dtype, raw = _OPERATIONS[name], TYPES[type_name], storage(type_name)
+    if type_name.endswith("x2"):
+        function = on_pairs(function, type_name.removesuffix("x2"))
+    result, place, *given = op.operands if op.name == "atom" else ["_", *op.operands]
+    d, sources = op.target(result, type_name), [op.source(item, type_name) for item in given]
+    address, site = op.address(place, space), op.site(place, space, True, STRONG)
+    if op.name == "atom":
+        op.kernel.polling.add(op.instruction)
+
+    def step(registers: Registers, group: Group) -> None:
+        def apply(memory: Array, index: Array, pick: Callable[[Array], Array]) -> Array:
+            operands = [pick(registers[slot]).view(dtype) for slot in sources]
+            return _in_turn(function, memory.view(dtype), index, operands).view(raw)
+
+        batch, old = group.batch, np.zeros((1, 1), raw)
+        if ordering in ("release", "acq_rel"):
+            batch.clocks.fence(group.lanes.warps)
+        for memory, addresses, lanes in batch.route(site, address(registers), group.lanes):
+            if isinstance(memory, LocalMemory):
+                raise Violation("illegal", "an atomic on local memory")
+            old = old | memory.update(batch, site, addresses, raw.itemsize, lanes, apply)
+        registers[d] = old
+
+    return step
+
+
+def _in_turn(
+    function: Callable[..., Array], memory: Array, index: Array, operands: list[Array]
+) -> Array:
+    order = np.argsort(index, kind="stable")
+    starts = np.flatnonzero(np.diff(index[order], prepend=-1))
+    counts = np.diff(starts, append=len(index))
+    old = np.empty(len(index), memory.dtype)
+    if isinstance(function, np.ufunc) and len(starts) < counts.max():  # few, crowded addresses
+        for threads in np.split(order, starts[1:]):
+            cell = index[threads[0]]
+            terms = np.concatenate([memory[cell : cell + 1], operands[0][threads]])
+            running = function.accumulate(terms, dtype=memory.dtype)
+            old[threads], memory[cell] = running[:-1], running[-1]
+        return old
+    for turn in range(counts.max()):
+        threads = order[starts[counts > turn] + turn]
+        old[threads] = before = memory[index[threads]]
+        memory[index[threads]] = function(before, *[operand[threads] for operand in operands])
+    return old

@@ -1,0 +1,126 @@
+"""Sets of threads.
+
+Everything that is per thread is an array that broadcasts to (blocks, threads of a block). A value
+that is the same in every block has one row, and one that is the same in a whole block has one
+column, so loop counters and shared-memory addresses are computed once for all blocks.
+"""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbops.emulator.dtypes import Array, one_row_if_equal, spread
+
+if TYPE_CHECKING:
+    from nbops.emulator.batch import Batch
+
+WARP = 32
+# A thread's id is its block's number shifted by this, plus its number in the block.
+THREAD_BITS = 12
+
+
+class Lanes:
+    """An immutable set of a batch's threads. `mask` has one row or a row for each block."""
+
+    def __init__(self, mask: Array, blocks: int) -> None:
+        self.mask = mask
+        self.blocks = blocks
+        self.width = mask.shape[1]
+        self.full = bool(mask.all())
+        self._positions: dict[int, Array] = {}
+        self._ids: dict[int, Array] = {}
+
+    def where(self, condition: Array) -> "Lanes | None":
+        """The threads for which the condition holds: this very object if all, None if none."""
+        if condition.size == 1:
+            return self if condition.item() else None
+        mask = self.mask & condition
+        count = np.count_nonzero(mask)
+        if count == 0:
+            return None
+        if count * len(self.mask) == self._count * len(mask):
+            return self
+        return Lanes(one_row_if_equal(mask), self.blocks)
+
+    def union(self, other: "Lanes") -> "Lanes":
+        return Lanes(one_row_if_equal(self.mask | other.mask), self.blocks)
+
+    @cached_property
+    def _count(self) -> int:
+        return int(np.count_nonzero(self.mask))
+
+    @cached_property
+    def key(self) -> bytes:
+        return b"" if self.full else self.mask.tobytes()
+
+    @cached_property
+    def by_warp(self) -> Array:
+        return self.mask.reshape(len(self.mask), -1, WARP)
+
+    @cached_property
+    def warps(self) -> Array:
+        """Which warps have a thread in the set."""
+        return self.by_warp.any(axis=2)
+
+    @cached_property
+    def warp_count(self) -> int:
+        return int(np.count_nonzero(self.warps)) * (self.blocks // len(self.mask))
+
+    @cached_property
+    def whole_warps(self) -> bool:
+        return self.full or self._count == WARP * np.count_nonzero(self.warps)
+
+    def positions(self, rows: int) -> Array:
+        """The threads' indices in a flattened (rows, width) array."""
+        if rows not in self._positions:
+            self._positions[rows] = np.flatnonzero(spread(self.mask, (rows, self.width)))
+        return self._positions[rows]
+
+    def ids(self, rows: int) -> Array:
+        if rows not in self._ids:
+            block, thread = np.divmod(self.positions(rows), self.width)
+            self._ids[rows] = block << THREAD_BITS | thread
+        return self._ids[rows]
+
+    def pick(self, value: Array, rows: int) -> Array:
+        """The flat list of these threads' values."""
+        flat = spread(value, (rows, self.width)).reshape(-1)
+        return flat if self.full else flat[self.positions(rows)]
+
+    def place(self, values: Array, rows: int) -> Array:
+        """Undo `pick`, with zero for other threads. `values` may have a leading block axis."""
+        if not self.full:
+            placed = np.zeros((*values.shape[:-1], rows * self.width), values.dtype)
+            placed[..., self.positions(rows)] = values
+            values = placed
+        return values.reshape(-1, self.width)
+
+
+class Group:
+    """Threads that are at the same instruction, with a register file of their own.
+
+    Arrays in the file are never changed in place, so groups and registers share them freely. What
+    a register holds for threads outside the group means nothing.
+    """
+
+    __slots__ = ("batch", "lanes", "pc", "polls", "registers")
+
+    def __init__(self, batch: "Batch", lanes: Lanes, pc: int, registers: list[Array]) -> None:
+        self.batch = batch
+        self.lanes = lanes
+        self.pc = pc
+        self.registers = registers
+        self.polls = 0
+
+    def fork(self, lanes: Lanes, pc: int) -> "Group":
+        return Group(self.batch, lanes, pc, self.registers.copy())
+
+
+class Stall(Exception):
+    """Raised by an instruction that some threads cannot finish yet. It will be run again."""
+
+    def __init__(self, waiting: Array, reason: str, can_time_out: bool = False) -> None:
+        self.waiting = waiting
+        self.reason = reason
+        self.can_time_out = can_time_out

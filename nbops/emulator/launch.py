@@ -1,0 +1,171 @@
+"""One launch: its arguments, its batches of blocks and its report."""
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbops.emulator.arguments import aligned_bytes, initial_bytes, pack_argument
+from nbops.emulator.batch import Batch
+from nbops.emulator.clocks import History
+from nbops.emulator.counters import LineReport, Report
+from nbops.emulator.decoder import Registers
+from nbops.emulator.global_memory import Buffer, GlobalMemory, Unwritten
+from nbops.emulator.handoffs import Handoffs
+from nbops.emulator.kernel import Kernel, Segment, load_kernel
+from nbops.emulator.lanes import WARP
+from nbops.emulator.limits import Dim3, check_launch
+from nbops.emulator.linker import Instruction, Symbol
+from nbops.emulator.scheduler import Scheduler
+from nbops.emulator.special import SPECIAL_REGISTERS
+from nbops.emulator.tensor_map import TensorMap
+
+# Blocks run together until their threads, or their shared and local memory, pass these.
+BATCH_THREADS = 1 << 15
+BATCH_BYTES = 1 << 23
+
+
+def run(
+    ptx: str,
+    grid: int | Sequence[int],
+    block: int | Sequence[int],
+    args: Sequence[object],
+    entry: str | None = None,
+    shared_bytes: int = 0,
+    *,
+    arch: str | None = None,
+    names: Sequence[str] | None = None,
+    unwritten: Sequence[Unwritten] = (),
+    max_steps: int = 2_000_000,
+) -> Report:
+    """Run a PTX kernel on the CPU, checking every access, and return what it counted.
+
+    Arrays in `args` are passed as pointers and updated in place; numbers are packed as their
+    parameters' types. `arch` sets the launch limits and defaults to the PTX's target. `names` label
+    the arguments in messages. A batch of blocks that runs more than `max_steps` instructions is
+    taken for a runaway loop.
+
+    Raises `KernelFault` for a kernel or launch that is wrong, and `Unsupported` for PTX that is
+    not modelled. Arrays keep what was written before a fault.
+    """
+    kernel = load_kernel(ptx, entry)
+    grid, block = _dim3(grid, "grid"), _dim3(block, "block")
+    check_launch(kernel, arch, grid, block, shared_bytes)
+    launch = Launch(kernel, grid, block, shared_bytes, max_steps)
+    with np.errstate(all="ignore"):
+        launch.bind(args, names, unwritten)
+        launch.run()
+    return launch.report()
+
+
+class Launch:
+    memory: GlobalMemory
+
+    def __init__(
+        self, kernel: Kernel, grid: Dim3, block: Dim3, shared_bytes: int, max_steps: int
+    ) -> None:
+        self.kernel = kernel
+        self.grid, self.block = grid, block
+        self.threads = math.prod(block)
+        self.width = -(-self.threads // WARP) * WARP
+        self.shared_bytes = shared_bytes
+        self.shared_end = kernel.listing.dynamic_shared_offset + shared_bytes
+        self.shared_patterns = kernel.shared_patterns.setdefault((self.width, shared_bytes), {})
+        self.max_steps = max_steps
+        self.history = History()
+        self.handoffs = Handoffs(math.prod(grid), self.width // WARP)
+        self.executions: Counter[Segment] = Counter()
+        self.params: dict[Symbol, bytes] = {}
+        self.tensor_maps: dict[int, TensorMap] = {}  # by the address of their parameter
+        self._addresses: dict[Symbol, int] = {}
+        self._lines: dict[Instruction, LineReport] = {}
+
+    def bind(
+        self, args: Sequence[object], names: Sequence[str] | None, unwritten: Sequence[Unwritten]
+    ) -> None:
+        listing = self.kernel.listing
+        if len(args) != len(listing.params):
+            count = len(listing.params)
+            raise TypeError(f"{listing.entry.name} takes {count} arguments, got {len(args)}")
+        if names is None:
+            names = [f"args[{position}]" for position in range(len(args))]
+        if len(names) != len(args):
+            raise ValueError(f"got {len(names)} names for {len(args)} arguments")
+        buffers: dict[Symbol, list[Buffer]] = {}
+        maps: dict[Symbol, TensorMap] = {}
+        for symbol, value, name in zip(listing.params, args, names, strict=True):
+            if isinstance(value, TensorMap):
+                maps[symbol] = value
+                buffers[symbol] = [Buffer(name, value.array)]
+                value = bytes(TensorMap.BYTES)
+            elif isinstance(value, np.ndarray):
+                buffers[symbol] = [Buffer(name, value)]
+            self.params[symbol] = pack_argument(value, symbol.variable, name)
+        for addressed, _ in self.kernel.launch_values:
+            if isinstance(addressed, Symbol) and addressed not in self._addresses:
+                buffers.setdefault(addressed, []).append(self._place(addressed))
+                if addressed in maps:
+                    self.tensor_maps[self._addresses[addressed]] = maps[addressed]
+        self.memory = GlobalMemory(buffers, self.kernel.global_writes, unwritten)
+
+    def _place(self, symbol: Symbol) -> Buffer:
+        """Give an address to a variable, or to a parameter whose address is taken."""
+        variable = symbol.variable
+        if symbol.space == "param":
+            data = aligned_bytes(variable.size, variable.align)
+            data[:] = np.frombuffer(self.params[symbol], np.uint8)
+            data.flags.writeable = False
+        else:
+            data = initial_bytes(variable)
+        self._addresses[symbol] = data.ctypes.data
+        return Buffer(variable.name, data, is_argument=False)
+
+    def run(self) -> None:
+        blocks = math.prod(self.grid)
+        per_block = self.shared_end + self.width * self.kernel.listing.local_bytes + 1
+        most = max(1, min(BATCH_THREADS // self.width, BATCH_BYTES // per_block))
+        for first in range(0, blocks, most):
+            Scheduler(Batch(self, first, min(most, blocks - first))).run()
+
+    def initial_registers(self, batch: Batch) -> Registers:
+        registers = self.kernel.registers.copy()
+        for (name, dtype), slot in self.kernel.launch_values.items():
+            is_symbol = isinstance(name, Symbol)
+            value = self._addresses[name] if is_symbol else SPECIAL_REGISTERS[name](batch)
+            registers[slot] = np.atleast_2d(value).astype(dtype)
+        return registers
+
+    def line(self, instruction: Instruction) -> LineReport:
+        if instruction not in self._lines:
+            self._lines[instruction] = LineReport(
+                instruction.line, instruction.opcode, instruction.source
+            )
+        return self._lines[instruction]
+
+    def report(self) -> Report:
+        counts: Counter[str] = Counter()
+        for segment, executions in self.executions.items():
+            for opcode, occurrences in segment.opcodes.items():
+                counts[opcode] += occurrences * executions
+            for instruction in self.kernel.memory_instructions.intersection(segment.instructions):
+                self.line(instruction).executions += executions
+        return Report(
+            read_bytes=self.memory.footprint(writes=False),
+            written_bytes=self.memory.footprint(writes=True),
+            footprint_by_argument=self.memory.footprint_by_argument(),
+            instructions=dict(counts),
+            lines=sorted(self._lines.values(), key=lambda line: line.ptx_line),
+        )
+
+
+def _dim3(shape: int | Sequence[int], name: str) -> Dim3:
+    extents = list(shape) if isinstance(shape, Sequence) else [shape]
+    if not 1 <= len(extents) <= 3:
+        raise ValueError(f"{name} must have one to three dimensions, got {shape}")
+    try:
+        x, y, z = (operator.index(extent) for extent in (*extents, 1, 1)[:3])
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or a tuple of them, got {shape!r}") from None
+    return x, y, z

@@ -1,0 +1,273 @@
+"""The shadow of a piece of memory: who last wrote and read each cell, and whether that races."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbops.emulator.clocks import ASYNC_PROXY, OWNER, PENDING, PROXY, SIGNALLED, STRONG
+from nbops.emulator.dtypes import Array, spread
+from nbops.emulator.faults import Violation
+from nbops.emulator.lanes import THREAD_BITS
+
+if TYPE_CHECKING:
+    from nbops.emulator.batch import Batch
+
+# Reads are kept whole, by access pattern, up to this many; older ones are folded into two stamps
+# a cell. Folding can hide a race among three or more readers, but never invents one.
+READ_LOG_LENGTH = 256
+TWIN_LOG_LENGTH = 64
+
+
+class Access:
+    """`threads[i]` touches the `size` bytes at offset `index[i] * size`."""
+
+    def __init__(self, index: Array, size: int, threads: Array) -> None:
+        self.index = index
+        self.size = size
+        self.threads = threads
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        return int(self.index.min()) * self.size, (int(self.index.max()) + 1) * self.size
+
+    def select(self, chosen: Array) -> "Access":
+        return Access(self.index[chosen], self.size, self.threads[chosen])
+
+    def repeated(self, blocks: int, stride: int) -> "Access":
+        """This access of one block as made by each of several, `stride` bytes apart."""
+        block = np.arange(blocks)[:, None]
+        index = self.index + block * (stride // self.size)
+        return Access(index.ravel(), self.size, (self.threads + (block << THREAD_BITS)).ravel())
+
+
+class Shadow:
+    """Cells start 16 bytes wide and shrink to the smallest access that needs them to."""
+
+    def __init__(self, size: int, describe: Callable[[int], str], is_shared: bool) -> None:
+        self.describe = describe
+        self.is_shared = is_shared
+        self.cell = 16
+        self.writes = np.zeros(size // self.cell, np.int64)
+        self.reads: list[Array] = []  # the last reader, and one that was not ordered before it
+        self.read_log: dict[Access, int] = {}
+        self.pending_reads: dict[object, tuple[Access, int]] = {}
+        self.twins: list[tuple[Access, Array]] = []  # writes displaced by one of the same value
+
+    def read(self, batch: "Batch", access: Access, stamp: int) -> None:
+        self.check_read(batch, access, stamp)
+        self.remember_read(batch, access, stamp)
+
+    def check_read(
+        self, batch: "Batch", access: Access, stamp: int, by_proxy: bool = False
+    ) -> None:
+        written = self._cells(self._fit(access).writes, access)
+        if self.is_shared and not written.all():
+            self._raise_unwritten(access, written)
+        if written.max() >= self._settled(batch):
+            racing = self._racing(batch, written, access.threads[:, None], stamp)
+            if racing.any() and self.twins:
+                racing &= ~self._has_ordered_twin(batch, access, written)
+            if racing.any():
+                self._raise(batch, access, racing, written, "read", "written")
+        if by_proxy:
+            self._check_proxy_fence(batch, access, written)
+
+    def remember_read(self, batch: "Batch", access: Access, stamp: int) -> None:
+        if not self.is_shared:
+            self._fold(batch, access, stamp)
+            return
+        if len(self.read_log) >= READ_LOG_LENGTH:
+            oldest = next(iter(self.read_log))
+            self._fold(batch, oldest, self.read_log.pop(oldest))
+        self.read_log[access] = stamp
+
+    def write(
+        self, batch: "Batch", access: Access, stamp: int, changed: Callable[[], Array]
+    ) -> None:
+        """Check and remember a write. `changed()` tells which threads change what is stored."""
+        threads = access.threads[:, None]
+        written = self._cells(self._fit(access).writes, access)
+        settled = self._settled(batch)
+        if written.max() >= settled:
+            racing = self._racing(batch, written, threads, stamp)
+            if racing.any():
+                harmful = racing & changed()[:, None]
+                if harmful.any():
+                    self._raise(batch, access, harmful, written, "write", "written")
+                self._add_twins(access, np.where(racing, written, 0).max(axis=1))
+        for reads in self.reads:
+            read = self._cells(reads, access)
+            if read.max() >= settled:
+                racing = self._racing(batch, read, threads, stamp)
+                if racing.any():
+                    self._raise(batch, access, racing, read, "write", "read")
+        self._check_logged_reads(batch, access, stamp)
+        self.restamp(access, stamp + self._origin(batch) + access.threads)
+
+    def restamp(self, access: Access, stamps: Array) -> None:
+        self._table(self.writes, access)[access.index] = stamps[:, None]
+
+    def check_collisions(
+        self, batch: "Batch", access: Access, stamp: int, lost: Callable[[], Array]
+    ) -> None:
+        """After a write, check threads that hit one cell. `lost()` tells whose value is gone."""
+        stamps = stamp + self._origin(batch) + access.threads
+        winners = self._table(self.writes, access)[access.index, 0]
+        if stamp & STRONG or (winners == stamps).all():
+            return
+        if (overwritten := lost()).any():
+            self._raise(batch, access, overwritten[:, None], winners[:, None], "write", "written")
+        self._add_twins(access, stamps)
+
+    def repeat(self, blocks: int, stride: int) -> None:
+        """Turn the shadow of one block, which stood for all, into a shadow for each."""
+        owners = np.arange(blocks)[:, None] << THREAD_BITS
+
+        def each(stamps: Array) -> Array:
+            return np.where(stamps != 0, stamps + owners, 0).ravel()
+
+        self.writes = each(self.writes)
+        self.reads = [each(reads) for reads in self.reads]
+        self.read_log = {
+            access.repeated(blocks, stride): stamp for access, stamp in self.read_log.items()
+        }
+        self.pending_reads = {
+            key: (access.repeated(blocks, stride), stamp)
+            for key, (access, stamp) in self.pending_reads.items()
+        }
+        self.twins = [(item.repeated(blocks, stride), each(stamps)) for item, stamps in self.twins]
+
+    def settle(self) -> None:
+        """Forget what a barrier of all threads has made harmless."""
+        self.read_log = {key: stamp for key, stamp in self.read_log.items() if stamp >= SIGNALLED}
+        self.twins.clear()
+
+    def _origin(self, batch: "Batch") -> int:
+        return 0 if self.is_shared else batch.first_block << THREAD_BITS
+
+    def _settled(self, batch: "Batch") -> int:
+        return batch.clocks.settled if self.is_shared else 1
+
+    def _fit(self, access: Access) -> "Shadow":
+        if access.size < self.cell:
+            factor, self.cell = self.cell // access.size, access.size
+            self.writes = _split_cells(self.writes, factor)
+            self.reads = [_split_cells(reads, factor) for reads in self.reads]
+        return self
+
+    def _table(self, stamps: Array, access: Access) -> Array:
+        return stamps.reshape(-1, access.size // self.cell)
+
+    def _cells(self, stamps: Array, access: Access) -> Array:
+        return self._table(stamps, access).take(access.index, axis=0)
+
+    def _racing(self, batch: "Batch", earlier: Array, threads: Array, stamp: int) -> Array:
+        racing = batch.clocks.unordered(earlier, threads, self._origin(batch))
+        return racing & (earlier & STRONG == 0) if stamp & STRONG else racing
+
+    def _fold(self, batch: "Batch", access: Access, stamp: int) -> None:
+        if not self.reads:
+            self.reads = [np.zeros(len(self.writes), np.int64) for _ in range(2)]
+        last, other = (self._table(reads, access) for reads in self.reads)
+        stamps = (stamp + self._origin(batch) + access.threads)[:, None]
+        before = last.take(access.index, axis=0)
+        last[access.index] = stamps
+        displaced = last.take(access.index, axis=0) != stamps
+        if displaced.any():
+            rows, columns = np.nonzero(displaced)
+            other[access.index[rows], columns] = stamps[rows, 0]
+        if before.max() >= self._settled(batch):
+            rows, columns = np.nonzero(self._racing(batch, before, access.threads[:, None], 0))
+            other[access.index[rows], columns] = before[rows, columns]
+
+    def _check_logged_reads(self, batch: "Batch", access: Access, stamp: int) -> None:
+        if not self.read_log and not self.pending_reads:
+            return
+        low, high = access.span
+        writers = None
+        for read, read_stamp in (*self.read_log.items(), *self.pending_reads.values()):
+            if read.span[0] >= high or read.span[1] <= low or read_stamp & stamp & STRONG:
+                continue
+            if writers is None:
+                writers = np.zeros(len(self.writes), np.int32)
+                self._table(writers, access)[access.index] = (
+                    np.arange(len(access.index))[:, None] + 1
+                )
+            hits = self._cells(writers, read)
+            if hits.any():
+                readers, columns = np.nonzero(hits)
+                overlap = access.select(hits[readers, columns] - 1)
+                earlier = (read_stamp + read.threads[readers])[:, None]
+                racing = self._racing(batch, earlier, overlap.threads[:, None], stamp)
+                if racing.any():
+                    self._raise(batch, overlap, racing, earlier, "write", "read")
+
+    def _add_twins(self, access: Access, stamps: Array) -> None:
+        self.twins = [*self.twins[-TWIN_LOG_LENGTH:], (access, stamps)]
+
+    def _has_ordered_twin(self, batch: "Batch", access: Access, written: Array) -> Array:
+        """Which cells the reading thread itself, or its warp, also wrote with the same value."""
+        cells = self._cell_numbers(access)
+        threads = spread(access.threads[:, None], cells.shape)
+        found = np.zeros(cells.shape, bool)
+        for twin, stamps in self.twins:
+            # Pair each reader with its own write if there is one, else with its neighbour's.
+            owners = (stamps & OWNER) - self._origin(batch)
+            keys = (self._cell_numbers(twin) << 33 | owners[:, None] & OWNER).ravel()
+            order = np.argsort(keys)
+            place = np.searchsorted(keys[order], cells << 33 | threads)
+            for neighbour in (np.minimum(place, len(keys) - 1), np.maximum(place - 1, 0)):
+                match = order[neighbour]
+                earlier = stamps[match // (twin.size // self.cell)]
+                same_cell = (keys[match] >> 33 == cells) & (earlier != 0)
+                found |= same_cell & ~self._racing(batch, earlier, threads, 0)
+        return found & (written < PENDING)
+
+    def _cell_numbers(self, access: Access) -> Array:
+        count = access.size // self.cell
+        return access.index[:, None] * count + np.arange(count)
+
+    def _check_proxy_fence(self, batch: "Batch", access: Access, written: Array) -> None:
+        generic = written & ASYNC_PROXY == 0
+        if generic.any():
+            unfenced = generic & batch.clocks.unordered(written, access.threads[:, None], 0, PROXY)
+            if unfenced.any():
+                self._raise(batch, access, unfenced, written, "read", "written", "missing-fence")
+
+    def _raise_unwritten(self, access: Access, written: Array) -> None:
+        rows, columns = np.nonzero(written == 0)
+        place = self.describe(int(access.index[rows[0]] * access.size + columns[0] * self.cell))
+        message = f"a read of {place}, which no thread has written"
+        raise Violation("unwritten", message, access.threads[rows])
+
+    def _raise(
+        self,
+        batch: "Batch",
+        access: Access,
+        racing: Array,
+        earlier: Array,
+        now: str,
+        before: str,
+        kind: str = "race",
+    ) -> None:
+        rows, columns = np.nonzero(racing)
+        stamp = int(earlier[rows[0], columns[0]])
+        place = self.describe(int(access.index[rows[0]] * access.size + columns[0] * self.cell))
+        who = batch.describe_thread((stamp & OWNER) - self._origin(batch))
+        why = "with no barrier between them"
+        if kind == "missing-fence":
+            why = "with no fence.proxy.async between them"
+        elif stamp >= SIGNALLED:
+            kind, why = "missing-wait", "and has not been waited for"
+            who = "an asynchronous operation" + (f" of {who}" if stamp >= PENDING else "")
+        other = batch.clocks.history.instruction_of(stamp)
+        message = f"a {now} of {place}, which was {before} by {who} {why}\n  {before} at {other}"
+        raise Violation(kind, message, access.threads[rows])
+
+
+def _split_cells(stamps: Array, factor: int) -> Array:
+    if not stamps.any():
+        return np.zeros(len(stamps) * factor, np.int64)  # untouched pages cost nothing
+    return np.repeat(stamps, factor)

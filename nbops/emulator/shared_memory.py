@@ -1,0 +1,146 @@
+"""Shared memory of a batch of blocks.
+
+While all blocks make the same accesses in the same order, one block's shadow stands for all, and
+each access is checked once. The first difference gives every block a shadow of its own.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbops.emulator.counters import count_bank_conflicts
+from nbops.emulator.dtypes import UNITS, Array, one_row_if_equal, spread
+from nbops.emulator.global_memory import Update
+from nbops.emulator.lanes import THREAD_BITS, Lanes
+from nbops.emulator.races import Access, Shadow
+from nbops.emulator.site import Site, check_alignment, check_range, differs
+
+if TYPE_CHECKING:
+    from nbops.emulator.batch import Batch
+    from nbops.emulator.launch import Launch
+
+_REMEMBERED_PATTERNS = 2048
+
+
+class SharedMemory:
+    def __init__(self, launch: "Launch", blocks: int) -> None:
+        self.launch = launch
+        self.blocks = blocks
+        self.rows = 1  # of the shadow
+        self.stride = (launch.shared_end // 16 + 1) * 16
+        self.bytes = np.zeros((blocks, self.stride), np.uint8)
+        self.shadow = Shadow(self.stride, self._describe, True)
+        self._repeated: dict[Access, Access] = {}
+
+    def separate(self) -> None:
+        """Give each block its own shadow."""
+        if self.rows != self.blocks:
+            self.rows = self.blocks
+            self.shadow.repeat(self.blocks, self.stride)
+
+    def note_sync(self, *masks: Array) -> None:
+        """Blocks that synchronise differently can no longer share a shadow."""
+        if self.rows == 1 and any(len(one_row_if_equal(mask)) > 1 for mask in masks):
+            self.separate()
+
+    def load(self, batch: "Batch", site: Site, address: Array, size: int, lanes: Lanes) -> Array:
+        access = self.locate(site, address, size, lanes)
+        self.shadow.read(batch, access, batch.stamp(site))
+        return lanes.place(self.units(size).take(access.index, axis=1), self.rows)
+
+    def store(
+        self, batch: "Batch", site: Site, address: Array, value: Array, lanes: Lanes
+    ) -> Access:
+        access = self.locate(site, address, value.itemsize, lanes)
+        values = spread(value, (self.blocks, lanes.width)).reshape(self.blocks // self.rows, -1)
+        if not lanes.full:
+            values = values.take(lanes.positions(self.rows), axis=1)
+        self.write(batch, access, batch.stamp(site), values)
+        return access
+
+    def write(self, batch: "Batch", access: Access, stamp: int, values: Array) -> None:
+        memory = self.units(access.size)
+
+        def changed() -> Array:
+            return differs(memory.take(access.index, axis=1), values)
+
+        self.shadow.write(batch, access, stamp, changed)
+        memory[:, access.index] = values
+        self.shadow.check_collisions(batch, access, stamp, changed)
+
+    def update(
+        self, batch: "Batch", site: Site, address: Array, size: int, lanes: Lanes, apply: Update
+    ) -> Array:
+        self.separate()
+        access, stamp = self.locate(site, address, size, lanes), batch.stamp(site)
+        places = access.index * size + batch.first_block * self.stride
+        batch.clocks.publish(access.threads, places)
+        batch.clocks.observe(access.threads, places)
+        self.shadow.check_read(batch, access, stamp)
+        self.shadow.write(batch, access, stamp, lambda: np.ones(1, bool))
+        old = apply(self.units(size)[0], access.index, lambda x: lanes.pick(x, self.blocks))
+        return lanes.place(old, self.blocks)
+
+    def units(self, size: int) -> Array:
+        """The memory, shaped so that an access's index applies along the second axis."""
+        return self.bytes.view(UNITS[size]).reshape(self.blocks // self.rows, -1)
+
+    def locate(self, site: Site, address: Array, size: int, lanes: Lanes) -> Access:
+        """Check an access's addresses, and count its bank conflicts."""
+        if len(address) > 1:
+            address = one_row_if_equal(address if lanes.full else address * lanes.mask)
+        if len(address) > 1 or len(lanes.mask) > 1:
+            self.separate()
+            access, conflicts = self._check(site, address, size, lanes, self.blocks)
+        else:
+            patterns = self.launch.shared_patterns
+            key = (address.tobytes(), lanes.key, size, site.origins)
+            if key not in patterns:
+                if len(patterns) >= _REMEMBERED_PATTERNS:
+                    patterns.clear()
+                patterns[key] = self._check(site, address, size, lanes, 1)
+            access, conflicts = patterns[key]
+            access, conflicts = self.for_all_blocks(access), conflicts * self.blocks
+        if conflicts:
+            self.launch.line(site.instruction).bank_conflicts += conflicts
+        return access
+
+    def for_all_blocks(self, access: Access) -> Access:
+        """One block's access, as it applies to the shadow in its present form."""
+        if self.rows == 1:
+            return access
+        if access not in self._repeated:
+            if len(self._repeated) >= _REMEMBERED_PATTERNS // 8:
+                self._repeated.clear()
+            self._repeated[access] = access.repeated(self.blocks, self.stride)
+        return self._repeated[access]
+
+    def checked_access(self, site: Site, addresses: Array, size: int, ids: Array) -> Access:
+        name, start, extent = "shared memory", 0, self.launch.shared_end
+        if symbol := site.variable("shared"):
+            name, start = _name(symbol.variable.name, symbol.variable.size), symbol.offset
+            extent = symbol.variable.size or self.launch.shared_bytes
+        check_range(site, addresses - start, size, extent, name, ids)
+        check_alignment(site, addresses, size, name, ids)
+        offsets = addresses.astype(np.int64) + (ids >> THREAD_BITS) * self.stride
+        return Access(offsets // size, size, ids)
+
+    def _check(
+        self, site: Site, address: Array, size: int, lanes: Lanes, rows: int
+    ) -> tuple[Access, int]:
+        access = self.checked_access(site, lanes.pick(address, rows), size, lanes.ids(rows))
+        return access, count_bank_conflicts(address, size, lanes)
+
+    def _describe(self, offset: int) -> str:
+        offset %= self.stride
+        symbols = self.launch.kernel.listing.symbols
+        before = [s for s in symbols if s.space == "shared" and s.offset <= offset]
+        if not before:
+            return f"byte {offset} of shared memory"
+        symbol = max(before, key=lambda symbol: symbol.offset)
+        name = _name(symbol.variable.name, symbol.variable.size)
+        return f"byte {offset - symbol.offset} of {name}"
+
+
+def _name(variable: str, size: int) -> str:
+    return f"the shared array {variable[-40:]}" if size else "dynamic shared memory"
