@@ -5,6 +5,7 @@ import numpy as np
 from nbops.emulator.dtypes import FLOATS, TYPES, Array, literal_bits, storage
 from nbops.emulator.faults import Unsupported
 from nbops.emulator.parser import Variable
+from nbops.emulator.tensor_map import TensorMap
 
 
 def aligned_bytes(size: int, align: int) -> Array:
@@ -15,6 +16,10 @@ def aligned_bytes(size: int, align: int) -> Array:
 
 def pack_argument(value: object, param: Variable, name: str) -> bytes:
     """An argument as the parameter's declared type. An array is its first element's address."""
+    if isinstance(value, TensorMap):
+        if (param.size, param.align % value.ALIGNMENT) != (value.BYTES, 0):
+            raise TypeError(f"{name} is a TensorMap, which needs 128 bytes aligned to 64")
+        return bytes(value.BYTES)
     if isinstance(value, np.ndarray):
         if param.size != 8 or param.type in FLOATS or value.dtype.hasobject:
             raise TypeError(f"{name} is an array of {value.dtype}, but must be a .{param.type}")

@@ -61,6 +61,8 @@ class Batch:
         self, site: Site, address: Array, lanes: Lanes
     ) -> Iterator[tuple[Memory, Array, Lanes]]:
         """The memories that an access goes to, with the addresses and threads for each."""
+        if site.space == "param":
+            address = address + self.launch.params_address
         if site.space != "generic":
             yield self.memory(site.space), address, lanes
             return

@@ -45,6 +45,10 @@ def instruction(*names: str) -> Callable[[Builder], Builder]:
     return register
 
 
+def no_effect(registers: Registers, group: Group) -> None:
+    """The step of a hint."""
+
+
 class Decoder:
     """A builder takes the modifiers that it models. Any left over make the opcode unsupported."""
 
@@ -106,14 +110,15 @@ class Decoder:
             if storage(operand.type) != dtype:
                 self.refuse(f"a .{operand.type} register used as .{type_name}")
             return operand.slot
-        if isinstance(operand, Symbol) and operand.space in ("shared", "local"):
+        if isinstance(operand, Symbol) and operand.space not in ("global", "const"):
+            self.kernel.addressed.add(operand)
             return self.kernel.constant(operand.offset, dtype)
         if isinstance(operand, Symbol) or operand in SPECIAL_REGISTERS:
             assert isinstance(operand, Symbol | str)
             return self.kernel.launch_value(operand, dtype)
-        if isinstance(operand, str) and (operand[0].isdigit() or operand[0] == "-"):
-            return self.kernel.constant(literal_bits(operand, type_name), dtype)
-        self.refuse(f"the operand {operand}")
+        if not (isinstance(operand, str) and operand.lstrip("-")[0].isdigit()):
+            self.refuse(f"the operand {operand}")
+        return self.kernel.constant(literal_bits(operand, type_name), dtype)
 
     def target(self, operand: Operand, type_name: str) -> int:
         if operand == "_":

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from nbops.emulator.dtypes import TYPES
 from nbops.emulator.faults import Unsupported
@@ -43,6 +44,11 @@ def results_of(instruction: Instruction) -> list[Register]:
     if instruction.name in _NO_RESULT and ".red." not in instruction.opcode:
         return []
     return [leaf for leaf in leaves(instruction.operands[:1]) if isinstance(leaf, Register)]
+
+
+def is_copy(instruction: Instruction) -> bool:
+    operands = instruction.operands
+    return instruction.name == "mov" and all(isinstance(item, Register) for item in operands)
 
 
 class Flow:
@@ -106,6 +112,19 @@ class Flow:
                     free[register.type].append(register.slot)
         return types
 
+    def accumulators(self) -> set[Register]:
+        """The registers that wgmma writes, and their copies."""
+        steps = list(zip(self.instructions, self.reads, self.writes, strict=True))
+        found = {result for item, _, results in steps if item.name == "wgmma" for result in results}
+        copies = [(reads, results) for item, reads, results in steps if is_copy(item)]
+        known = 0
+        while known < len(found):
+            known = len(found)
+            for reads, results in copies:
+                if found.intersection(reads):
+                    found.update(results)
+        return found
+
     def origins(self) -> dict[Register, frozenset[Symbol | None]]:
         """The parameters and variables that each register's value may be derived from.
 
@@ -154,7 +173,7 @@ def _split_blocks(instructions: list[Instruction]) -> list[Block]:
         elif instruction.name in ("bar", "barrier") or "try_wait" in instruction.opcode:
             starts.add(pc)  # threads wait here, and meet again here
     edges = sorted(starts)
-    blocks = {start: Block(start, stop) for start, stop in zip(edges, edges[1:], strict=False)}
+    blocks = {start: Block(start, stop) for start, stop in pairwise(edges)}
     for block in blocks.values():
         last = instructions[block.stop - 1]
         targets = jump_targets(last)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from nbops.emulator import instructions  # noqa: F401  (fills the table of instructions)
 from nbops.emulator.decoder import Decoder, Registers, Step
 from nbops.emulator.dtypes import Array, DType, storage
-from nbops.emulator.flow import JUMPS, Block, Flow, jump_targets
+from nbops.emulator.flow import JUMPS, Block, Flow, is_copy, jump_targets
+from nbops.emulator.instructions.warpgroup import guard_accumulators
 from nbops.emulator.lanes import Group
 from nbops.emulator.linker import Instruction, Listing, Symbol, link
 from nbops.emulator.parser import parse
@@ -30,7 +30,7 @@ class Segment:
         self.condition = decoder.predicate(last.guard) if self.jump and last.guard else None
         self.selector = decoder.source(last.operands[0], "u32") if last.name == "brx" else None
         self.steps = [
-            _decode(kernel, flow.instructions[pc], [register.slot for register in flow.writes[pc]])
+            _decode(kernel, flow, pc)
             for pc in range(block.start, block.stop - (self.jump is not None))
         ]
         self.polls = any(item in kernel.polling for item in self.instructions)
@@ -42,12 +42,14 @@ class Kernel:
         self.listing = listing
         flow = Flow(listing.instructions)
         self.origins = flow.origins()
+        self.accumulators = flow.accumulators()
         types = [*flow.assign_slots(), "b32"]
         zeros = {name: np.zeros((1, 1), storage(name)) for name in set(types)}
         self.registers: Registers = [zeros[name] for name in types]
         self.sink = len(types) - 1
         self.launch_values: dict[tuple[Symbol | str, DType], int] = {}
         self.requirements: dict[int, Instruction] = {}
+        self.addressed: set[Symbol] = set()
         self.sites: list[Site] = []
         self.polling: set[Instruction] = set()  # may see what other threads do without a barrier
         self.shared_patterns: dict[tuple[int, int], dict[Any, Any]] = {}
@@ -82,9 +84,13 @@ def load_kernel(ptx: str, entry: str | None) -> Kernel:
     return Kernel(link(parse(ptx), entry))
 
 
-def _decode(kernel: Kernel, instruction: Instruction, results: list[int]) -> Step:
+def _decode(kernel: Kernel, flow: Flow, pc: int) -> Step:
+    instruction, results = flow.instructions[pc], [register.slot for register in flow.writes[pc]]
     decoder = Decoder(kernel, instruction)
     step = decoder.build()
+    sums = kernel.accumulators.intersection(flow.reads[pc])
+    if sums and instruction.name != "wgmma" and not is_copy(instruction):
+        step = guard_accumulators(step, [register.slot for register in sums])
     if instruction.guard is None:
         return step
     guard = decoder.predicate(instruction.guard)

@@ -77,9 +77,10 @@ class Launch:
         self.history = History()
         self.handoffs = Handoffs(math.prod(grid), self.width // WARP)
         self.executions: Counter[Segment] = Counter()
-        self.params: dict[Symbol, bytes] = {}
+        self.params = aligned_bytes(kernel.listing.param_bytes, TensorMap.ALIGNMENT)
+        self.params_address = self.params.ctypes.data
         self.tensor_maps: dict[int, TensorMap] = {}  # by the address of their parameter
-        self._addresses: dict[Symbol, int] = {}
+        self._addresses: dict[Symbol | str, int] = {}
         self._lines: dict[Instruction, LineReport] = {}
 
     def bind(
@@ -94,33 +95,29 @@ class Launch:
         if len(names) != len(args):
             raise ValueError(f"got {len(names)} names for {len(args)} arguments")
         buffers: dict[Symbol, list[Buffer]] = {}
-        maps: dict[Symbol, TensorMap] = {}
         for symbol, value, name in zip(listing.params, args, names, strict=True):
-            if isinstance(value, TensorMap):
-                maps[symbol] = value
-                buffers[symbol] = [Buffer(name, value.array)]
-                value = bytes(TensorMap.BYTES)
-            elif isinstance(value, np.ndarray):
-                buffers[symbol] = [Buffer(name, value)]
-            self.params[symbol] = pack_argument(value, symbol.variable, name)
-        for addressed, _ in self.kernel.launch_values:
-            if isinstance(addressed, Symbol) and addressed not in self._addresses:
-                buffers.setdefault(addressed, []).append(self._place(addressed))
-                if addressed in maps:
-                    self.tensor_maps[self._addresses[addressed]] = maps[addressed]
+            buffers[symbol] = self._bind_parameter(symbol, value, name)
+        for variable, _ in self.kernel.launch_values:
+            if isinstance(variable, Symbol) and variable not in buffers:
+                data = initial_bytes(variable.variable)
+                self._addresses[variable] = data.ctypes.data
+                buffers[variable] = [Buffer(variable.variable.name, data, is_argument=False)]
         self.memory = GlobalMemory(buffers, self.kernel.global_writes, unwritten)
 
-    def _place(self, symbol: Symbol) -> Buffer:
-        """Give an address to a variable, or to a parameter whose address is taken."""
-        variable = symbol.variable
-        if symbol.space == "param":
-            data = aligned_bytes(variable.size, variable.align)
-            data[:] = np.frombuffer(self.params[symbol], np.uint8)
+    def _bind_parameter(self, symbol: Symbol, value: object, name: str) -> list[Buffer]:
+        """Store an argument, and return what a kernel can reach through it."""
+        buffers = []
+        if isinstance(value, TensorMap):
+            self.tensor_maps[self.params_address + symbol.offset] = value
+            buffers.append(Buffer(name, value.array))
+        elif isinstance(value, np.ndarray):
+            buffers.append(Buffer(name, value))
+        data = self.params[symbol.offset : symbol.offset + symbol.variable.size]
+        data[:] = np.frombuffer(pack_argument(value, symbol.variable, name), np.uint8)
+        if symbol in self.kernel.addressed:
             data.flags.writeable = False
-        else:
-            data = initial_bytes(variable)
-        self._addresses[symbol] = data.ctypes.data
-        return Buffer(variable.name, data, is_argument=False)
+            buffers.append(Buffer(symbol.variable.name, data, is_argument=False))
+        return buffers
 
     def run(self) -> None:
         blocks = math.prod(self.grid)
@@ -132,8 +129,8 @@ class Launch:
     def initial_registers(self, batch: Batch) -> Registers:
         registers = self.kernel.registers.copy()
         for (name, dtype), slot in self.kernel.launch_values.items():
-            is_symbol = isinstance(name, Symbol)
-            value = self._addresses[name] if is_symbol else SPECIAL_REGISTERS[name](batch)
+            read = None if isinstance(name, Symbol) else SPECIAL_REGISTERS[name]
+            value = read(batch) if read else self._addresses[name]
             registers[slot] = np.atleast_2d(value).astype(dtype)
         return registers
 

@@ -24,7 +24,7 @@ class Register:
 
 @dataclass(eq=False)
 class Symbol:
-    """A variable. `offset` is its address in shared or local memory."""
+    """A variable. `offset` is its address in shared, local or parameter space."""
 
     variable: Variable
     space: str
@@ -79,6 +79,7 @@ class Listing:
     instructions: list[Instruction] = field(default_factory=list)
     params: list[Symbol] = field(default_factory=list)
     symbols: list[Symbol] = field(default_factory=list)  # in global, constant and shared memory
+    param_bytes: int = 0
     local_bytes: int = 0
     static_shared_bytes: int = 0
     dynamic_shared_offset: int = 0
@@ -121,7 +122,9 @@ class _Linker:
         self.active: list[str] = []
         scope = _Scope()
         for variable in entry.params:
-            scope.names[variable.name] = symbol = Symbol(variable, "param")
+            offset = _round_up(self.listing.param_bytes, variable.align)
+            self.listing.param_bytes = offset + variable.size
+            scope.names[variable.name] = symbol = Symbol(variable, "param", offset)
             self.listing.params.append(symbol)
         self._expand(entry, scope, None, None)
         self._emit("exit", [], Statement("exit", [], 0, "the end of the kernel"), scope, None)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbops.emulator.clocks import ASYNC_PROXY, OWNER, PENDING, PROXY, SIGNALLED, STRONG
+from nbops.emulator.clocks import ASYNC_PROXY, IN_BLOCK, OWNER, PENDING, PROXY, SIGNALLED, STRONG
 from nbops.emulator.dtypes import Array, spread
 from nbops.emulator.faults import Violation
-from nbops.emulator.lanes import THREAD_BITS
+from nbops.emulator.lanes import THREAD_BITS, WARP
 
 if TYPE_CHECKING:
     from nbops.emulator.batch import Batch
@@ -108,6 +108,13 @@ class Shadow:
 
     def restamp(self, access: Access, stamps: Array) -> None:
         self._table(self.writes, access)[access.index] = stamps[:, None]
+
+    def signal(self, access: Access, stamp: int, actor: int) -> None:
+        """Make a write visible only to those who wait on the mbarrier numbered `actor`."""
+        self.restamp(access, SIGNALLED + stamp + (access.threads & ~IN_BLOCK) + actor * WARP)
+
+    def last_write(self, access: Access) -> int:
+        return int(self._cells(self.writes, access).max())
 
     def check_collisions(
         self, batch: "Batch", access: Access, stamp: int, lost: Callable[[], Array]

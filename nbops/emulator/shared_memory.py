@@ -4,6 +4,7 @@ While all blocks make the same accesses in the same order, one block's shadow st
 each access is checked once. The first difference gives every block a shadow of its own.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -87,18 +88,34 @@ class SharedMemory:
 
     def locate(self, site: Site, address: Array, size: int, lanes: Lanes) -> Access:
         """Check an access's addresses, and count its bank conflicts."""
+
+        def check(address: Array, rows: int) -> tuple[Access, int]:
+            access = self.checked_access(site, lanes.pick(address, rows), size, lanes.ids(rows))
+            return access, count_bank_conflicts(address, size, lanes)
+
+        return self.pattern(site, address, lanes, size, check)
+
+    def pattern(
+        self,
+        site: Site,
+        address: Array,
+        lanes: Lanes,
+        form: object,
+        check: Callable[[Array, int], tuple[Access, int]],
+    ) -> Access:
+        """`check(address, rows)` gives an access and its conflicts. It is asked once a pattern."""
         if len(address) > 1:
             address = one_row_if_equal(address if lanes.full else address * lanes.mask)
         if len(address) > 1 or len(lanes.mask) > 1:
             self.separate()
-            access, conflicts = self._check(site, address, size, lanes, self.blocks)
+            access, conflicts = check(address, self.blocks)
         else:
             patterns = self.launch.shared_patterns
-            key = (address.tobytes(), lanes.key, size, site.origins)
+            key = (address.tobytes(), lanes.key, form, site.origins)
             if key not in patterns:
                 if len(patterns) >= _REMEMBERED_PATTERNS:
                     patterns.clear()
-                patterns[key] = self._check(site, address, size, lanes, 1)
+                patterns[key] = check(address, 1)
             access, conflicts = patterns[key]
             access, conflicts = self.for_all_blocks(access), conflicts * self.blocks
         if conflicts:
@@ -124,12 +141,6 @@ class SharedMemory:
         check_alignment(site, addresses, size, name, ids)
         offsets = addresses.astype(np.int64) + (ids >> THREAD_BITS) * self.stride
         return Access(offsets // size, size, ids)
-
-    def _check(
-        self, site: Site, address: Array, size: int, lanes: Lanes, rows: int
-    ) -> tuple[Access, int]:
-        access = self.checked_access(site, lanes.pick(address, rows), size, lanes.ids(rows))
-        return access, count_bank_conflicts(address, size, lanes)
 
     def _describe(self, offset: int) -> str:
         offset %= self.stride

@@ -15,7 +15,7 @@ class TensorMap:
     128. `array` gives the base address, the element type and the bounds.
     """
 
-    BYTES = 128
+    BYTES, ALIGNMENT = 128, 64
 
     def __init__(
         self,

@@ -10,6 +10,9 @@ from nbops.emulator.instructions import (  # noqa: F401
     convert,
     load_store,
     matrix,
+    mbarrier,
     move,
+    tma,
     warp,
+    warpgroup,
 )

@@ -3,13 +3,13 @@
 import numpy as np
 
 from nbops.emulator.batch import Batch
-from nbops.emulator.clocks import IN_BLOCK, PENDING, SIGNALLED
+from nbops.emulator.clocks import PENDING
 from nbops.emulator.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.dtypes import UNITS, Array, spread
 from nbops.emulator.faults import Violation
 from nbops.emulator.inflight import Finish
 from nbops.emulator.instructions.load_store import take_cache_hints
-from nbops.emulator.lanes import WARP, Group, Lanes
+from nbops.emulator.lanes import Group, Lanes
 from nbops.emulator.linker import Negated, Register
 from nbops.emulator.races import Access
 from nbops.emulator.site import Site, check_alignment
@@ -85,9 +85,7 @@ def _landing(batch: Batch, site: Site, access: Access, issuers: Lanes) -> Finish
         if actor is None:
             shared.shadow.restamp(landed, stamp + landed.threads)
         else:
-            shared.shadow.restamp(
-                landed, SIGNALLED + stamp + (landed.threads & ~IN_BLOCK) + actor * WARP
-            )
+            shared.shadow.signal(landed, stamp, actor)
 
     return finish
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbops.emulator.clocks import STRONG
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
+from nbops.emulator.decoder import Decoder, Registers, Step, instruction, no_effect
 from nbops.emulator.dtypes import TYPES, UNITS, Array, pack, storage
 from nbops.emulator.faults import Violation
 from nbops.emulator.lanes import Group
@@ -66,7 +66,7 @@ def load(op: Decoder) -> Step:
         def load_parameter(registers: Registers, group: Group) -> None:
             if not 0 <= offset <= symbol.variable.size - size:
                 raise Violation("out-of-bounds", f"a read outside {symbol.variable.name}")
-            value = np.frombuffer(group.batch.launch.params[symbol], UNITS[size], 1, offset)
+            value = np.frombuffer(group.batch.launch.params, UNITS[size], 1, symbol.offset + offset)
             deliver(registers, value[None])
 
         return load_parameter
@@ -114,7 +114,7 @@ def prefetch(op: Decoder) -> Step:
     """A prefetch has no effect that a thread can see, and a bad address does not fault."""
     op.take_space()
     op.require("L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap")
-    return lambda registers, group: None
+    return no_effect
 
 
 @instruction("createpolicy.fractional")

@@ -54,7 +54,7 @@ def b_fragment(parts: list[Array], shape: tuple[int, int], type_name: str) -> Ar
 
 
 def accumulator_parts(product: Array, shape: tuple[int, int]) -> list[Array]:
-    """A (2, warps, 8, 8) product as registers: 2h + e holds row 8h + l // 4, column 2(l % 4) + e."""
+    """(2, warps, 8, 8) as registers: 2h + e holds row 8h + l // 4, column 2(l % 4) + e."""
     pairs = product.reshape(2, *shape, 2)
     return [pairs[0, ..., 0], pairs[0, ..., 1], pairs[1, ..., 0], pairs[1, ..., 1]]
 

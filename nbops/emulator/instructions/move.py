@@ -87,9 +87,21 @@ def convert_address(op: Decoder) -> Step:
     from_generic, space = op.take("to"), op.take_space()
     op.require("u64")
     window = np.full((1, 1), WINDOWS.get(space, 0) << WINDOW_SHIFT, np.uint64)
+    if space == "param":
+        return _convert_parameter_address(op, bool(from_generic))
     if space not in WINDOWS:
         return op.compute(lambda a: a, "u64", "u64")
     return op.compute(lambda a: a - window if from_generic else a + window, "u64", "u64")
+
+
+def _convert_parameter_address(op: Decoder, from_generic: bool) -> Step:
+    d, a = op.target(op.operands[0], "u64"), op.source(op.operands[1], "u64")
+
+    def step(registers: Registers, group: Group) -> None:
+        base = group.batch.launch.params_address
+        registers[d] = registers[a] - base if from_generic else registers[a] + base
+
+    return step
 
 
 @instruction("isspacep")
