@@ -70,9 +70,13 @@ def target_spec(target: str) -> GpuSpec:
     raise ValueError(f"target must be one of {known}, got {target!r}")
 
 
-def nearest_spec(capability: int) -> GpuSpec:
+def nearest_spec(capability: int, name: str) -> GpuSpec:
     """The table's GPU whose rates per multiprocessor best stand in for an unlisted one."""
-    return min(TARGETS.values(), key=lambda spec: abs(spec.capability - capability))
+    spelled = name.lower().replace(" ", "")
+    return min(
+        TARGETS.values(),
+        key=lambda spec: (abs(spec.capability - capability), spec.name not in spelled),
+    )
 
 
 def require_supported(capability: int, name: str) -> None:

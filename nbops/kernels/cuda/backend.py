@@ -1,0 +1,211 @@
+"""The kernels of ``cuda`` and ``emulator``: plan once per layout, then allocate and launch."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbops.kernels.backend import GemmProblem
+from nbops.kernels.cuda import conv, resunit
+from nbops.kernels.cuda.config import TileConfig
+from nbops.kernels.cuda.cost import best_by_model
+from nbops.kernels.cuda.gemm import plan_gemm
+from nbops.kernels.cuda.plan import Chooser, Plan
+from nbops.kernels.cuda.product import Product
+from nbops.kernels.cuda.space import rejection
+from nbops.kernels.cuda.views import View
+from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.isa import CHUNK
+from nbops.kernels.records import (
+    Affine,
+    BatchNormSettings,
+    ConvBatchNorm,
+    FusedGradients,
+    PendingGradient,
+    SavedBatchNorm,
+)
+from nbops.runtime.devices import Array
+from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.gpu_specs import GpuSpec
+
+_PLANS_KEPT = 4096
+
+
+class Call(NamedTuple):
+    """A planning function with all that it needs but the arrays' addresses."""
+
+    planner: Callable[..., Any]
+    settings: tuple[Any, ...]
+    names: tuple[str, ...]
+    layouts: tuple[Any, ...]  # per name: None, a float, an array's layout, or a record of these
+
+    def plan(self, spec: GpuSpec, choose: Chooser) -> tuple[Plan, Any]:
+        """The plan, and the result with views in place of arrays."""
+        plan = Plan(spec, choose)
+        views = [_declare(plan, *pair) for pair in zip(self.names, self.layouts, strict=True)]
+        return plan, self.planner(plan, *self.settings, *views)
+
+
+class Prepared:
+    """A plan compiled for one device."""
+
+    def __init__(self, device: GpuDevice, plan: Plan, result: Any) -> None:
+        self.device = device
+        self.result = result
+        self.allocations = [(view.shape, view.dtype) for view in plan.allocations]
+        self.launchers = [device.prepare(step.launch(device.spec)) for step in plan.steps]
+
+    def __call__(self, inputs: list[Array]) -> Any:
+        with self.device.activate():
+            arrays = inputs + [self.device.empty(*allocation) for allocation in self.allocations]
+            for launch in self.launchers:
+                launch(arrays)
+        return _with_arrays(self.result, arrays)
+
+
+class GpuBackend:
+    def __init__(self, device: GpuDevice) -> None:
+        self.device = device
+        self._prepared = functools.lru_cache(_PLANS_KEPT)(self._prepare)
+
+    def gemm(
+        self,
+        problem: GemmProblem,
+        a: Array,
+        b: Array,
+        bias: Array | None,
+        scale_a: Array | None,
+        scale_b: Array | None,
+        out: Array | None,
+        config: TileConfig | None,
+    ) -> Array:
+        if config is not None and not isinstance(config, TileConfig):
+            raise TypeError(f"config must come from gemm_config for a GPU, got {config!r}")
+        names = "a", "b", "bias", "scale_a", "scale_b", "out"
+        result = self._run(
+            plan_gemm, (problem,), names, (a, b, bias, scale_a, scale_b, out), config
+        )
+        if out is None or result is out:
+            return result
+        with self.device.activate():
+            out[...] = result  # it was not aligned even to its elements
+        return out
+
+    def conv2d(self, geometry: ConvGeometry, x: Array, weight: Array, search: bool) -> Array:
+        return self._run(conv.plan_conv2d, (geometry,), ("x", "weight"), (x, weight))
+
+    def conv2d_dgrad(
+        self,
+        geometry: ConvGeometry,
+        grad_output: Array | PendingGradient,
+        weight: Array,
+        search: bool,
+    ) -> Array:
+        names = "grad_output", "weight"
+        return self._run(conv.plan_dgrad, (geometry,), names, (grad_output, weight))
+
+    def conv2d_wgrad(
+        self, geometry: ConvGeometry, x: Array, grad_output: Array | PendingGradient, search: bool
+    ) -> Array:
+        krsc = self._run(conv.plan_wgrad, (geometry,), ("x", "grad_output"), (x, grad_output))
+        return krsc.transpose(0, 3, 1, 2)
+
+    def fused_backward(
+        self,
+        geometry: ConvGeometry,
+        grad_output: Array | PendingGradient,
+        weight: Array,
+        bn: SavedBatchNorm,
+        residual: Array | None,
+        bn2: SavedBatchNorm | None,
+        grad_add: Array | None,
+        conv_input: Array | None,
+        defer: bool,
+        search: bool,
+    ) -> FusedGradients:
+        names = "grad_output", "weight", "bn", "residual", "bn2", "grad_add", "conv_input"
+        arguments = grad_output, weight, bn, residual, bn2, grad_add, conv_input
+        gradients = self._run(resunit.plan_fused_backward, (geometry, defer), names, arguments)
+        return gradients._replace(weight=gradients.weight.transpose(0, 3, 1, 2))
+
+    def conv_bn(
+        self,
+        geometry: ConvGeometry,
+        x: Array,
+        weight: Array,
+        prologue: Affine | None,
+        norm: BatchNormSettings,
+        search: bool,
+    ) -> ConvBatchNorm:
+        names = "x", "weight", "prologue", "norm"
+        return self._run(resunit.plan_conv_bn, (geometry,), names, (x, weight, prologue, norm))
+
+    def scale_bias_add_relu(
+        self, x1: Array, affine1: Affine, x2: Array | None, affine2: Affine | None
+    ) -> Array:
+        names = "x1", "affine1", "x2", "affine2"
+        return self._run(resunit.plan_scale_bias_add_relu, (), names, (x1, affine1, x2, affine2))
+
+    def _run(
+        self,
+        planner: Callable[..., Any],
+        settings: tuple[Any, ...],
+        names: tuple[str, ...],
+        arguments: tuple[Any, ...],
+        config: TileConfig | None = None,
+    ) -> Any:
+        inputs: list[Array] = []
+        layouts = tuple(
+            [None if given is None else self._layout(given, inputs) for given in arguments]
+        )
+        return self._prepared(planner, settings, names, layouts, config)(inputs)
+
+    def _layout(self, given: Any, inputs: list[Array]) -> Any:
+        """What a plan depends on. Appends the arrays found to ``inputs``."""
+        if isinstance(given, tuple):
+            return type(given)(*[self._layout(member, inputs) for member in given])
+        if isinstance(given, float | int):
+            return float(given)
+        address, strides, itemsize = self.device.address(given), given.strides, given.itemsize
+        if math.gcd(address, *strides) % itemsize:
+            with self.device.activate():
+                return self._layout(given.copy(), inputs)
+        inputs.append(given)
+        return given.shape, strides, given.dtype, address % CHUNK == 0
+
+    def _prepare(
+        self,
+        planner: Callable[..., Any],
+        settings: tuple[Any, ...],
+        names: tuple[str, ...],
+        layouts: tuple[Any, ...],
+        config: TileConfig | None,
+    ) -> Prepared:
+        choose = best_by_model if config is None else functools.partial(_insist, config)
+        call = Call(planner, settings, names, layouts)
+        return Prepared(self.device, *call.plan(self.device.spec, choose))
+
+
+def _insist(config: TileConfig, product: Product, spec: GpuSpec) -> TileConfig:
+    if reason := rejection(product, config, spec):
+        raise ValueError(f"config ({config}) cannot be used: {reason}")
+    return config
+
+
+def _declare(plan: Plan, name: str, layout: Any) -> Any:
+    if hasattr(layout, "_fields"):
+        members = zip(layout._fields, layout, strict=True)
+        return type(layout)(*[_declare(plan, f"{name}.{field}", part) for field, part in members])
+    if not isinstance(layout, tuple):
+        return layout
+    shape, strides, dtype, aligned = layout
+    in_elements = tuple(stride // dtype.itemsize for stride in strides)
+    return plan.input(name, shape, np.dtype(dtype), in_elements, aligned)
+
+
+def _with_arrays(result: Any, arrays: list[Array]) -> Any:
+    if isinstance(result, View):
+        return arrays[result.index]
+    return result and type(result)(*[_with_arrays(member, arrays) for member in result])

@@ -1,0 +1,92 @@
+"""Ways to combine per-column partial results. A state is a tuple of vectors; zeros are neutral."""
+
+import numpy as np
+
+from nbops.kernels.isa import (
+    Index,
+    Pointer,
+    Struct,
+    Vector,
+    device_function,
+    fast_reciprocal,
+    load,
+    load_shared,
+    static_range,
+    store,
+    store_shared,
+    tabulate,
+    where,
+    zeros,
+)
+
+State = tuple[Vector, ...]
+
+
+class Sums(Struct):
+    parts: int
+    lanes: int
+    dtype: np.dtype
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.lanes * self.dtype.itemsize
+
+    @device_function
+    def merge(self, left: State, right: State) -> State:
+        return tabulate(self.parts, _add, left, right)
+
+    @device_function
+    def neutral(self) -> State:
+        return tabulate(self.parts, self.zero_part)
+
+    @device_function
+    def load(self, first: Pointer, pitch: Index, valid: bool) -> State:
+        return tabulate(self.parts, self.load_part, first, pitch, valid)
+
+    @device_function
+    def store(self, first: Pointer, pitch: Index, state: State, valid: bool) -> None:
+        for part in static_range(self.parts):
+            store(first + part * pitch, state[part], valid)
+
+    @device_function
+    def load_shared(self, first: Index, pitch: Index) -> State:
+        return tabulate(self.parts, self.load_shared_part, first, pitch)
+
+    @device_function
+    def store_shared(self, first: Index, pitch: Index, state: State, valid: bool) -> None:
+        for part in static_range(self.parts):
+            store_shared(first + part * pitch, self.dtype, state[part], valid)
+
+    @device_function
+    def zero_part(self, part: Index) -> Vector:
+        return zeros(self.dtype, self.lanes)
+
+    @device_function
+    def load_part(self, part: Index, first: Pointer, pitch: Index, valid: bool) -> Vector:
+        return load(first + part * pitch, self.lanes, valid)
+
+    @device_function
+    def load_shared_part(self, part: Index, first: Index, pitch: Index) -> Vector:
+        return load_shared(first + part * pitch, self.dtype, self.lanes)
+
+
+@device_function
+def _add(part: Index, left: State, right: State) -> Vector:
+    return left[part] + right[part]
+
+
+class Moments(Sums):
+    """Count, mean and summed squared deviation, merged by Chan's formula.
+
+    Unlike a sum of squares it does not cancel, and a constant channel's mean comes out exact.
+    """
+
+    @device_function
+    def merge(self, left: State, right: State) -> State:
+        left_count, left_mean, left_spread = left
+        right_count, right_mean, right_spread = right
+        count = left_count + right_count
+        gap = right_mean - left_mean
+        shift = gap * (right_count * fast_reciprocal(max(count, 1)))
+        mean = where(left_count == 0, right_mean, left_mean + shift)
+        return count, mean, left_spread + right_spread + shift * (gap * left_count)

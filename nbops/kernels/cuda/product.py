@@ -1,0 +1,137 @@
+"""A matrix product of two layouts, and the kernel that a config makes of it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbops.kernels.cuda.config import TileConfig
+from nbops.kernels.cuda.divisor import Divisor, ceil_div, round_up
+from nbops.kernels.cuda.epilogues import Epilogue, lanes_of
+from nbops.kernels.cuda.layouts import BatchAxis, Layout, Matrix
+from nbops.kernels.cuda.loaders import Loader, TransformingLoader
+from nbops.kernels.cuda.monoids import Sums
+from nbops.kernels.cuda.multipliers import ScalarCores, TensorCores, WarpTiling
+from nbops.kernels.cuda.multistage import MultistageKernel, TiledKernel
+from nbops.kernels.cuda.plan import Plan, Step, padded
+from nbops.kernels.cuda.reduce import Finisher, Reduce, SplitResult
+from nbops.kernels.cuda.shared_tile import SharedTile
+from nbops.kernels.cuda.tile_order import TileOrder
+from nbops.kernels.cuda.transforms import Transform
+from nbops.kernels.cuda.views import View
+from nbops.kernels.cuda.writer import Destination, ReducingWriter, TileWriter
+
+
+@dataclass(frozen=True)
+class Operand:
+    data: tuple[View, ...]  # more than one if the transform combines them
+    layout: Layout
+    k_major: bool  # whether K runs along the layout's columns
+    transform: Transform | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    m: int
+    n: int
+    k: int
+    a: Operand
+    b: Operand
+    epilogue: Epilogue
+    result: Layout
+    batches: int = 1
+    tf32: bool = False
+    finisher: Finisher | None = None  # of the epilogue's column totals, if it has any
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.a.data[0].dtype
+
+    @property
+    def columns(self) -> int:
+        return padded(self.n, self.epilogue.dtype)
+
+    @property
+    def can_split(self) -> bool:
+        """Column totals need finished sums, and phases differ in depth."""
+        return self.finisher is None and isinstance(self.result, Matrix)
+
+
+def multiply(plan: Plan, product: Product) -> None:
+    """Add the launches that compute ``product`` to the plan."""
+    add_launches(plan, product, plan.choose(product, plan.spec))
+
+
+def add_launches(plan: Plan, product: Product, config: TileConfig) -> None:
+    order = tile_order(product, config)
+    warps = WarpTiling(*config.tile[:2], *config.warps, product.dtype)
+    epilogue, monoid, columns = product.epilogue, product.epilogue.monoid, product.columns
+    destination = Destination(product.result, product.m, columns, epilogue.lanes)
+    second: Reduce | None = None
+
+    if order.splits.value > 1:
+        matrix = product.m * columns
+        shape = order.splits.value, 1, product.batches * matrix
+        partials = plan.allocate("split workspace", shape, warps.dtype)
+        layout = Matrix(columns, (BatchAxis(Divisor.of(product.batches), matrix),))
+        parts = Destination(layout, product.m, columns, lanes_of(warps.dtype))
+        writer = TileWriter(warps, Epilogue(partials), parts, shape[2])
+        result = SplitResult(epilogue, destination, Divisor.of(product.m), Divisor.of(columns))
+        second = Reduce.of(Sums(1, epilogue.lanes, warps.dtype), partials, result)
+    elif monoid is not None and product.finisher is not None:
+        shape = product.batches * order.tiles_m, monoid.parts, columns
+        partials = plan.allocate("column workspace", shape, monoid.dtype)
+        narrow = type(monoid)(monoid.parts, lanes_of(monoid.dtype), monoid.dtype)
+        writer = ReducingWriter(warps, epilogue, destination, 0, monoid, narrow, partials)
+        second = Reduce.of(narrow, partials, product.finisher)
+    else:
+        writer = TileWriter(warps, epilogue, destination, 0)
+
+    plan.steps.append(Step(product.name, _kernel(product, config, order, writer), product, config))
+    if second is not None:
+        plan.launch(f"{product.name}_reduce", second)
+
+
+def tile_order(product: Product, config: TileConfig) -> TileOrder:
+    tile_m, tile_n, tile_k = config.tile
+    tiles_m, tiles_n = ceil_div(product.m, tile_m), ceil_div(product.columns, tile_n)
+    split_depth = round_up(ceil_div(product.k, config.split_k), tile_k)
+    splits = ceil_div(product.k, split_depth)
+    band_height = min(config.band, tiles_m)
+    return TileOrder(
+        tile_m=tile_m,
+        tile_n=tile_n,
+        tiles_m=tiles_m,
+        band_height=band_height,
+        band=Divisor.of(band_height * tiles_n),
+        tiles=Divisor.of(tiles_m * tiles_n),
+        splits=Divisor.of(splits),
+        split_depth=split_depth,
+        depth=product.k,
+        count=tiles_m * tiles_n * splits * product.batches,
+    )
+
+
+def _kernel(
+    product: Product, config: TileConfig, order: TileOrder, writer: TileWriter
+) -> TiledKernel:
+    a = _loader(
+        product.a, product.m, product.k, config.tile[0], config.tile[2], writer.warps.threads
+    )
+    b = _loader(
+        product.b, product.n, product.k, config.tile[1], config.tile[2], writer.warps.threads
+    )
+    cores = TensorCores if config.loop == "mma" else ScalarCores
+    return MultistageKernel(order, a, b, writer, config.stages, cores(a.tile, b.tile, writer.warps))
+
+
+def _loader(
+    operand: Operand, extent: int, depth: int, tile_extent: int, tile_depth: int, threads: int
+) -> Loader:
+    tile = SharedTile(tile_extent, tile_depth, operand.k_major, operand.data[0].dtype)
+    last_column = round_up(depth if operand.k_major else extent, tile.lanes) - tile.lanes
+    last = extent - 1 if operand.k_major else last_column
+    common = operand.data, operand.layout, last, tile, threads
+    if operand.transform is None:
+        return Loader(*common)
+    return TransformingLoader(*common, operand.transform, last_column)

@@ -1,0 +1,98 @@
+"""Per-channel functions of one or more activations.
+
+Each can run in an operand's loader, in an epilogue, or as a kernel of its own, with one expression
+for all three: a ReLU's mask and its recomputed output never disagree about a sign.
+"""
+
+from nbops.kernels.isa import (
+    Index,
+    Pointer,
+    Struct,
+    Vector,
+    device_function,
+    fma,
+    load_constant,
+    static_range,
+    where,
+)
+
+
+class Affine(Struct):
+    """``(x - mean) * scale + bias``. Folding the mean into the bias would cancel catastrophically."""
+
+    lanes: int
+    mean: Pointer
+    bias: Pointer
+    scale: Pointer
+
+    @device_function
+    def factor(self, channel: Index) -> Vector:
+        return load_constant(self.scale + channel, self.lanes)
+
+    @device_function
+    def centre(self, x: Vector, channel: Index) -> Vector:
+        return x - load_constant(self.mean + channel, self.lanes)
+
+    @device_function
+    def apply(self, x: Vector, channel: Index) -> Vector:
+        bias = load_constant(self.bias + channel, self.lanes)
+        return fma(self.centre(x, channel), self.factor(channel), bias)
+
+
+class SavedAffine(Affine):
+    """The same from a saved batch norm, whose ``scale`` is gamma."""
+
+    inv_std: Pointer
+
+    @device_function
+    def factor(self, channel: Index) -> Vector:
+        gamma = load_constant(self.scale + channel, self.lanes)
+        return gamma * load_constant(self.inv_std + channel, self.lanes)
+
+
+class Transform(Struct):
+    @device_function
+    def apply(self, output: Index, inputs: tuple[Vector, ...], channel: Index) -> Vector:
+        raise NotImplementedError
+
+
+@device_function
+def relu(z: Vector) -> Vector:
+    """NaN stays NaN."""
+    return where(z < 0, 0, z)
+
+
+class ReluUnit(Transform):
+    """The ReLU of a sum of branches, of which the first one or two are normalised."""
+
+    affines: tuple[Affine, ...]
+    branches: int
+
+    @device_function
+    def pre_activation(self, inputs: tuple[Vector, ...], channel: Index) -> Vector:
+        z = self.affines[0].apply(inputs[0], channel)
+        for branch in static_range(1, self.branches):
+            x = inputs[branch]
+            z += self.affines[branch].apply(x, channel) if branch < len(self.affines) else x
+        return z
+
+    @device_function
+    def apply(self, output: Index, inputs: tuple[Vector, ...], channel: Index) -> Vector:
+        return relu(self.pre_activation(inputs, channel))
+
+
+class BatchNormGradient(Transform):
+    """From the gradient at the output of batch norms, and their inputs, each input's gradient."""
+
+    lanes: int
+    coefficients: tuple[Pointer, ...]  # [4, channels] each, as in a PendingGradient
+    channels: Index
+
+    @device_function
+    def apply(self, output: Index, inputs: tuple[Vector, ...], channel: Index) -> Vector:
+        first = self.coefficients[output] + channel
+        scale = load_constant(first, self.lanes)
+        average = load_constant(first + self.channels, self.lanes)
+        mean = load_constant(first + 2 * self.channels, self.lanes)
+        slope = load_constant(first + 3 * self.channels, self.lanes)
+        return scale * fma(mean - inputs[output + 1], slope, inputs[0] - average)

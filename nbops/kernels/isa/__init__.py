@@ -1,0 +1,58 @@
+"""The instructions and types that the GPU kernels are written in. All PTX text is in here."""
+
+# ruff: noqa: E402, F401
+from typing import Any
+
+from nbops.runtime.compiler import require_toolchain
+
+require_toolchain()
+
+from nbops.kernels.isa.arithmetic import (
+    erf,
+    fast_reciprocal,
+    fma,
+    join,
+    length,
+    multiply_high,
+    registers,
+    rsqrt,
+    scalar,
+    to_float,
+    where,
+    within,
+    zeros,
+)
+from nbops.kernels.isa.loops import static_range, tabulate
+from nbops.kernels.isa.memory import (
+    CHUNK,
+    cp_async,
+    cp_async_commit,
+    cp_async_wait,
+    gather,
+    load,
+    load_constant,
+    load_shared,
+    load_words,
+    scatter,
+    shared_memory,
+    store,
+    store_shared,
+    store_words,
+)
+from nbops.kernels.isa.packing import pack, unpack
+from nbops.kernels.isa.structs import Buffer, Index, Struct, device_function, with_field
+from nbops.kernels.isa.tensor_cores import ldmatrix, mma, round_for_mma
+from nbops.kernels.isa.threads import (
+    barrier,
+    block_count,
+    block_index,
+    has_async_copy,
+    shuffle_xor,
+    sync_warp,
+    thread_index,
+)
+
+# What device code's annotations mean; only Numba can check them.
+Pointer = Any
+Vector = Any
+Registers = Any

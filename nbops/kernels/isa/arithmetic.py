@@ -1,0 +1,107 @@
+"""Making vectors, and the arithmetic that has no operator."""
+
+import numpy as np
+from llvmlite import ir
+from numba.cuda import cgutils
+
+from nbops.kernels.isa.lowering import Builder, Value, asm, assemble, call, primitive, split, word
+from nbops.kernels.isa.operators import broadcast, is_float, register_at
+from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
+from nbops.runtime.dtypes import FLOAT32, FLOAT64, accumulator
+
+
+def lane_type(dtype: np.dtype) -> ir.Type:
+    """What a register holds for an element of ``dtype``."""
+    return {FLOAT32: SINGLE, FLOAT64: DOUBLE}.get(accumulator(dtype), WORD)
+
+
+@primitive
+def zeros(builder: Builder, dtype: np.dtype, lanes: int) -> ir.Value:
+    return ir.VectorType(lane_type(dtype), lanes)(None)
+
+
+@primitive
+def registers(builder: Builder, count: int, initial: Value) -> ir.Value:
+    """``count`` mutable copies of a value. Pass them to device functions; never return them."""
+    initial = word(initial)
+    storage = cgutils.alloca_once(builder, ir.ArrayType(initial.type, count))
+    for position in range(count):
+        builder.store(initial, register_at(builder, storage, position))
+    return storage
+
+
+@primitive
+def length(builder: Builder, values: Value) -> int:
+    """Of a tuple or a vector, as a constant that other primitives can see."""
+    return len(values) if isinstance(values, tuple) else values.type.count
+
+
+@primitive
+def join(builder: Builder, vectors: tuple[ir.Value, ...]) -> ir.Value:
+    return assemble(builder, [lane for vector in vectors for lane in split(builder, vector)])
+
+
+@primitive
+def to_float(builder: Builder, vector: ir.Value) -> ir.Value:
+    if is_float(vector):
+        return vector
+    return builder.sitofp(vector, ir.VectorType(SINGLE, vector.type.count))
+
+
+@primitive
+def where(builder: Builder, condition: ir.Value, yes: Value, no: Value) -> ir.Value:
+    return builder.select(condition, *broadcast(builder, yes, no))
+
+
+@primitive
+def within(builder: Builder, position: Value, size: Value) -> ir.Value:
+    """``0 <= position < size`` in one comparison."""
+    return builder.icmp_unsigned("<", word(position), word(size))
+
+
+@primitive
+def multiply_high(builder: Builder, left: ir.Value, right: ir.Value) -> ir.Value:
+    """The upper half of an unsigned 64-bit product."""
+    return call(builder, "llvm.nvvm.mulhi.ui", WORD, left, right)
+
+
+def _lanewise(builder: Builder, names: tuple[str, str], *operands: Value) -> ir.Value:
+    vectors = broadcast(builder, *operands)
+    kind = vectors[0].type.element
+    lanes = zip(*(split(builder, vector) for vector in vectors), strict=True)
+    return assemble(builder, [call(builder, names[kind == DOUBLE], kind, *lane) for lane in lanes])
+
+
+@primitive
+def fma(builder: Builder, left: Value, right: Value, addend: Value) -> ir.Value:
+    """``left * right + addend``, rounded once whatever the compiler would have chosen."""
+    left, right, addend = broadcast(builder, left, right, addend)
+    if not is_float(addend):
+        return builder.add(builder.mul(left, right), addend)
+    return _lanewise(builder, ("llvm.fma.f32", "llvm.fma.f64"), left, right, addend)
+
+
+@primitive
+def rsqrt(builder: Builder, vector: ir.Value) -> ir.Value:
+    return _lanewise(builder, ("__nv_rsqrtf", "__nv_rsqrt"), vector)
+
+
+@primitive
+def erf(builder: Builder, vector: ir.Value) -> ir.Value:
+    return _lanewise(builder, ("__nv_erff", "__nv_erf"), vector)
+
+
+@primitive
+def fast_reciprocal(builder: Builder, vector: ir.Value) -> ir.Value:
+    """Within one unit in the last place for float32, in one instruction; exact for float64."""
+    if vector.type.element == DOUBLE:
+        return builder.fdiv(*broadcast(builder, 1, vector))
+    text = "rcp.approx.ftz.f32 $0, $1;"
+    lanes = [asm(builder, text, [lane], [SINGLE], pure=True)[0] for lane in split(builder, vector)]
+    return assemble(builder, lanes)
+
+
+@primitive
+def scalar(builder: Builder, vector: ir.Value, lane: Value) -> ir.Value:
+    """One lane as an ordinary Numba number."""
+    return builder.extract_element(vector, word(lane))

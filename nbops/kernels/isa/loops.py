@@ -1,0 +1,122 @@
+"""Loops whose unrolling is decided by the author, not by NVVM."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.cuda import cgutils, types
+from numba.cuda.core.imputils import RefType, iternext_impl
+from numba.cuda.extending import core_models, lower_builtin, register_model
+from numba.cuda.typing.templates import Signature, signature
+
+from nbops.kernels.isa.lowering import Builder
+from nbops.kernels.isa.structs import CallType
+from nbops.kernels.isa.types import WORD, declare, index, narrowed
+
+
+def static_range(*bounds: int) -> range:
+    """``range`` with constant bounds and a positive step, unrolled into straight-line code."""
+    return range(*bounds)
+
+
+def tabulate(count: int, function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+    """The tuple of ``function(i, *arguments)`` for each ``i`` below the constant ``count``."""
+    return tuple(function(position, *arguments) for position in range(count))
+
+
+class _LoopType(types.SimpleIteratorType):
+    def __init__(self, unroll: str, counter: types.Type) -> None:
+        super().__init__(f"loop_{unroll}_{counter}", counter)
+        self.unroll = unroll
+
+
+@register_model(_LoopType)
+class _LoopModel(core_models.StructModel):
+    def __init__(self, manager: Any, kind: _LoopType) -> None:
+        members = [("next", types.EphemeralPointer(index)), ("stop", index), ("step", index)]
+        super().__init__(manager, kind, members)
+
+
+def _loop_signature(unroll: str, bounds: tuple[types.Type, ...]) -> Signature | None:
+    if not 1 <= len(bounds) <= 3 or any(narrowed(bound) != index for bound in bounds):
+        return None
+    return signature(_LoopType(unroll, index), *[index] * len(bounds))
+
+
+declare(static_range, lambda typing, *bounds: _loop_signature("full", bounds))
+# A loop over indices stays rolled: these are the main loops, long enough already.
+declare(
+    range, lambda typing, *bounds: _loop_signature("disable", bounds) if index in bounds else None
+)
+
+
+def _start_loop(context: Any, builder: Builder, called: Signature, bounds: Any) -> ir.Value:
+    start, stop, step = [*([WORD(0)] if len(bounds) == 1 else []), *bounds, WORD(1)][:3]
+    loop = context.make_helper(builder, called.return_type)
+    loop.next = cgutils.alloca_once_value(builder, start)
+    loop.stop, loop.step = stop, step
+    return loop._getvalue()
+
+
+for _function in (static_range, range):
+    for _count in (1, 2, 3):
+        lower_builtin(_function, *[index] * _count)(_start_loop)
+
+
+@lower_builtin("iternext", _LoopType)
+@iternext_impl(RefType.UNTRACKED)
+def _advance(context: Any, builder: Builder, called: Signature, values: Any, result: Any) -> None:
+    (kind,) = called.args
+    _mark_back_edges(builder, f"llvm.loop.unroll.{kind.unroll}")
+    loop = context.make_helper(builder, kind, values[0])
+    current = builder.load(loop.next)
+    builder.store(builder.add(current, loop.step), loop.next)
+    result.set_valid(builder.icmp_signed("<", current, loop.stop))
+    result.yield_(current)
+
+
+def _mark_back_edges(builder: Builder, hint: str) -> None:
+    """Put ``#pragma unroll``'s metadata on each later jump to the current block.
+
+    LLVM reads it from a loop's back edges, which Numba emits after this header and with no hook.
+    """
+    header, module = builder.block, builder.module
+    loop = ir.values.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, module.add_metadata([hint]))
+    loop.__class__ = _SelfReference
+    terminate = builder._set_terminator
+
+    def terminate_and_mark(jump: ir.Instruction) -> ir.Instruction:
+        if any(target is header for target in jump.operands):
+            jump.set_metadata("llvm.loop", loop)
+        return terminate(jump)
+
+    builder._set_terminator = terminate_and_mark
+
+
+class _SelfReference(ir.values.MDValue):
+    """Metadata that lists itself, which llvmlite would otherwise hash for ever."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+def _tabulate_signature(typing: Any, count: Any, function: Any, *kinds: Any) -> Signature | None:
+    if not isinstance(count, types.IntegerLiteral) or not isinstance(function, CallType):
+        return None
+    each = function.get_call_type(typing, (index, *kinds), {})
+    result = types.BaseTuple.from_types([each.return_type] * count.literal_value)
+    return signature(result, count, function, *each.args[1:])
+
+
+declare(tabulate, _tabulate_signature)
+
+
+@lower_builtin(tabulate, types.VarArg(types.Any))
+def _tabulate(context: Any, builder: Builder, called: Signature, values: Any) -> ir.Value:
+    count, function, *kinds = called.args
+    members = [
+        function.emit(context, builder, (index, *kinds), [values[1], WORD(position), *values[2:]])
+        for position in range(count.literal_value)
+    ]
+    return context.make_tuple(builder, called.return_type, members)

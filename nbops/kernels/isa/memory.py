@@ -1,0 +1,175 @@
+"""Loads, stores and copies. Global addresses are pointers; shared ones are byte indices.
+
+A global access takes a ``valid`` predicate instead of sitting in a branch, so that loads can be
+issued early. Where it is false, a load gives zeros and touches no memory.
+"""
+
+import numpy as np
+from llvmlite import ir
+
+from nbops.kernels.isa.lowering import (
+    Builder,
+    Pointer,
+    Value,
+    asm,
+    assemble,
+    braces,
+    primitive,
+    split,
+)
+from nbops.kernels.isa.packing import pack, unpack
+from nbops.kernels.isa.types import WORD
+
+CHUNK = 16  # bytes in the widest access
+_SHARED_SPACE = 3
+_SUFFIXES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+
+
+@primitive
+def shared_memory(builder: Builder) -> ir.Value:
+    """The address of dynamic shared memory, aligned for the widest swizzle."""
+    memory = builder.module.globals.get("nbops_shared")
+    if memory is None:
+        kind = ir.ArrayType(ir.IntType(8), 0)
+        memory = ir.GlobalVariable(builder.module, kind, "nbops_shared", addrspace=_SHARED_SPACE)
+        memory.linkage, memory.align = "external", 1024
+    return builder.ptrtoint(memory, WORD)
+
+
+def _vector(first: int, count: int) -> str:
+    return f"${first}" if count == 1 else braces(first, count)
+
+
+def _read(builder: Builder, address: Value, size: int, valid: Value) -> list[ir.Value]:
+    """The words of ``size`` bytes, in as few instructions as can hold them."""
+    piece = min(size, CHUNK)
+    count = max(piece // 4, 1)
+    words = []
+    for offset in range(0, size, piece):
+        operands = f"{_SUFFIXES[piece]} {_vector(0, count)}, [${count}+{offset}];"
+        if not isinstance(address, Pointer):
+            words += asm(builder, f"ld.shared.{operands}", [address], [WORD] * count)
+        elif valid is True:
+            words += asm(builder, f"ld.global.{operands}", [address.value], [WORD] * count)
+        else:
+            text, zeros = f"ld.global.{operands}", [WORD(0)] * count
+            words += asm(builder, text, [address.value], updated=zeros, guard=valid)
+    return words
+
+
+def _write(
+    builder: Builder, address: Value, words: list[ir.Value], size: int, valid: Value
+) -> None:
+    piece = min(size, CHUNK)
+    count = max(piece // 4, 1)
+    space, where = (
+        ("global", address.value) if isinstance(address, Pointer) else ("shared", address)
+    )
+    for offset in range(0, size, piece):
+        text = f"st.{space}.{_SUFFIXES[piece]} [$0+{offset}], {_vector(1, count)};"
+        asm(builder, text, [where, *words[offset // 4 :][:count]], guard=valid)
+
+
+@primitive
+def load_words(builder: Builder, pointer: Pointer, lanes: int, valid: Value = True) -> ir.Value:
+    """``lanes`` elements, still packed."""
+    return assemble(builder, _read(builder, pointer, lanes * pointer.dtype.itemsize, valid))
+
+
+@primitive
+def load(builder: Builder, pointer: Pointer, lanes: int, valid: Value = True) -> ir.Value:
+    return unpack(builder, load_words(builder, pointer, lanes, valid), pointer.dtype)
+
+
+@primitive
+def load_constant(builder: Builder, pointer: Pointer, lanes: int) -> ir.Value:
+    """From memory that this launch never writes, so repeated loads are merged and hoisted."""
+    words = []
+    size = lanes * pointer.dtype.itemsize
+    piece = min(size, CHUNK)
+    for offset in range(0, size, piece):
+        text = (
+            f"ld.global.nc.{_SUFFIXES[piece]} {_vector(0, piece // 4)}, [${piece // 4}+{offset}];"
+        )
+        words += asm(builder, text, [pointer.value], [WORD] * (piece // 4), pure=True)
+    return unpack(builder, assemble(builder, words), pointer.dtype)
+
+
+@primitive
+def load_shared(builder: Builder, address: ir.Value, dtype: np.dtype, lanes: int) -> ir.Value:
+    words = assemble(builder, _read(builder, address, lanes * dtype.itemsize, True))
+    return assemble(builder, split(builder, unpack(builder, words, dtype))[:lanes])
+
+
+@primitive
+def store_words(builder: Builder, address: Value, words: ir.Value, valid: Value = True) -> None:
+    _write(builder, address, split(builder, words), 4 * words.type.count, valid)
+
+
+@primitive
+def store(builder: Builder, pointer: Pointer, values: ir.Value, valid: Value = True) -> None:
+    store_words(builder, pointer, pack(builder, values, pointer.dtype), valid)
+
+
+@primitive
+def store_shared(
+    builder: Builder, address: ir.Value, dtype: np.dtype, values: ir.Value, valid: Value = True
+) -> None:
+    store_words(builder, address, pack(builder, values, dtype), valid)
+
+
+def _elements(
+    builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value
+) -> list[tuple[Pointer, ir.Value]]:
+    """The address of each element of a strided chunk, and whether it is among the first ``count``."""
+    return [
+        (
+            first.moved(builder, builder.mul(stride, WORD(lane))),
+            builder.icmp_signed("<", WORD(lane), count),
+        )
+        for lane in range(CHUNK // first.dtype.itemsize)
+    ]
+
+
+@primitive
+def gather(builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value) -> ir.Value:
+    """A chunk of words from ``count`` elements that lie ``stride`` apart, then zeros."""
+    size = first.dtype.itemsize
+    words = [WORD(0)] * (CHUNK // 4)
+    for lane, (pointer, valid) in enumerate(_elements(builder, first, stride, count)):
+        position, byte = divmod(lane * size, 4)
+        for extra, bits in enumerate(_read(builder, pointer, size, valid)):
+            placed = builder.shl(bits, WORD(8 * byte))
+            words[position + extra] = builder.or_(words[position + extra], placed)
+    return assemble(builder, words)
+
+
+@primitive
+def scatter(
+    builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value, chunk: ir.Value
+) -> None:
+    """The inverse of ``gather``."""
+    size = first.dtype.itemsize
+    words = split(builder, chunk)
+    for lane, (pointer, valid) in enumerate(_elements(builder, first, stride, count)):
+        position, byte = divmod(lane * size, 4)
+        bits = [builder.lshr(part, WORD(8 * byte)) for part in words[position:]]
+        _write(builder, pointer, bits, size, valid)
+
+
+@primitive
+def cp_async(builder: Builder, target: ir.Value, source: Pointer, valid: ir.Value) -> None:
+    """Start copying a chunk to shared memory, or filling it with zeros."""
+    size = builder.select(valid, WORD(CHUNK), WORD(0))
+    asm(builder, "cp.async.cg.shared.global [$0], [$1], 16, $2;", [target, source.value, size])
+
+
+@primitive
+def cp_async_commit(builder: Builder) -> None:
+    asm(builder, "cp.async.commit_group;")
+
+
+@primitive
+def cp_async_wait(builder: Builder, pending: int) -> None:
+    """Wait for all but this thread's newest ``pending`` groups of copies."""
+    asm(builder, f"cp.async.wait_group {pending};")

@@ -1,0 +1,78 @@
+"""Between elements as memory holds them, packed in 32-bit words, and vectors of numbers."""
+
+import numpy as np
+from llvmlite import ir
+
+from nbops.kernels.isa.arithmetic import lane_type
+from nbops.kernels.isa.lowering import Builder, asm, assemble, primitive, split
+from nbops.kernels.isa.threads import has_async_copy
+from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
+from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT64, HALVES, INT8
+
+_WIDEN_FLOAT16 = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
+_NARROW_FLOAT16 = (
+    "{ .reg .b16 l, h; cvt.rn.f16.f32 l, $1; cvt.rn.f16.f32 h, $2; mov.b32 $0, {l, h}; }"
+)
+
+
+@primitive
+def unpack(builder: Builder, words: ir.Value, dtype: np.dtype) -> ir.Value:
+    """The elements in ``words``, widened to the type that they accumulate in."""
+    parts = split(builder, words)
+    if dtype == FLOAT64:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        text = "mov.b64 $0, {$1, $2};"
+        return assemble(builder, [asm(builder, text, p, [DOUBLE], pure=True)[0] for p in pairs])
+    return assemble(builder, [lane for part in parts for lane in _widen(builder, part, dtype)])
+
+
+@primitive
+def pack(builder: Builder, values: ir.Value, dtype: np.dtype) -> ir.Value:
+    """Words holding ``values`` rounded to nearest even in ``dtype``."""
+    lanes = [_convert(builder, lane, lane_type(dtype)) for lane in split(builder, values)]
+    if dtype in HALVES:
+        pairs = zip(lanes[::2], lanes[1::2], strict=True)
+        return assemble(builder, [_narrow(builder, low, high, dtype) for low, high in pairs])
+    if dtype == FLOAT64:
+        text = "mov.b64 {$0, $1}, $2;"
+        halves = [asm(builder, text, [lane], [WORD, WORD], pure=True) for lane in lanes]
+        return assemble(builder, [half for pair in halves for half in pair])
+    return assemble(builder, [builder.bitcast(lane, WORD) for lane in lanes])
+
+
+def _widen(builder: Builder, part: ir.Value, dtype: np.dtype) -> list[ir.Value]:
+    if dtype == FLOAT16:
+        return asm(builder, _WIDEN_FLOAT16, [part], [SINGLE, SINGLE], pure=True)
+    if dtype == BFLOAT16:
+        halves = builder.shl(part, WORD(16)), builder.and_(part, WORD(-0x10000))
+        return [builder.bitcast(half, SINGLE) for half in halves]
+    if dtype == INT8:
+        return [builder.ashr(builder.shl(part, WORD(up)), WORD(24)) for up in (24, 16, 8, 0)]
+    return [builder.bitcast(part, lane_type(dtype))]
+
+
+def _convert(builder: Builder, value: ir.Value, kind: ir.Type) -> ir.Value:
+    if value.type == kind:
+        return value
+    if value.type == WORD:
+        return builder.sitofp(value, kind)
+    return builder.fpext(value, kind) if kind == DOUBLE else builder.fptrunc(value, kind)
+
+
+def _narrow(builder: Builder, low: ir.Value, high: ir.Value, dtype: np.dtype) -> ir.Value:
+    name = "f16x2" if dtype == FLOAT16 else "bf16x2"
+    (paired,) = asm(builder, f"cvt.rn.{name}.f32 $0, $2, $1;", [low, high], [WORD], pure=True)
+    if dtype == FLOAT16:
+        (separate,) = asm(builder, _NARROW_FLOAT16, [low, high], [WORD], pure=True)
+    else:
+        upper = builder.shl(_bfloat16_bits(builder, high), WORD(16))
+        separate = builder.or_(_bfloat16_bits(builder, low), upper)
+    # The paired conversions came with cp.async, in sm_80; NVVM drops the form not chosen.
+    return builder.select(has_async_copy(builder), paired, separate)
+
+
+def _bfloat16_bits(builder: Builder, value: ir.Value) -> ir.Value:
+    bits = builder.bitcast(value, WORD)
+    odd = builder.and_(builder.lshr(bits, WORD(16)), WORD(1))
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, WORD(0x7FFF))), WORD(16))
+    return builder.select(builder.fcmp_unordered("uno", value, value), WORD(0x7FFF), rounded)

@@ -1,0 +1,108 @@
+"""Numba types that keep a kernel's arithmetic as narrow as it is written.
+
+Numba widens int32 arithmetic to int64, and float32 to float64 beside a literal. These do not.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.cuda import types
+from numba.cuda.extending import core_models, lower_cast, register_model
+from numba.cuda.typeconv import Conversion
+from numba.cuda.typing.templates import AbstractTemplate, Signature, infer_global
+
+WORD = ir.IntType(32)
+LONG = ir.IntType(64)
+SINGLE = ir.FloatType()
+DOUBLE = ir.DoubleType()
+
+
+class MachineType(types.Type):
+    """A type held in one LLVM value."""
+
+    def __init__(self, name: str, llvm: ir.Type) -> None:
+        super().__init__(name)
+        self.llvm = llvm
+
+
+class IndexType(MachineType):
+    """A 32-bit integer. Python's integers become one on contact."""
+
+    def unify(self, typing: Any, other: types.Type) -> types.Type | None:
+        return self if isinstance(other, types.Integer) else None
+
+    def can_convert_from(self, typing: Any, other: types.Type) -> Conversion | None:
+        return Conversion.safe if isinstance(other, types.Integer) else None
+
+
+class VectorType(MachineType):
+    """A few values that one thread holds in registers. Operators work lane by lane."""
+
+    def __init__(self, llvm: ir.VectorType) -> None:
+        super().__init__(f"{llvm.element}x{llvm.count}", llvm)
+
+
+class PointerType(MachineType):
+    """A global address. Adding an index moves it by whole elements."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        super().__init__(f"pointer_to_{dtype.name}", LONG)
+        self.dtype = dtype
+
+
+class RegistersType(MachineType):
+    """A mutable row of values. It stays in registers if every index is known after unrolling."""
+
+    def __init__(self, element: ir.Type, count: int) -> None:
+        name = f"registers_{count}_{element}".translate(str.maketrans("", "", "<> "))
+        super().__init__(name, ir.ArrayType(element, count).as_pointer())
+
+
+class Constant(types.Dummy):
+    """A Python object, such as a dtype, that is known at compile time."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(f"constant_{value}")
+        self.value = value
+
+
+index = IndexType("index", WORD)
+
+
+def narrowed(kind: types.Type) -> types.Type:
+    """The type under which a value enters a device function."""
+    return index if isinstance(kind, types.Integer) else types.unliteral(kind)
+
+
+def declare(function: Callable[..., Any], rule: Callable[..., Signature | None]) -> None:
+    """Type calls of ``function`` by ``rule(typing_context, *types)``, which sees literals."""
+
+    class Template(AbstractTemplate):
+        key = staticmethod(function)
+        prefer_literal = True
+
+        def generic(self, kinds: Any, keywords: Any) -> Signature | None:
+            return None if keywords else rule(self.context, *kinds)
+
+        def get_impl_key(self, called: Signature) -> Any:
+            return function
+
+    infer_global(function, types.Function(Template))
+
+
+class _MachineModel(core_models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: MachineType) -> None:
+        super().__init__(manager, numba_type, numba_type.llvm)
+
+
+for _type in (IndexType, VectorType, PointerType, RegistersType):
+    register_model(_type)(_MachineModel)
+register_model(Constant)(core_models.OpaqueModel)
+
+
+@lower_cast(types.Integer, IndexType)
+@lower_cast(types.IntegerLiteral, IndexType)
+def _narrow(context: Any, builder: ir.IRBuilder, source: Any, target: Any, value: Any) -> ir.Value:
+    return context.cast(builder, value, source, types.int32)

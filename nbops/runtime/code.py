@@ -1,0 +1,119 @@
+"""A compiled kernel: its PTX, its machine code, and the disk cache of both."""
+
+import base64
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbops.errors import CompileError, import_extra
+from nbops.runtime.compiler import installed_versions
+from nbops.runtime.store import Store
+
+PTX_STORE = Store("ptx", version=1)
+CUBIN_STORE = Store("cubin", version=1)
+
+_LINKERS = ("cuda-core", "nvidia-nvjitlink", "nvidia-nvjitlink-cu12")
+_PARAMETER = re.compile(r"\.param\s+(?:\.align\s+\d+\s+)?\.(\w+)[^,\[]*(?:\[(\d+)\])?")
+# ptxas only remarks that it made each wgmma wait for the last, or ignored setmaxnreg.
+_SERIALISED = re.compile(r"C75(?:08|09|1\d)|Potential Performance Loss")
+
+
+class Parameter(NamedTuple):
+    type: str  # as PTX spells it: "u64", "f32"
+    size: int
+
+
+class Resources(NamedTuple):
+    registers: int
+    stack_bytes: int
+    spill_bytes: int
+    static_shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Code:
+    name: str
+    arch: str
+    ptx: str = field(repr=False)
+
+    @functools.cached_property
+    def parameters(self) -> list[Parameter]:
+        declared = self.ptx.partition(f".entry {self.name}(")[2].partition(")")[0]
+        return [
+            Parameter(kind, int(kind[1:]) // 8 * int(count or 1))
+            for kind, count in _PARAMETER.findall(declared)
+        ]
+
+    @property
+    def cubin(self) -> bytes:
+        """Machine code. The driver never sees PTX, which may be newer than it can compile."""
+        return base64.b64decode(self._linked["cubin"])
+
+    @property
+    def link_log(self) -> str:
+        return self._linked["log"]
+
+    @property
+    def resources(self) -> Resources:
+        def total(pattern: str) -> int:
+            return sum(map(int, re.findall(pattern, self.link_log)))
+
+        return Resources(
+            registers=max(map(int, re.findall(r"[Uu]sed (\d+) registers", self.link_log))),
+            stack_bytes=total(r"(\d+) bytes stack frame"),
+            spill_bytes=total(r"(\d+) bytes spill stores"),
+            static_shared_bytes=max(
+                map(int, re.findall(r"(\d+) bytes smem", self.link_log)), default=0
+            ),
+        )
+
+    @functools.cached_property
+    def _linked(self) -> dict[str, str]:
+        ptx_hash = hashlib.sha256(self.ptx.encode()).hexdigest()
+        key = [self.name, self.arch, ptx_hash, installed_versions(_LINKERS)]
+        linked = CUBIN_STORE.get(key)
+        if linked is None:
+            linked = self._link()
+            CUBIN_STORE.put(key, linked)
+        if _SERIALISED.search(linked["log"]):
+            raise CompileError(f"ptxas slowed kernel {self.name} down:\n{linked['log']}")
+        return linked
+
+    def _link(self) -> dict[str, str]:
+        core = import_extra("cuda.core", "cu13")
+        options = core.LinkerOptions(
+            arch=self.arch, verbose=True, ptxas_options="-v", no_cache=True
+        )
+        try:
+            linker = core.Linker(core.ObjectCode.from_ptx(self.ptx.encode()), options=options)
+            cubin = bytes(linker.link("cubin").code)
+        except Exception as error:  # cuda.core raises each back end's own type
+            raise CompileError(f"kernel {self.name} does not link: {error}") from error
+        return {"cubin": base64.b64encode(cubin).decode(), "log": linker.get_info_log()}
+
+
+def cached_code(name: str, arch: str, identity: Any, generate: Callable[[], str]) -> Code:
+    """The kernel's code from the disk cache, or else from ``generate``, which returns PTX.
+
+    ``identity`` must change whenever the source of the kernel, or of anything it calls, does.
+    """
+    key = [name, arch, identity, installed_versions()]
+    ptx = PTX_STORE.get(key)
+    if ptx is None:
+        ptx = generate()
+        PTX_STORE.put(key, ptx)
+    return Code(name, arch, ptx)
+
+
+@functools.cache
+def source_hash(*paths: Path) -> str:
+    """A hash of these Python files, and of all those under these folders."""
+    hashed = hashlib.sha256()
+    for path in paths:
+        for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
+            hashed.update(file.read_bytes())
+    return hashed.hexdigest()[:16]

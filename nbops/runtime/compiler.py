@@ -1,0 +1,99 @@
+"""The one module that calls numba.cuda's compiler. It needs no driver."""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nbops.errors import CompileError, MissingExtra
+
+_lock = threading.RLock()
+_TOOLS = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
+_UNUSED_ENVIRONMENT = re.compile(r"^.*\.common \.global .*NumbaEnv.*\n", re.MULTILINE)
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)")
+
+
+def require_toolchain() -> None:
+    # Numba ships an older numba.cuda of its own, so a successful import proves nothing.
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise MissingExtra(
+            "GPU kernels need numba-cuda, on the emulator too: "
+            "run pip install '.[cu13]' (or '.[cu12]') in a clone of nbops"
+        )
+
+
+@functools.cache
+def installed_versions(packages: tuple[str, ...] = _TOOLS) -> dict[str, str]:
+    versions = {}
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def compile_ptx(
+    name: str,
+    function: Callable[..., None],
+    signature: Sequence[Any],
+    arch: str,
+    **options: Any,
+) -> str:
+    """PTX for ``arch`` (``"sm_80"``, ``"sm_90a"``) whose entry point is called ``name``."""
+    require_toolchain()
+    from numba import cuda
+    from numba.core.errors import NumbaError
+    from numba.cuda.core.errors import NumbaError as CudaError
+    from numba.cuda.cudadrv.error import NvvmError
+
+    major, minor = divmod(int(arch.removeprefix("sm_").rstrip("a")), 10)
+    capability = (major, minor, "a") if arch.endswith("a") else (major, minor)
+    with _lock, _numpy_aliases(), _pretend_device((major, minor)):
+        try:
+            ptx, _ = cuda.compile_ptx(
+                function, tuple(signature), cc=capability, lineinfo=True, **options
+            )
+        except (NumbaError, CudaError, NvvmError) as error:
+            raise CompileError(f"kernel {name} does not compile for {arch}:\n{error}") from error
+    (mangled,) = _ENTRY.findall(ptx)
+    ptx = _UNUSED_ENVIRONMENT.sub("", ptx)
+    return re.sub(rf"(?<![\w$]){re.escape(mangled)}", name, ptx)
+
+
+@contextlib.contextmanager
+def _numpy_aliases() -> Iterator[None]:
+    """numba-cuda registers ``np.row_stack`` as its target loads, and NumPy 2.5 has none."""
+    if "row_stack" in vars(np):
+        yield
+        return
+    vars(np)["row_stack"] = functools.wraps(np.vstack)(lambda arrays: np.vstack(arrays))
+    try:
+        yield
+    finally:
+        del vars(np)["row_stack"]
+
+
+@contextlib.contextmanager
+def _pretend_device(capability: tuple[int, int]) -> Iterator[None]:
+    """Compiling a device function asks the driver for the current device's capability."""
+    from numba.cuda import dispatcher
+
+    ask_driver = dispatcher.get_current_device
+    compiling_thread = threading.get_ident()
+
+    def current_device() -> Any:
+        if threading.get_ident() == compiling_thread:
+            return SimpleNamespace(compute_capability=capability)
+        return ask_driver()
+
+    dispatcher.get_current_device = current_device
+    try:
+        yield
+    finally:
+        dispatcher.get_current_device = ask_driver

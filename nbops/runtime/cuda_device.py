@@ -1,0 +1,213 @@
+"""The ``cuda`` device: CuPy's memory, streams and driver calls. Only this file needs a GPU."""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from nbops.errors import DeviceError, MissingExtra, import_extra
+from nbops.runtime.code import Code, Parameter
+from nbops.runtime.devices import Array, is_cupy
+from nbops.runtime.gpu import Address, GpuDevice, Launch, Launcher, TensorMap
+from nbops.runtime.gpu_specs import GpuSpec, nearest_spec, require_supported
+from nbops.runtime.profiling import record_launch
+
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # in CUfunction_attribute
+_ALREADY_CURRENT = contextlib.nullcontext()
+_POINTER = struct.Struct("<Q")
+
+
+def count() -> int:
+    """How many GPUs there are; none if CuPy or the driver is missing."""
+    try:
+        _require_gpu(0)
+    except (DeviceError, MissingExtra):
+        return 0
+    return _cupy().cuda.runtime.getDeviceCount()
+
+
+def current_index() -> int:
+    _require_gpu(0)
+    return _cupy().cuda.runtime.getDevice()
+
+
+def _cupy() -> ModuleType:
+    return import_extra("cupy", "cu13")
+
+
+def _require_gpu(index: int) -> None:
+    runtime = _cupy().cuda.runtime
+    try:
+        present = runtime.getDeviceCount()
+    except RuntimeError as error:  # CUDARuntimeError, or a CUDA library that does not load
+        raise DeviceError(
+            f"device 'cuda' needs an NVIDIA GPU and its driver ({error}); "
+            "without one use device='cpu', or 'emulator' to check the GPU kernels"
+        ) from error
+    if index >= present:
+        raise DeviceError(f"device 'cuda:{index}' does not exist: there are {present} GPUs")
+
+
+class CudaDevice(GpuDevice):
+    _special_module = "cupyx.scipy.special"
+
+    def __init__(self, index: int) -> None:
+        _require_gpu(index)
+        super().__init__(f"cuda:{index}")
+        self.index = index
+        self.xp = _cupy()
+        self.spec = _spec(self.xp.cuda.runtime.getDeviceProperties(index))
+        self._functions: dict[Code, Any] = {}
+
+    def activate(self) -> contextlib.AbstractContextManager[Any]:
+        if self.xp.cuda.runtime.getDevice() == self.index:
+            return _ALREADY_CURRENT
+        return self.xp.cuda.Device(self.index)
+
+    def asarray(self, array: Any) -> Array:
+        if is_cupy(array) and array.device.id == self.index:
+            return array
+        with self.activate():
+            return self.xp.asarray(array)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        if not is_cupy(array):
+            return np.asarray(array)
+        with array.device:
+            return array.get(order="A")  # ordered after the work on the current stream
+
+    def synchronize(self) -> None:
+        self.xp.cuda.get_current_stream(self.index).synchronize()
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def prepare(self, launch: Launch) -> Launcher:
+        function = self._load(launch.code)
+        arguments = _PackedArguments(launch)
+        grid, block = ((*sizes, 1, 1)[:3] for sizes in (launch.grid, launch.block))
+        fixed = function.ptr, *grid, *block, launch.shared_bytes
+        launch_kernel = self.xp.cuda.driver.launchKernel
+        current_stream = self.xp.cuda.get_current_stream
+        lock = threading.Lock()  # the driver reads the arguments with the GIL released
+
+        def run(arrays: Sequence[Array]) -> None:
+            _bind_context(self.xp, self.index)
+            with lock:
+                arguments.point_at(arrays)
+                launch_kernel(*fixed, current_stream(self.index).ptr, arguments.table, 0)
+            record_launch(launch.code.name, self.name, launch.code)
+
+        return run
+
+    def _load(self, code: Code) -> Any:
+        if code not in self._functions:
+            module = self.xp.cuda.function.Module()
+            with self.activate():
+                module.load(code.cubin)
+                function = module.get_function(code.name)
+                # More than 48 KB needs this opt-in. It is a limit, and reserves nothing.
+                most = self.spec.shared_per_block - code.resources.static_shared_bytes
+                self.xp.cuda.driver.funcSetAttribute(
+                    function.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, most
+                )
+            self._functions[code] = function
+        return self._functions[code]
+
+
+_bound = threading.local()
+
+
+def _bind_context(cupy: ModuleType, index: int) -> None:
+    """A driver call needs a current context, which a new thread lacks until it sets its device."""
+    if not vars(_bound):
+        cupy.cuda.runtime.setDevice(index)
+        _bound.done = True
+
+
+def _spec(properties: dict[str, Any]) -> GpuSpec:
+    name, sms = properties["name"].decode(), properties["multiProcessorCount"]
+    capability = 10 * properties["major"] + properties["minor"]
+    require_supported(capability, name)
+    like = nearest_spec(capability, name)
+    return replace(
+        like,
+        name=name,
+        capability=capability,
+        sms=sms,
+        shared_per_block=properties["sharedMemPerBlockOptin"],
+        threads_per_sm=properties["maxThreadsPerMultiProcessor"],
+        l2_bytes=properties["l2CacheSize"],
+        tensor_flops=like.tensor_flops * sms / like.sms,
+        float32_flops=like.float32_flops * sms / like.sms,
+        float64_flops=like.float64_flops * sms / like.sms,
+    )
+
+
+class _PackedArguments:
+    """cuLaunchKernel's table of pointers to arguments. A call rewrites only the addresses."""
+
+    def __init__(self, launch: Launch) -> None:
+        parameters = launch.code.parameters
+        starts = np.cumsum([0] + [max(parameter.size, 8) for parameter in parameters]).tolist()
+        self._memory = ctypes.create_string_buffer(starts.pop() or 1)
+        self._addresses: list[tuple[int, int]] = []
+        self._maps: list[tuple[int, TensorMap]] = []
+        for start, parameter, argument in zip(starts, parameters, launch.arguments, strict=True):
+            if isinstance(argument, Address):
+                self._addresses.append((start, argument.index))
+            elif isinstance(argument, TensorMap):
+                self._maps.append((start, argument))
+            else:
+                struct.pack_into(
+                    f"{parameter.size}s", self._memory, start, _bytes(argument, parameter)
+                )
+        base = ctypes.addressof(self._memory)
+        self._pointers = (ctypes.c_void_p * len(starts))(*(base + start for start in starts))
+        self.table = ctypes.addressof(self._pointers)
+
+    def point_at(self, arrays: Sequence[Array]) -> None:
+        for start, index in self._addresses:
+            _POINTER.pack_into(self._memory, start, arrays[index].data.ptr)
+        for start, tensor_map in self._maps:
+            array = arrays[tensor_map.array.index]
+            encoded = _encode(tensor_map, array.data.ptr, array.itemsize)
+            self._memory[start : start + len(encoded)] = encoded
+
+
+def _bytes(scalar: Any, parameter: Parameter) -> bytes:
+    if isinstance(scalar, float | np.floating):
+        return np.array(scalar, f"f{parameter.size}").tobytes()
+    return (int(scalar) % 256**parameter.size).to_bytes(parameter.size, "little")
+
+
+@functools.lru_cache(4096)
+def _encode(tensor_map: TensorMap, address: int, itemsize: int) -> bytes:
+    """The copy engine only moves bytes, so an unsigned type of the right size serves any dtype."""
+    driver = import_extra("cuda.bindings.driver", "cu13")
+    rank = len(tensor_map.shape)
+    status, encoded = driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+        rank,
+        address,
+        [driver.cuuint64_t(size) for size in tensor_map.shape],
+        [driver.cuuint64_t(stride) for stride in tensor_map.strides],
+        [driver.cuuint32_t(size) for size in tensor_map.box],
+        [driver.cuuint32_t(1)] * rank,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.swizzle}B"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(
+            f"the driver refused a tensor map for {tensor_map.array.name}: {status!r}"
+        )
+    return ctypes.string_at(encoded.getPtr(), 128)

@@ -1,0 +1,69 @@
+"""The ``emulator`` device: NumPy arrays, and the GPU's own PTX run with every check on."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbops import emulator
+from nbops.runtime.compiler import require_toolchain
+from nbops.runtime.gpu import Address, Argument, GpuDevice, Launch, Launcher, TensorMap
+from nbops.runtime.gpu_specs import target_spec
+from nbops.runtime.profiling import record_launch
+
+_ALIGNMENT = 256  # as cudaMalloc's
+
+
+class EmulatorDevice(GpuDevice):
+    def __init__(self, arch: str) -> None:
+        self.spec = target_spec(arch)
+        require_toolchain()
+        super().__init__("emulator" if arch == "sm_80" else f"emulator:{arch}")
+        self._unwritten: dict[int, emulator.Unwritten] = {}
+
+    def address(self, array: np.ndarray) -> int:
+        return array.__array_interface__["data"][0]
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """Storage full of NaNs, whose every byte a kernel must write before one reads it."""
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        storage = np.full(size + _ALIGNMENT, 0xFF, np.uint8)
+        start = -self.address(storage) % _ALIGNMENT
+        memory = storage[start : start + size]
+        array = memory.view(dtype).reshape(shape)
+        self._unwritten[id(array)] = emulator.Unwritten(memory)
+        weakref.finalize(array, self._unwritten.pop, id(array), None)
+        return array
+
+    def prepare(self, launch: Launch) -> Launcher:
+        def run(arrays: Sequence[np.ndarray]) -> None:
+            tracked = {id(array) for array in arrays} & self._unwritten.keys()
+            report = emulator.run(
+                launch.code.ptx,
+                launch.grid,
+                launch.block,
+                [_resolve(argument, arrays) for argument in launch.arguments],
+                entry=launch.code.name,
+                shared_bytes=launch.shared_bytes,
+                arch=self.spec.arch,
+                names=[_name(argument) for argument in launch.arguments],
+                unwritten=[self._unwritten[key] for key in tracked],
+            )
+            record_launch(launch.code.name, self.name, launch.code, report)
+
+        return run
+
+
+def _resolve(argument: Argument, arrays: Sequence[np.ndarray]) -> Any:
+    if isinstance(argument, Address):
+        return arrays[argument.index]
+    if isinstance(argument, TensorMap):
+        return emulator.TensorMap(arrays[argument.array.index], *argument[1:])
+    return argument
+
+
+def _name(argument: Argument) -> str:
+    if isinstance(argument, TensorMap):
+        return argument.array.name
+    return argument.name if isinstance(argument, Address) else "scalar"

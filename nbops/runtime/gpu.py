@@ -1,0 +1,56 @@
+"""What ``cuda`` and ``emulator`` have in common: a launch is described once for both."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from nbops.runtime.code import Code
+from nbops.runtime.devices import Array, Device
+from nbops.runtime.gpu_specs import GpuSpec
+
+
+class Address(NamedTuple):
+    """The address of the first element of one of the call's arrays."""
+
+    index: int
+    name: str
+
+
+class TensorMap(NamedTuple):
+    """A descriptor for the copy engine (TMA), innermost dimension first."""
+
+    array: Address
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, for all but the innermost dimension
+    box: tuple[int, ...]
+    swizzle: int  # in bytes
+
+
+Argument = Address | TensorMap | int | float | np.generic
+Launcher = Callable[[Sequence[Array]], None]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel launch, complete but for the arrays."""
+
+    code: Code
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    arguments: tuple[Argument, ...]
+
+
+class GpuDevice(Device, abc.ABC):
+    spec: GpuSpec
+
+    @abc.abstractmethod
+    def address(self, array: Array) -> int:
+        """Where the array's first element lies."""
+
+    @abc.abstractmethod
+    def prepare(self, launch: Launch) -> Launcher:
+        """A function that launches on given arrays, while this device is active."""
