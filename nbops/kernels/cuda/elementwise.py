@@ -1,5 +1,7 @@
 """The kernels with no product in them: a transform on its own, and a change of layout."""
 
+import numpy as np
+
 from nbops.kernels.cuda.divisor import Divisor, ceil_div
 from nbops.kernels.cuda.transforms import Transform
 from nbops.kernels.isa import (
@@ -51,6 +53,10 @@ class ChannelMap(FlatKernel):
     chunks_per_row: Divisor
     chunks: Index
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.inputs[0].dtype
+
     @device_function
     def run(self) -> None:
         thread = block_index() * self.threads + thread_index()
@@ -75,7 +81,7 @@ class ChannelMap(FlatKernel):
 
     @device_function
     def widen(self, i: Index, fetched: tuple[Vector, ...]) -> Vector:
-        return unpack(fetched[i], self.inputs[0].dtype)
+        return unpack(fetched[i], self.dtype)
 
 
 class RepackAxis(Struct):

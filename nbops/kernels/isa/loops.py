@@ -67,31 +67,35 @@ for _function in (static_range, range):
 @iternext_impl(RefType.UNTRACKED)
 def _advance(context: Any, builder: Builder, called: Signature, values: Any, result: Any) -> None:
     (kind,) = called.args
-    _mark_back_edges(builder, f"llvm.loop.unroll.{kind.unroll}")
     loop = context.make_helper(builder, kind, values[0])
     current = builder.load(loop.next)
-    builder.store(builder.add(current, loop.step), loop.next)
     result.set_valid(builder.icmp_signed("<", current, loop.stop))
     result.yield_(current)
 
+    # As in C, one block counts, jumps back, and carries the metadata of ``#pragma unroll``.
+    header, latch, step = builder.block, builder.append_basic_block("latch"), loop.step
+    counter = loop.next
+    with builder.goto_block(latch):
+        builder.store(builder.add(current, step), counter)
+        builder.branch(header).set_metadata("llvm.loop", _unroll_hint(builder.module, kind.unroll))
+    _redirect_jumps(builder, header, latch)
 
-def _mark_back_edges(builder: Builder, hint: str) -> None:
-    """Put ``#pragma unroll``'s metadata on each later jump to the current block.
 
-    LLVM reads it from a loop's back edges, which Numba emits after this header and with no hook.
-    """
-    header, module = builder.block, builder.module
-    loop = ir.values.MDValue(module, [], name=str(len(module.metadata)))
-    loop.operands = (loop, module.add_metadata([hint]))
-    loop.__class__ = _SelfReference
+def _redirect_jumps(builder: Builder, header: ir.Block, latch: ir.Block) -> None:
+    """Numba emits a loop's back edges after its header, and offers no hook for them."""
     terminate = builder._set_terminator
 
-    def terminate_and_mark(jump: ir.Instruction) -> ir.Instruction:
-        if any(target is header for target in jump.operands):
-            jump.set_metadata("llvm.loop", loop)
+    def terminate_at_latch(jump: ir.Instruction) -> ir.Instruction:
+        jump.replace_usage(header, latch)
         return terminate(jump)
 
-    builder._set_terminator = terminate_and_mark
+    builder._set_terminator = terminate_at_latch
+
+
+def _unroll_hint(module: ir.Module, unroll: str) -> ir.Value:
+    hint = _SelfReference(module, [], name=str(len(module.metadata)))
+    hint.operands = (hint, module.add_metadata([f"llvm.loop.unroll.{unroll}"]))
+    return hint
 
 
 class _SelfReference(ir.values.MDValue):
