@@ -1,11 +1,19 @@
-"""The ``cpu`` backend."""
+"""The ``cpu`` backend: it picks NumPy or the native kernels, and puts the fused ops together.
 
+Every method that multiplies also takes a ``config``, for a search to time.
+"""
+
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cpu import blas_conv, blas_gemm
+from nbops.kernels.cpu import blas_conv, blas_gemm, tiled_gemm
+from nbops.kernels.cpu import config as configs
+from nbops.kernels.cpu.config import ConvProblem, CpuConfig, Problem
+from nbops.kernels.cpu.native_conv import NativeConv
 from nbops.kernels.cpu.operands import Activation, Moments, Operand
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import (
@@ -16,8 +24,11 @@ from nbops.kernels.records import (
     PendingGradient,
     SavedBatchNorm,
 )
+from nbops.runtime import threads
 from nbops.runtime.devices import Array
 from nbops.runtime.profiling import record_launch
+
+_SERIAL_BLAS_FLOPS = 1 << 17  # BLAS starts no threads for so little
 
 # Overflow and NaN travel in the results, as they do on a GPU, without NumPy's warnings.
 _quietly = np.errstate(all="ignore")
@@ -36,32 +47,46 @@ class CpuBackend:
         out: Array | None,
         config: Any | None,
     ) -> Array:
+        config = _choose(problem, config)
         record_launch("gemm", "cpu")
-        if out is None:
-            out = np.empty((*problem.batch, problem.m, problem.n), problem.out_dtype)
-        blas_gemm.gemm(problem, a, b, bias, scale_a, scale_b, out)
-        return out
+        if config.algorithm == "tiled":
+            return tiled_gemm.gemm(config, problem, a, b, bias, scale_a, scale_b, out)
+        with _blas_threads(problem):
+            return blas_gemm.gemm(problem, a, b, bias, scale_a, scale_b, out)
 
-    @_quietly
-    def conv2d(self, geometry: ConvGeometry, x: Array, weight: Array, search: bool) -> Array:
-        record_launch("conv2d", "cpu")
-        return blas_conv.forward(geometry, x, weight)
+    def conv2d(
+        self,
+        geometry: ConvGeometry,
+        x: Array,
+        weight: Array,
+        search: bool,
+        config: CpuConfig | None = None,
+    ) -> Array:
+        with _engine("conv2d", geometry, weight.dtype, config) as engine:
+            return engine.forward(geometry, x, weight)
 
-    @_quietly
     def conv2d_dgrad(
-        self, geometry: ConvGeometry, grad_output: Operand, weight: Array, search: bool
+        self,
+        geometry: ConvGeometry,
+        grad_output: Operand,
+        weight: Array,
+        search: bool,
+        config: CpuConfig | None = None,
     ) -> Array:
-        record_launch("conv2d_dgrad", "cpu")
-        return blas_conv.dgrad(geometry, grad_output, weight).astype(weight.dtype, copy=False)
+        with _engine("conv2d_dgrad", geometry, weight.dtype, config) as engine:
+            return engine.dgrad(geometry, grad_output, weight).astype(weight.dtype, copy=False)
 
-    @_quietly
     def conv2d_wgrad(
-        self, geometry: ConvGeometry, x: Array, grad_output: Operand, search: bool
+        self,
+        geometry: ConvGeometry,
+        x: Array,
+        grad_output: Operand,
+        search: bool,
+        config: CpuConfig | None = None,
     ) -> Array:
-        record_launch("conv2d_wgrad", "cpu")
-        return _as_weight(blas_conv.wgrad(geometry, x, grad_output), x.dtype)
+        with _engine("conv2d_wgrad", geometry, x.dtype, config) as engine:
+            return _as_weight(engine.wgrad(geometry, x, grad_output), x.dtype)
 
-    @_quietly
     def fused_backward(
         self,
         geometry: ConvGeometry,
@@ -74,28 +99,25 @@ class CpuBackend:
         conv_input: Array | None,
         defer: bool,
         search: bool,
+        config: CpuConfig | None = None,
     ) -> FusedGradients:
-        record_launch("fused_dconv_drelu_dbn", "cpu")
-        engine = blas_conv
-        second = (residual, None) if bn2 is None else (bn2.input, _affine(bn2))
-        activation = Activation(bn.input, _affine(bn), *second)
-        dw = engine.wgrad(geometry, activation if conv_input is None else conv_input, grad_output)
-        masked, sums = engine.masked_dgrad(geometry, grad_output, weight, activation, grad_add)
-        masked = masked.astype(weight.dtype, copy=False)
-
         def through(norm: SavedBatchNorm, centred: np.ndarray, last: bool) -> tuple[Array, ...]:
             dgamma, dbeta, coefficients = _norm_gradients(norm, sums[0], centred)
             dx = PendingGradient(masked, norm.input, coefficients)
-            if not defer:
-                dx = engine.evaluate(dx, masked if last else np.empty_like(masked))
-            return dx, dgamma, dbeta
+            return dx if defer else engine.evaluate(dx, masked if last else None), dgamma, dbeta
 
-        of_bn2 = (None, None, None) if bn2 is None else through(bn2, sums[2], last=False)
-        dx, dgamma, dbeta = through(bn, sums[1], last=residual is None)
-        of_residual = None if residual is None else masked
-        return FusedGradients(_as_weight(dw, weight.dtype), dx, dgamma, dbeta, of_residual, *of_bn2)
+        dtype = weight.dtype
+        with _engine("fused_dconv_drelu_dbn", geometry, dtype, config) as engine:
+            second = (residual, None) if bn2 is None else (bn2.input, _affine(bn2))
+            activation = Activation(bn.input, _affine(bn), *second)
+            x = activation if conv_input is None else conv_input
+            dw = _as_weight(engine.wgrad(geometry, x, grad_output), dtype)
+            masked, sums = engine.masked_dgrad(geometry, grad_output, weight, activation, grad_add)
+            masked = masked.astype(dtype, copy=False)
+            of_bn2 = (None, None, None) if bn2 is None else through(bn2, sums[2], last=False)
+            dx, dgamma, dbeta = through(bn, sums[1], last=residual is None)
+        return FusedGradients(dw, dx, dgamma, dbeta, None if residual is None else masked, *of_bn2)
 
-    @_quietly
     def conv_bn(
         self,
         geometry: ConvGeometry,
@@ -104,11 +126,12 @@ class CpuBackend:
         prologue: Affine | None,
         norm: BatchNormSettings,
         search: bool,
+        config: CpuConfig | None = None,
     ) -> ConvBatchNorm:
-        record_launch("fused_scale_bias_relu_conv_bn", "cpu")
         operand = x if prologue is None else Activation(x, prologue)
-        output, moments = blas_conv.forward_with_moments(geometry, operand, weight)
-        return ConvBatchNorm(output, *_statistics(moments, norm))
+        with _engine("fused_scale_bias_relu_conv_bn", geometry, x.dtype, config) as engine:
+            output, moments = engine.forward_with_moments(geometry, operand, weight)
+            return ConvBatchNorm(output, *_statistics(moments, norm))
 
     @_quietly
     def scale_bias_add_relu(
@@ -116,7 +139,36 @@ class CpuBackend:
     ) -> Array:
         record_launch("fused_scale_bias_add_relu", "cpu")
         activation = Activation(x1, affine1, x2, affine2)
-        return blas_conv.evaluate(activation, np.empty(x1.shape, x1.dtype))
+        if x1.size < configs.SMALL_ELEMENTS or x1.dtype not in configs.NATIVE_DTYPES:
+            return blas_conv.evaluate(activation, None)
+        return NativeConv.evaluate(activation, None)
+
+
+def _choose(problem: Problem, config: object) -> CpuConfig:
+    return configs.default(problem) if config is None else configs.checked(config, problem)
+
+
+def _blas_threads(problem: Problem) -> contextlib.AbstractContextManager[None]:
+    flops = configs.flops(problem)
+    if flops < _SERIAL_BLAS_FLOPS:
+        return contextlib.nullcontext()
+    return threads.blas_limit(brief=flops < configs.SMALL_FLOPS)
+
+
+@contextlib.contextmanager
+def _engine(
+    name: str, geometry: ConvGeometry, dtype: np.dtype, config: CpuConfig | None
+) -> Iterator[Any]:
+    """``blas_conv`` or a ``NativeConv``, which have the same functions."""
+    problem = ConvProblem(geometry, dtype)
+    config = _choose(problem, config)
+    record_launch(name, "cpu")
+    with np.errstate(all="ignore"):
+        if config.algorithm == "blas":
+            with _blas_threads(problem):
+                yield blas_conv
+        else:
+            yield NativeConv(config)
 
 
 def _as_weight(channels_last: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -1,11 +1,10 @@
 """Convolutions through NumPy's BLAS, unfolding a bounded block of pixels at a time."""
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
 
-from nbops.kernels.cpu.blas_gemm import blocks
+from nbops.kernels.cpu.blocking import blocks
 from nbops.kernels.cpu.operands import Activation, MaskedGradient, Moments, Operand, leading_array
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import Affine, PendingGradient
@@ -26,8 +25,8 @@ def forward_with_moments(
     geometry: ConvGeometry, x: Operand, weight: np.ndarray
 ) -> tuple[np.ndarray, Moments]:
     y = forward(geometry, x, weight)
-    parts = (_moments(y[block]) for block in _pixel_blocks(y))
-    return y, functools.reduce(Moments.merge, parts)
+    parts = [_moments(y[block]) for block in _pixel_blocks(y)]
+    return y, Moments.merged(*map(np.array, zip(*parts, strict=True)))
 
 
 def dgrad(geometry: ConvGeometry, grad_output: Operand, weight: np.ndarray) -> np.ndarray:
@@ -74,8 +73,10 @@ def wgrad(geometry: ConvGeometry, x: Operand, grad_output: Operand) -> np.ndarra
     return dw.reshape(geometry.k, geometry.r, geometry.s, geometry.c)
 
 
-def evaluate(operand: Activation | PendingGradient, out: np.ndarray) -> np.ndarray:
+def evaluate(operand: Activation | PendingGradient, out: np.ndarray | None) -> np.ndarray:
     """Fill ``out``, which may be one of the operand's own arrays."""
+    like = leading_array(operand)
+    out = np.empty(like.shape, like.dtype) if out is None else out
     for block in _pixel_blocks(out):
         out[block] = _load(operand, block)
     return out

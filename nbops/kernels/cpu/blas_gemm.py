@@ -1,29 +1,16 @@
 """GEMM through NumPy's BLAS, a block of the result at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from nbops.kernels.backend import GemmProblem
-from nbops.runtime.devices import CPU
+from nbops.kernels.cpu.activations import activate
+from nbops.kernels.cpu.blocking import blocks
 from nbops.runtime.dtypes import FLOAT32, INT8, INT32, accumulator
 
-BLOCK_ELEMENTS = 1 << 20
 _EXACT_INT8_DEPTH = 1024  # float32 holds any sum of this many int8 products exactly
-
-
-def blocks(shape: tuple[int, ...], cost: int = 1) -> Iterator[tuple[slice, ...]]:
-    """Indices that cut ``shape`` into blocks of bounded size, at ``cost`` elements a cell."""
-    room = max(BLOCK_ELEMENTS // cost, 1)
-    steps: list[int] = []
-    for size in reversed(shape):
-        steps.insert(0, max(min(size, room), 1))
-        room //= size
-    counts = [-(-size // step) for size, step in zip(shape, steps, strict=True)]
-    for block in np.ndindex(*counts):
-        cuts = zip(block, steps, shape, strict=True)
-        yield tuple(slice(i * step, min((i + 1) * step, size)) for i, step, size in cuts)
 
 
 def gemm(
@@ -33,11 +20,13 @@ def gemm(
     bias: np.ndarray | None,
     scale_a: np.ndarray | None,
     scale_b: np.ndarray | None,
-    out: np.ndarray,
-) -> None:
+    out: np.ndarray | None,
+) -> np.ndarray:
+    if out is None:
+        out = np.empty((*problem.batch, problem.m, problem.n), problem.out_dtype)
     if problem.dtype == problem.out_dtype == accumulator(problem.dtype):
         _finish(np.matmul(a, b, out=out), problem.activation, bias, scale_a, scale_b)
-        return
+        return out
     a = np.broadcast_to(a, (*problem.batch, problem.m, problem.k))
     b = np.broadcast_to(b, (*problem.batch, problem.k, problem.n))
     depth = min(problem.k, _EXACT_INT8_DEPTH)
@@ -51,6 +40,7 @@ def gemm(
             vectors = _cut(bias, columns), _cut(scale_a, rows), _cut(scale_b, columns)
             _finish(block, problem.activation, *vectors)
             out[(*batch, rows, columns)] = block
+    return out
 
 
 def _cut(vector: np.ndarray | None, part: slice) -> np.ndarray | None:
@@ -81,13 +71,4 @@ def _finish(
         result *= scale_b
     if bias is not None:
         result += bias
-    if activation == "relu":
-        np.maximum(result, 0, out=result)
-    elif activation is not None:
-        function = np.frompyfunc(activation, 1, 1) if callable(activation) else _gelu
-        for index in blocks(result.shape):
-            result[index] = function(result[index])
-
-
-def _gelu(x: np.ndarray) -> np.ndarray:
-    return x * CPU.special.ndtr(x)
+    activate(result, activation)

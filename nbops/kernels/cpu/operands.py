@@ -33,13 +33,13 @@ class Moments(NamedTuple):
     mean: np.ndarray
     squared_deviations: np.ndarray
 
-    def merge(self, other: "Moments") -> "Moments":
-        """Chan's update, which has no cancellation to fear."""
-        size = self.size + other.size
-        gap = other.mean - self.mean
-        between = gap * gap * (self.size * other.size / size)
-        deviations = self.squared_deviations + other.squared_deviations + between
-        return Moments(size, self.mean + gap * (other.size / size), deviations)
+    @classmethod
+    def merged(cls, sizes: np.ndarray, means: np.ndarray, deviations: np.ndarray) -> "Moments":
+        """From those of parts, which run along the first axis. Nothing here can cancel."""
+        weights = sizes[:, None]
+        mean = means[0] + (weights * (means - means[0])).sum(0) / sizes.sum()
+        between = weights * (means - mean) ** 2
+        return cls(int(sizes.sum()), mean, (deviations + between).sum(0))
 
 
 def leading_array(operand: Operand) -> np.ndarray:

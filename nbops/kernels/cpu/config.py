@@ -1,0 +1,121 @@
+"""Which algorithm the ``cpu`` device uses for a problem, and with what block sizes."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbops.kernels.backend import GemmProblem
+from nbops.kernels.geometry import ConvGeometry
+from nbops.runtime.dtypes import FLOAT32, FLOAT64
+
+NATIVE_DTYPES = (FLOAT32, FLOAT64)
+ALGORITHMS = ("blas", "tiled", "winograd")
+
+# Less work than this takes NumPy a millisecond or two, which is not worth a compile.
+SMALL_FLOPS = 1 << 25
+SMALL_ELEMENTS = 1 << 18
+
+_LARGEST_BLOCK = {"blas": 4096, "tiled": 4096, "winograd": 512}  # which bounds the scratch memory
+_THINNEST_GEMM = 12  # below this, packing an operand costs about as much as multiplying by it
+
+
+@dataclass(frozen=True)
+class CpuConfig:
+    """A task is a block of at most ``rows`` x ``columns`` results, summed ``depth`` at a time."""
+
+    algorithm: str = "tiled"
+    rows: int = 1536  # enough to spread the cost of packing B
+    columns: int = 256
+    depth: int = 256  # B's block of depth x columns should fill half of the second cache level
+
+    def __post_init__(self) -> None:
+        if self.algorithm not in ALGORITHMS:
+            raise ValueError(f"algorithm must be one of {ALGORITHMS}, got {self.algorithm!r}")
+        most = _LARGEST_BLOCK[self.algorithm]
+        for name in ("rows", "columns", "depth"):
+            size = getattr(self, name)
+            if type(size) is not int or not 1 <= size <= most:
+                raise ValueError(f"{name} must be a whole number from 1 to {most}, got {size!r}")
+
+
+@dataclass(frozen=True)
+class ConvProblem:
+    """A convolution, either of its gradients, or a fused kernel around them."""
+
+    geometry: ConvGeometry
+    dtype: np.dtype
+
+
+Problem = GemmProblem | ConvProblem
+
+BLAS = CpuConfig("blas")
+_TILED = {FLOAT32: CpuConfig("tiled"), FLOAT64: CpuConfig("tiled", columns=128)}
+_WINOGRAD = {
+    FLOAT32: CpuConfig("winograd", 144, 128, 128),  # 36 planes of each block: 8 MB in all
+    FLOAT64: CpuConfig("winograd", 96, 128, 64),
+}
+_BLOCK_CHOICES = {
+    "tiled": ((768, 1536, 3072), (128, 256, 512), (128, 192, 256, 384, 512)),
+    "winograd": ((48, 96, 144, 288), (64, 128, 256), (64, 128, 256)),
+}
+
+
+def algorithms(problem: Problem) -> tuple[str, ...]:
+    """Those that can compute the problem."""
+    if problem.dtype not in NATIVE_DTYPES:
+        return ("blas",)
+    if isinstance(problem, GemmProblem):
+        return ("blas", "tiled") if problem.out_dtype == problem.dtype else ("blas",)
+    geometry = problem.geometry
+    is_plain_3x3 = geometry.r == geometry.s == 3 and geometry.stride == geometry.dilation == (1, 1)
+    return ALGORITHMS if is_plain_3x3 else ("blas", "tiled")
+
+
+def default(problem: Problem) -> CpuConfig:
+    """Chosen from the problem alone, so that results do not depend on what has been compiled."""
+    if flops(problem) < SMALL_FLOPS or "tiled" not in algorithms(problem):
+        return BLAS
+    if isinstance(problem, GemmProblem):
+        return BLAS if min(problem.m, problem.n) < _THINNEST_GEMM else _TILED[problem.dtype]
+    if "winograd" in algorithms(problem) and _winograd_pays(problem.geometry):
+        return _WINOGRAD[problem.dtype]
+    return _TILED[problem.dtype]
+
+
+def candidates(problem: Problem) -> list[CpuConfig]:
+    """What a search should try: the default, then each algorithm's own default, then the rest."""
+    possible = algorithms(problem)
+    found = [default(problem), BLAS]
+    for algorithm, defaults in (("tiled", _TILED), ("winograd", _WINOGRAD)):
+        if algorithm in possible:
+            found.insert(1, defaults[problem.dtype])
+            sizes = itertools.product(*_BLOCK_CHOICES[algorithm])
+            found += [CpuConfig(algorithm, *blocks) for blocks in sizes]
+    return list(dict.fromkeys(found))
+
+
+def checked(config: object, problem: Problem) -> CpuConfig:
+    if not isinstance(config, CpuConfig):
+        raise TypeError(f"config must be a CpuConfig on cpu, got {type(config).__name__}")
+    if config.algorithm not in algorithms(problem):
+        raise ValueError(
+            f"config.algorithm must be {' or '.join(map(repr, algorithms(problem)))} for this "
+            f"{problem.dtype} problem, got {config.algorithm!r}"
+        )
+    return config
+
+
+def flops(problem: Problem) -> int:
+    """Of one matrix of a batch."""
+    if isinstance(problem, GemmProblem):
+        return 2 * problem.m * problem.n * problem.k
+    return problem.geometry.flops
+
+
+def _winograd_pays(geometry: ConvGeometry) -> bool:
+    """By a count of multiplications, with a margin for Winograd's greater traffic."""
+    tiles = geometry.n * -(-geometry.p // 4) * -(-geometry.q // 4)
+    pairs = geometry.c * geometry.k
+    transforms = tiles * (geometry.c + geometry.k) * 12 * 36 + pairs * 9 * 18
+    return 36 * tiles * pairs + 2 * transforms < 0.75 * geometry.flops / 2

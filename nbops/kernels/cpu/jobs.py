@@ -1,0 +1,138 @@
+"""What the native kernels are told: records that Python fills in and native code reads.
+
+Sizes, steps and pitches count elements. Everything here is a run-time value, so one compiled
+kernel for each dtype serves every shape, geometry and fusion.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+Address = np.ndarray | None  # native code sees a pointer to the first element, or a null pointer
+
+BLOCK_ROWS = 48  # of A, packed at a time: whole tiles, and whole cache lines if A is transposed
+PLANES = 6  # along each axis of a Winograd tile
+
+
+class Formula(IntEnum):
+    """How an operand's elements come from its arrays and its per-channel vectors."""
+
+    STORED = 0
+    PENDING = 1  # a PendingGradient; vectors: scale, average, mean, slope
+    NORM = 2  # relu(affine(first)); vectors: mean, scale, bias
+    SHORTCUT = 3  # second is added before the ReLU
+    DUAL = 4  # and has three vectors of its own
+
+
+class Epilogue(IntEnum):
+    NONE = 0
+    MASK = 1  # the backward of a ReLU, with the sums of its batch norms
+    MOMENTS = 2
+    LINEAR = 3  # first: the row scales, if any; vectors: the column scales and the bias
+    RELU = 4  # after LINEAR
+    GELU = 5
+
+
+class Values(NamedTuple):
+    formula: int = Formula.STORED
+    first: Address = None
+    second: Address = None
+    vectors: Address = None
+    pitch: int = 0  # from one vector to the next
+
+
+class Axis(NamedTuple):
+    """Tap ``t`` of pixel ``i`` lies at ``start + i * step + t * tap_step``."""
+
+    pixels: int = 1
+    step: int = 0
+    start: int = 0
+    taps: int = 1
+    tap_step: int = 0
+    limit: int = 1  # outside 0 <= position < limit is padding, which reads as zero
+
+
+class Source(NamedTuple):
+    """Images read as a matrix: a row for each pixel, holding a run of elements for each tap.
+
+    Positions along ``y`` count lines, and along ``x`` elements, so that neighbouring taps can
+    be one run. A plain matrix is a batch of one-pixel images.
+    """
+
+    values: Values
+    image_pitch: int
+    line_pitch: int
+    y: Axis
+    x: Axis
+    run: int
+    transposed: int = False  # whether this is the transpose of the product's operand
+
+
+class Output(NamedTuple):
+    """Images written as a matrix, a row for each pixel. The epilogue's arrays lie the same way."""
+
+    data: Address
+    start: int
+    height: int
+    width: int
+    image_pitch: int
+    line_pitch: int
+    pixel_pitch: int
+    epilogue: int = Epilogue.NONE
+    values: Values = Values()
+    addend: Address = None
+
+
+class Transforms(NamedTuple):
+    """Winograd's matrices, each padded to ``PLANES`` x ``PLANES``."""
+
+    a: Address = None
+    b: Address = None
+    output: Address = None
+    output_size: int = 0
+
+
+class Job(NamedTuple):
+    """``output = a @ b``."""
+
+    a: Source
+    b: Source
+    output: Output
+    transforms: Transforms = Transforms()
+
+
+class Product(NamedTuple):
+    """A job and its sizes, for planning."""
+
+    job: Job
+    m: int
+    n: int
+    k: int
+
+
+class Task(NamedTuple):
+    """One thread's block of a job."""
+
+    row: int
+    rows: int
+    column: int
+    columns: int
+    depth: int = 0
+    depths: int = 0
+    depth_block: int = 0
+    shift: int = 0  # of the output, to this part of a split depth
+    sums: int = 0  # where the epilogue's [4, pitch] sums for these rows start
+
+
+def words(record: tuple) -> list[int]:
+    """The record as native code reads it. It is valid while the record keeps its arrays alive."""
+    flat: list[int] = []
+    for field in record:
+        if isinstance(field, int):
+            flat.append(field)
+        elif isinstance(field, tuple):
+            flat += words(field)
+        else:
+            flat.append(0 if field is None else field.ctypes.data)
+    return flat

@@ -1,0 +1,159 @@
+"""Running a job: its compiled kernel, its tasks, and each thread's scratch memory."""
+
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nbops.kernels.cpu import registers
+from nbops.kernels.cpu.config import CpuConfig
+from nbops.kernels.cpu.jobs import BLOCK_ROWS, PLANES, Job, Task, words
+from nbops.kernels.cpu.registers import CACHE_LINE, TILE_ROWS
+from nbops.runtime import cpu_jit, threads
+
+_DEPTH_UNIT = 16  # blocks of the depth start on whole vectors
+_LEAST_BUSY = 0.9  # the share of the threads' time that the tasks must fill
+_this_thread = threading.local()
+
+
+class Plan(NamedTuple):
+    """The tasks of an M x N x K product."""
+
+    tasks: np.ndarray  # a Task to a row
+    row_blocks: int  # each has its own sums
+    splits: int  # of the depth; each has its own output
+    scratch: int  # elements for each thread
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Aligned to a cache line, which NumPy's arrays are not, so no vector straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+
+
+def vector_pitch(channels: int) -> int:
+    """Room for a per-channel vector, such that a whole register can be read at any channel."""
+    return _round_up(channels, 16) + 16
+
+
+def plan(config: CpuConfig, dtype: np.dtype, m: int, n: int, k: int, split_size: int = 0) -> Plan:
+    """Given ``split_size``, the size of the output, the depth may be split among threads too."""
+    width = registers.host().tile_columns(dtype.itemsize)
+    return _plan(config, width, m, n, k, split_size, threads.count())
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_rows(m: int, n: int, rows: int) -> Plan:
+    """Tasks of whole rows, for a kernel that sums nothing."""
+    tasks = [Task(*cut, 0, n) for cut in _cuts(m, -(-m // rows), 1)]
+    return Plan(np.array(tasks, np.int64), len(tasks), 1, 0)
+
+
+def run(kernel: str, dtype: np.dtype, work: Sequence[tuple[Job, Plan, np.ndarray | None]]) -> None:
+    """Run every task of some jobs, each with its plan and its epilogue's sums."""
+    entry = _compiled(kernel, dtype)
+    records = [np.array(words(job), np.int64) for job, _, _ in work]
+    calls: list[tuple[int, int, int]] = []
+    for record, (_, (tasks, *_), sums) in zip(records, work, strict=True):
+        job_address, first = record.ctypes.data, tasks.ctypes.data
+        sums_address = 0 if sums is None else sums.ctypes.data
+        addresses = range(first, first + tasks.nbytes, tasks.strides[0])
+        calls += [(job_address, task, sums_address) for task in addresses]
+    scratch_bytes = max(planned.scratch for _, planned, _ in work) * dtype.itemsize
+
+    def call(addresses: tuple[int, int, int]) -> None:
+        job, task, sums = addresses
+        entry(job, task, _scratch(scratch_bytes), sums)
+
+    threads.run(call, calls)
+
+
+@functools.cache
+def _compiled(kernel: str, dtype: np.dtype) -> Callable[..., None]:
+    def define() -> Callable[..., None]:
+        from nbops.kernels.cpu.native import entries
+
+        return entries.define(kernel, dtype)
+
+    here = Path(__file__).parent
+    files = [here / "jobs.py", here / "registers.py", *sorted((here / "native").glob("*.py"))]
+    source = [kernel, dtype.name, registers.host(), *(file.read_text("utf-8") for file in files)]
+    return cpu_jit.load(source, ["int64"] * 4, define)
+
+
+def _scratch(size: int) -> int:
+    """The address of this thread's scratch memory, kept so that its pages fault only once."""
+    if getattr(_this_thread, "size", -1) < size:
+        _this_thread.memory = memory = np.zeros(size + CACHE_LINE, np.uint8)
+        _this_thread.address = _round_up(memory.ctypes.data, CACHE_LINE)
+        _this_thread.size = size
+    return _this_thread.address
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    config: CpuConfig, width: int, m: int, n: int, k: int, split_size: int, workers: int
+) -> Plan:
+    row_parts, column_parts, splits = _parts(config, width, m, n, k if split_size else 0, workers)
+    row_cuts, column_cuts = _cuts(m, row_parts, TILE_ROWS), _cuts(n, column_parts, width)
+    depth_cuts = _cuts(k, splits, _DEPTH_UNIT)
+    depth = max(max(size for _, size in depth_cuts), 1)
+    block = _round_up(-(-depth // -(-depth // config.depth)), _DEPTH_UNIT)
+    tasks = [
+        Task(*rows, *columns, *depths, block, split * split_size, slot * 4 * vector_pitch(n))
+        for split, depths in enumerate(depth_cuts)
+        for slot, rows in enumerate(row_cuts)
+        for columns in column_cuts
+    ]
+    rows, columns = max(task.rows for task in tasks), max(task.columns for task in tasks)
+    scratch = _scratch_size(config.algorithm, width, rows, columns, block)
+    return Plan(np.array(tasks, np.int64), len(row_cuts), len(depth_cuts), scratch)
+
+
+def _parts(config: CpuConfig, width: int, m: int, n: int, k: int, workers: int) -> list[int]:
+    """Into how many parts to cut the rows, the columns and the depth, to keep the threads busy.
+
+    A cut costs another pass over the other two sides, so the longest side is cut. One through the
+    depth costs some three passes, to write, read and add a second output.
+    """
+    most = [-(-m // TILE_ROWS), -(-n // width), k // config.depth]
+    parts = [min(-(-m // config.rows), most[0]), min(-(-n // config.columns), most[1]), 1]
+    lengths = (m, n, k / 3)
+    while math.prod(parts) < _LEAST_BUSY * _round_up(math.prod(parts), workers):
+        sides = [side for side in range(3) if parts[side] < most[side]]
+        if not sides:
+            break
+        parts[max(sides, key=lambda side: lengths[side] / parts[side])] += 1
+    return parts
+
+
+def _cuts(size: int, parts: int, unit: int) -> list[tuple[int, int]]:
+    """The starts and lengths of nearly equal parts, made of whole units but for the last."""
+    units = max(-(-size // unit), 1)
+    parts = min(parts, units)
+    edges = [min(-(-units * part // parts) * unit, size) for part in range(parts + 1)]
+    return [(start, end - start) for start, end in itertools.pairwise(edges)]
+
+
+def _scratch_size(algorithm: str, width: int, rows: int, columns: int, depth: int) -> int:
+    """A bound on what a task lays out, with ``slack`` for each time that it pads a length."""
+    slack = width + 32
+    columns = _round_up(columns, width)
+    packed_b = columns * depth + (columns // width + 1) * slack
+    staged_row = max(rows if algorithm == "winograd" else BLOCK_ROWS, columns, depth) + 2 * slack
+    if algorithm == "tiled":
+        return packed_b + BLOCK_ROWS * (depth + 2 * slack) + 17 * staged_row
+    rows = _round_up(rows, TILE_ROWS)
+    packed_a = rows * depth + (max(rows, depth) + 1) * slack
+    products = rows * (columns + slack) + slack
+    return PLANES**2 * (packed_a + packed_b + products) + (PLANES + PLANES**2) * staged_row
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

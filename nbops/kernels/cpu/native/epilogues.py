@@ -1,0 +1,124 @@
+"""What happens to a few finished rows of the output, while they are still in the nearest cache."""
+
+from typing import Any
+
+from nbops.kernels.cpu.jobs import Epilogue, Formula, Output, Task
+from nbops.kernels.cpu.native.loaders import before_relu
+from nbops.kernels.cpu.native.micro_kernel import prefetch_tile
+from nbops.kernels.cpu.native.simd import (
+    if_positive,
+    inlined,
+    is_null,
+    keep_out_of_line,
+    lanes,
+    load,
+    load_some,
+    native,
+    store,
+    store_some,
+    zeros,
+)
+
+
+@inlined
+def pixel_offset(output: Output, task: Task, image: int, y: int, x: int) -> int:
+    """Of the task's first column."""
+    pixel = image * output.image_pitch + y * output.line_pitch + x * output.pixel_pitch
+    return output.start + task.shift + pixel + task.column
+
+
+@inlined
+def prefetch_inputs(output: Output, offsets: Any, rows: int, column: int) -> None:
+    """Ask for one tile of the arrays that ``finish`` will read."""
+    if output.epilogue == Epilogue.MASK:
+        prefetch_tile(output.values.first + column, offsets, rows)
+        if not is_null(output.values.second):
+            prefetch_tile(output.values.second + column, offsets, rows)
+        if not is_null(output.addend):
+            prefetch_tile(output.addend + column, offsets, rows)
+
+
+@native
+def finish(output: Output, task: Task, offsets: Any, row: int, rows: int, sums: Any) -> None:
+    """Apply the epilogue to the task's columns of the rows at ``offsets``, numbered from ``row``."""
+    keep_out_of_line()
+    for column in range(0, task.columns, lanes(sums)):
+        channel, live = task.column + column, task.columns - column
+        totals = sums + task.sums + channel
+        if output.epilogue == Epilogue.MASK:
+            _mask(output, offsets, rows, column, channel, live, totals)
+        elif output.epilogue == Epilogue.MOMENTS:
+            _add_moments(output.data + column, offsets, rows, live, totals, output.values.pitch)
+        else:
+            _activate(output, offsets, row, rows, column, channel, live)
+
+
+@inlined
+def _mask(
+    output: Output, offsets: Any, rows: int, column: int, channel: int, live: int, totals: Any
+) -> None:
+    total = total1 = total2 = zeros(totals)
+    for i in range(rows):
+        at = offsets[i] + column
+        gradient = load_some(output.data + at, live)
+        if not is_null(output.addend):
+            gradient = gradient + load_some(output.addend + at, live)
+        z, centred1, centred2 = before_relu(output.values, at, channel, live)
+        gradient = if_positive(z, gradient, zeros(totals))
+        store_some(output.data + at, gradient, live)
+        total, total1 = total + gradient, total1 + gradient * centred1
+        if output.values.formula == Formula.DUAL:
+            total2 = total2 + gradient * centred2
+    pitch = output.values.pitch
+    store(totals, load(totals) + total)
+    store(totals + pitch, load(totals + pitch) + total1)
+    store(totals + 2 * pitch, load(totals + 2 * pitch) + total2)
+
+
+@inlined
+def _add_moments(data: Any, offsets: Any, rows: int, live: int, totals: Any, pitch: int) -> None:
+    """Welford's update, on distances from the first value so that a large mean costs no digits."""
+    count = load(totals)
+    origin = if_positive(count, load(totals + pitch), load_some(data + offsets[0], live))
+    mean, deviations = load(totals + 2 * pitch), zeros(totals)
+    for i in range(rows):
+        value = load_some(data + offsets[i], live) - origin
+        count = count + 1
+        gap = value - mean
+        mean = mean + gap * (1 / count)
+        deviations = deviations + gap * (value - mean)
+    store(totals, count)
+    store(totals + pitch, origin)
+    store(totals + 2 * pitch, mean)
+    store(totals + 3 * pitch, load(totals + 3 * pitch) + deviations)
+
+
+@inlined
+def _activate(
+    output: Output, offsets: Any, row: int, rows: int, column: int, channel: int, live: int
+) -> None:
+    row_scales, vectors = output.values.first, output.values.vectors + channel
+    scale, bias, zero = load(vectors), load(vectors + output.values.pitch), zeros(vectors)
+    for i in range(rows):
+        place = output.data + offsets[i] + column
+        value = load_some(place, live)
+        if not is_null(row_scales):
+            value = value * row_scales[row + i]
+        value = value * scale + bias
+        if output.epilogue == Epilogue.RELU:
+            value = if_positive(value, value, zero)
+        elif output.epilogue == Epilogue.GELU:
+            value = _gelu(value)
+        store_some(place, value, live)
+
+
+@inlined
+def _gelu(x: Any) -> Any:
+    """For float32: the normal tail, within 1.5e-7, by Abramowitz and Stegun's 26.2.19."""
+    t = if_positive(x, x, 0 - x)
+    base = ((0.0000053830 * t + 0.0000488906) * t + 0.0000380036) * t + 0.0032776263
+    base = ((base * t + 0.0211410061) * t + 0.0498673470) * t + 1
+    for _ in range(4):
+        base = base * base
+    tail = 0.5 / base
+    return x * if_positive(x, 1 - tail, tail)

@@ -1,0 +1,191 @@
+"""One task of a matrix product, which may be a convolution's implicit one.
+
+For each block of the depth, B is packed into panels that stay in the second cache level. Rows of
+A are then packed a few at a time, and each tile of them stays in the first level while every
+panel streams past it. The next rows of A are prefetched meanwhile.
+"""
+
+from typing import Any, NamedTuple
+
+from nbops.kernels.cpu.jobs import BLOCK_ROWS, Epilogue, Job, Output, Source, Task
+from nbops.kernels.cpu.native import epilogues
+from nbops.kernels.cpu.native.loaders import next_pixel, offset_of, pixel_of, read_block
+from nbops.kernels.cpu.native.micro_kernel import (
+    Destination,
+    Panels,
+    Rows,
+    multiply_rows,
+    tile_columns,
+)
+from nbops.kernels.cpu.native.simd import (
+    gather,
+    inlined,
+    is_null,
+    keep_out_of_line,
+    lanes,
+    load,
+    native,
+    per_cache_line,
+    prefetch,
+    stack_table,
+    store,
+)
+from nbops.kernels.cpu.registers import TILE_ROWS
+
+_STAGED_ROWS = 8
+
+
+class _Upcoming(NamedTuple):
+    """The runs of A that its next block will read, taken to be evenly spaced."""
+
+    offset: int
+    pitch: int
+    runs: int
+    length: int
+
+
+@inlined
+def padded(count: int, pointer: Any) -> int:
+    """Room for whole tiles, in an odd number of cache lines so that rows use every cache set."""
+    line, width = per_cache_line(pointer), tile_columns(pointer)
+    whole_tiles = (count + width - 1) // width * width
+    return ((whole_tiles + line - 1) // line | 1) * line
+
+
+@native
+def multiply(job: Job, task: Task, scratch: Any, sums: Any) -> None:
+    width = tile_columns(scratch)
+    b = Panels(scratch, padded(task.depth_block * width, scratch), width)
+    packed_a = scratch + (task.columns + width - 1) // width * b.pitch
+    stage = packed_a + BLOCK_ROWS * padded(task.depth_block + 2 * TILE_ROWS, scratch)
+    end = task.row + task.rows
+    for done in range(0, max(task.depths, 1), task.depth_block):  # an empty sum still writes zeros
+        k, depth = task.depth + done, min(task.depth_block, task.depths - done)
+        if job.b.transposed:
+            _pack_across(job.b, task.column, task.columns, k, depth, b, stage)
+        else:
+            _pack_along(job.b, k, depth, task.column, task.columns, b, stage)
+        for row in range(task.row, end, BLOCK_ROWS):
+            rows = min(BLOCK_ROWS, end - row)
+            a, tile_pitch = _pack_a(job.a, row, rows, k, depth, packed_a, stage)
+            upcoming = _upcoming(job.a, row + rows, min(BLOCK_ROWS, end - row - rows), k, depth)
+            _sweep(job, task, a, tile_pitch, b, row, rows, done, depth, upcoming, sums)
+
+
+@inlined
+def _pack_a(
+    source: Source, row: int, rows: int, k: int, depth: int, to: Any, stage: Any
+) -> tuple[Rows, int]:
+    """The first tile, and the distance from each tile to the next."""
+    if source.transposed:
+        panels = Panels(to, padded(depth * TILE_ROWS + lanes(to), to), TILE_ROWS)
+        _pack_along(source, k, depth, row, rows, panels, stage)
+        return Rows(to, 1, TILE_ROWS), panels.pitch
+    pitch = padded(depth, to)
+    read_block(source, row, rows, k, depth, to, pitch)
+    return Rows(to, pitch, 1), TILE_ROWS * pitch
+
+
+@native
+def _pack_along(
+    source: Source, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
+) -> None:
+    """Cut rows into panels. A vector that overshoots a panel's row is overwritten by the next."""
+    keep_out_of_line()
+    pitch = padded(columns, stage)
+    for done in range(0, depth, _STAGED_ROWS):
+        read_block(source, k + done, min(_STAGED_ROWS, depth - done), column, columns, stage, pitch)
+        panel, first = to.data + done * to.step, 0
+        while first < columns:
+            if to.step == TILE_ROWS:
+                _copy_staged(stage + first, pitch, panel, TILE_ROWS, depth - done)
+            else:
+                _copy_staged(stage + first, pitch, panel, tile_columns(stage), depth - done)
+            panel, first = panel + to.pitch, first + to.step
+
+
+@inlined
+def _copy_staged(stage: Any, pitch: int, to: Any, width: int, rows: int) -> None:
+    for i in range(_STAGED_ROWS):
+        if i < rows:
+            for part in range(0, width, lanes(to)):
+                store(to + i * width + part, load(stage + i * pitch + part))
+
+
+@inlined
+def _pack_across(
+    source: Source, row: int, rows: int, k: int, depth: int, to: Panels, stage: Any
+) -> None:
+    """Turn rows into the columns of panels."""
+    pitch, width = padded(depth, stage), tile_columns(stage)
+    for done in range(0, rows, lanes(stage)):
+        read_block(source, row + done, min(lanes(stage), rows - done), k, depth, stage, pitch)
+        columns = to.data + done // width * to.pitch + done % width
+        for i in range(depth):
+            store(columns + i * width, gather(stage + i, pitch))
+
+
+@inlined
+def _upcoming(source: Source, row: int, rows: int, k: int, depth: int) -> _Upcoming:
+    if source.transposed:
+        row, rows, k, depth = k, depth, row, rows
+    pitch = source.x.step if source.x.pixels > 1 else source.image_pitch
+    return _Upcoming(offset_of(source, row, k), pitch, rows, min(depth, source.run))
+
+
+@inlined
+def _sweep(
+    job: Job,
+    task: Task,
+    a: Rows,
+    tile_pitch: int,
+    b: Panels,
+    row: int,
+    rows: int,
+    done: int,
+    depth: int,
+    upcoming: _Upcoming,
+    sums: Any,
+) -> None:
+    """A packed block of A times the packed block of B."""
+    output, width = job.output, tile_columns(sums)
+    offsets = stack_table(BLOCK_ROWS)
+    _find_rows(output, task, row, rows, offsets)
+    finishes = done + depth == task.depths and output.epilogue != Epilogue.NONE
+    panels = (task.columns + width - 1) // width
+    share = -(-upcoming.runs // (panels * (BLOCK_ROWS // TILE_ROWS)))
+    asked = 0
+    for first in range(0, rows, TILE_ROWS):
+        tile = Rows(a.data + first // TILE_ROWS * tile_pitch, a.pitch, a.step)
+        count, own = min(TILE_ROWS, rows - first), offsets + first
+        for panel in range(panels):
+            column = panel * width
+            _prefetch_runs(job.a, upcoming, asked, min(asked + share, upcoming.runs))
+            asked += share
+            if finishes:
+                epilogues.prefetch_inputs(output, own, count, column)
+            live = min(width, task.columns - column)
+            to = Destination(output.data + column, width, own, count, live, done > 0)
+            multiply_rows(tile, Panels(b.data + panel * b.pitch, b.pitch, b.step), depth, to)
+        if finishes:
+            epilogues.finish(output, task, own, row + first, count, sums)
+
+
+@inlined
+def _find_rows(output: Output, task: Task, row: int, rows: int, offsets: Any) -> None:
+    image, y, x = pixel_of(row, output.height, output.width)
+    for i in range(rows):
+        offsets[i] = epilogues.pixel_offset(output, task, image, y, x)
+        image, y, x = next_pixel(image, y, x, output.height, output.width)
+
+
+@inlined
+def _prefetch_runs(source: Source, upcoming: _Upcoming, first: int, end: int) -> None:
+    """A few at a time: a burst would fill the core's miss queue and stall it."""
+    values = source.values
+    for run in range(first, end):
+        start = upcoming.offset + run * upcoming.pitch
+        for at in range(start, start + upcoming.length, per_cache_line(values.first)):
+            prefetch(values.first + at)
+            if not is_null(values.second):
+                prefetch(values.second + at)

@@ -1,0 +1,274 @@
+"""Pointers and vector registers for Numba code. The only LLVM IR is here and in the micro-kernel.
+
+Vectors take ``+ - * /``, with one another or with numbers, and each operation rounds as NumPy's
+does. ``pointer + n`` moves by elements, and ``pointer[n]`` reads one.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from nbops.kernels.cpu import registers
+from nbops.runtime import cpu_jit
+
+REGISTERS = registers.host()
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+native = cpu_jit.jit
+inlined = functools.partial(cpu_jit.jit, inline=True)
+
+
+class Pointer(types.CPointer):
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"Pointer({dtype})"
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        self.lanes = 8 * REGISTERS.vector_bytes // dtype.bitwidth
+        element = ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType()
+        self.llvm = ir.VectorType(element, self.lanes)
+        self.suffix = f"v{self.lanes}f{dtype.bitwidth}"
+        super().__init__(f"Vector({dtype})")
+
+
+register_model(Pointer)(models.PointerModel)
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+def instruction(define: Callable[..., tuple[Any, Callable[..., Any]]]) -> Any:
+    """An intrinsic from ``define(*types) -> (result type, emit(builder, *values))``."""
+
+    def stub(*arguments: Any) -> Any:
+        raise NotImplementedError(f"{define.__name__} exists only in native code")
+
+    @type_callable(stub)
+    def typer(context: Any) -> Any:
+        @functools.wraps(define)
+        def result_type(*argument_types: Any) -> Any:
+            return define(*argument_types)[0]
+
+        return result_type
+
+    @lower_builtin(stub, types.VarArg(types.Any))
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = define(*signature.args)[1](builder, *values)
+        return context.get_dummy_value() if signature.return_type == types.none else result
+
+    return stub
+
+
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def emit_splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    undefined = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    first = builder.insert_element(undefined, scalar, _I32(0))
+    return builder.shuffle_vector(first, undefined, ir.VectorType(_I32, lanes)(None))
+
+
+def emit_load(builder: Any, vector: Vector, pointer: Any, live: Any = None) -> Any:
+    """All lanes, or the first ``live`` with zeros after them."""
+    address = builder.bitcast(pointer, vector.llvm.as_pointer())
+    if live is None:
+        return builder.load(address, align=1)
+    mask, name = _emit_mask(builder, vector, live), f"llvm.masked.load.{vector.suffix}.p0"
+    return emit_call(builder, name, vector.llvm, address, _I32(1), mask, vector.llvm(None))
+
+
+def emit_store(builder: Any, vector: Vector, pointer: Any, value: Any, live: Any = None) -> None:
+    address = builder.bitcast(pointer, vector.llvm.as_pointer())
+    if live is None:
+        builder.store(value, address, align=1)
+        return
+    mask, name = _emit_mask(builder, vector, live), f"llvm.masked.store.{vector.suffix}.p0"
+    emit_call(builder, name, ir.VoidType(), value, address, _I32(1), mask)
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    for_reading, into_every_level, as_data = _I32(0), _I32(3), _I32(1)
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    emit_call(
+        builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_every_level, as_data
+    )
+
+
+def _emit_mask(builder: Any, vector: Vector, live: Any) -> Any:
+    lane_numbers = ir.VectorType(_I32, vector.lanes)(list(range(vector.lanes)))
+    limit = emit_splat(builder, builder.trunc(live, _I32), vector.lanes)
+    return builder.icmp_signed("<", lane_numbers, limit)
+
+
+@instruction
+def lanes(pointer: Pointer) -> Any:
+    return types.int64, lambda builder, _: _I64(Vector(pointer.dtype).lanes)
+
+
+@instruction
+def per_cache_line(pointer: Pointer) -> Any:
+    return types.int64, lambda builder, _: _I64(8 * registers.CACHE_LINE // pointer.dtype.bitwidth)
+
+
+@instruction
+def is_null(pointer: Pointer) -> Any:
+    return types.boolean, cgutils.is_null
+
+
+@instruction
+def zeros(pointer: Pointer) -> Any:
+    """A vector of the pointer's element type."""
+    vector = Vector(pointer.dtype)
+    return vector, lambda builder, _: vector.llvm(None)
+
+
+@instruction
+def load(pointer: Pointer) -> Any:
+    vector = Vector(pointer.dtype)
+    return vector, lambda builder, address: emit_load(builder, vector, address)
+
+
+@instruction
+def store(pointer: Pointer, vector: Vector) -> Any:
+    return types.none, lambda builder, address, value: emit_store(builder, vector, address, value)
+
+
+@instruction
+def load_some(pointer: Pointer, live: Any) -> Any:
+    """Touches no more than ``live`` elements."""
+    vector = Vector(pointer.dtype)
+
+    def emit(builder: Any, address: Any, count: Any) -> Any:
+        result = cgutils.alloca_once(builder, vector.llvm)
+        is_whole = builder.icmp_signed(">=", count, _I64(vector.lanes))
+        with builder.if_else(is_whole, likely=True) as branches:
+            for branch, limit in zip(branches, (None, count), strict=True):
+                with branch:
+                    builder.store(emit_load(builder, vector, address, limit), result)
+        return builder.load(result)
+
+    return vector, emit
+
+
+@instruction
+def store_some(pointer: Pointer, vector: Vector, live: Any) -> Any:
+    def emit(builder: Any, address: Any, value: Any, count: Any) -> None:
+        is_whole = builder.icmp_signed(">=", count, _I64(vector.lanes))
+        with builder.if_else(is_whole, likely=True) as branches:
+            for branch, limit in zip(branches, (None, count), strict=True):
+                with branch:
+                    emit_store(builder, vector, address, value, limit)
+
+    return types.none, emit
+
+
+@instruction
+def gather(pointer: Pointer, step: Any) -> Any:
+    """A vector of elements that lie ``step`` apart."""
+    vector = Vector(pointer.dtype)
+
+    def emit(builder: Any, address: Any, distance: Any) -> Any:
+        result = vector.llvm(ir.Undefined)
+        for lane in range(vector.lanes):
+            element = builder.load(builder.gep(address, [builder.mul(distance, _I64(lane))]))
+            result = builder.insert_element(result, element, _I32(lane))
+        return result
+
+    return vector, emit
+
+
+@instruction
+def prefetch(pointer: Pointer) -> Any:
+    """Never faults, wherever it points."""
+    return types.none, emit_prefetch
+
+
+@instruction
+def if_positive(test: Vector, then: Vector, otherwise: Vector) -> Any:
+    """Lane by lane, ``otherwise`` where ``test <= 0``. So NaN counts as positive."""
+
+    def emit(builder: Any, tested: Any, first: Any, second: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<=", tested, test.llvm(None)), second, first)
+
+    return test, emit
+
+
+@instruction
+def keep_out_of_line() -> Any:
+    """One copy of the calling function compiles sooner, and has the registers to itself."""
+    return types.none, lambda builder: builder.function.attributes.add("noinline")
+
+
+@instruction
+def stack_table(size: Any) -> Any:
+    """Room for ``size`` integers, which must be a constant."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None, None
+    count = size.literal_value
+    return Pointer(types.int64), lambda builder, _: cgutils.alloca_once(builder, _I64, count)
+
+
+def reader(kind: Any) -> Any:
+    """An intrinsic that gives the ``kind`` of value, a pointer or a record, at an address."""
+
+    @intrinsic
+    def read(context: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            layout = context.get_value_type(kind)
+            if isinstance(kind, Pointer):
+                return builder.inttoptr(values[0], layout)
+            return builder.load(builder.inttoptr(values[0], layout.as_pointer()))
+
+        return kind(types.int64), emit
+
+    return read
+
+
+@lower_builtin(operator.add, Pointer, types.Integer)
+def _advance(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.gep(values[0], [values[1]])
+
+
+def _define_arithmetic(operation: Any, name: str) -> None:
+    @type_callable(operation)
+    def typer(context: Any) -> Any:
+        def result_type(left: Any, right: Any) -> Any:
+            if isinstance(left, Pointer) and isinstance(right, types.Integer):
+                return left if operation is operator.add else None
+            return next((side for side in (left, right) if isinstance(side, Vector)), None)
+
+        return result_type
+
+    @lower_builtin(operation, Vector, Vector)
+    @lower_builtin(operation, Vector, types.Number)
+    @lower_builtin(operation, types.Number, Vector)
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = signature.return_type
+
+        def widened(value: Any, kind: Any) -> Any:
+            if kind == vector:
+                return value
+            element = context.cast(builder, value, kind, vector.dtype)
+            return emit_splat(builder, element, vector.lanes)
+
+        return getattr(builder, name)(*map(widened, values, signature.args))
+
+
+_define_arithmetic(operator.add, "fadd")
+_define_arithmetic(operator.sub, "fsub")
+_define_arithmetic(operator.mul, "fmul")
+_define_arithmetic(operator.truediv, "fdiv")

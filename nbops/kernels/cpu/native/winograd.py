@@ -1,0 +1,150 @@
+"""One task of a Winograd convolution: 36 matrix products, one for each cell of a 6x6 tile.
+
+Transforming a tile takes the place of packing, and transforming it back precedes the epilogue.
+A transform is a product with a matrix of six rows, so the micro-kernel does those too.
+"""
+
+from typing import Any, NamedTuple
+
+from nbops.kernels.cpu.jobs import PLANES, Epilogue, Job, Source, Task
+from nbops.kernels.cpu.native import epilogues
+from nbops.kernels.cpu.native.loaders import pixel_of, read_run
+from nbops.kernels.cpu.native.micro_kernel import (
+    Destination,
+    Panels,
+    Rows,
+    multiply_rows,
+    prefetch_tile,
+    tile_columns,
+)
+from nbops.kernels.cpu.native.product import padded
+from nbops.kernels.cpu.native.simd import inlined, keep_out_of_line, native, stack_table
+from nbops.kernels.cpu.registers import TILE_ROWS
+
+_CELLS = PLANES * PLANES
+
+
+class _Planes(NamedTuple):
+    """A matrix for each cell. Its rows lie ``step`` apart, in panels that lie ``pitch`` apart."""
+
+    data: Any
+    size: int
+    pitch: int
+    step: int
+
+
+@native
+def multiply(job: Job, task: Task, scratch: Any, sums: Any) -> None:
+    width, block = tile_columns(scratch), task.depth_block
+    rows = (task.rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
+    a = _row_major(scratch, block, rows) if job.a.transposed else _row_major(scratch, rows, block)
+    panel = padded(block * width, scratch)
+    panels = padded((task.columns + width - 1) // width * panel, scratch)
+    b = _Planes(a.data + _CELLS * a.size, panels, panel, width)
+    products = _row_major(b.data + _CELLS * b.size, rows, task.columns)
+    stage = products.data + _CELLS * products.size
+
+    for done in range(0, task.depths, block):
+        k, depth = task.depth + done, min(block, task.depths - done)
+        _transform(job.b, job.transforms.b, k, depth, task.column, task.columns, b, stage)
+        if job.a.transposed:
+            _transform(job.a, job.transforms.a, k, depth, task.row, task.rows, a, stage)
+        else:
+            _transform(job.a, job.transforms.a, task.row, task.rows, k, depth, a, stage)
+        _multiply_planes(a, job.a.transposed, b, depth, products, task, done > 0)
+    for i in range(task.rows):
+        _transform_back(job, task, i, products, stage, sums)
+
+
+@inlined
+def _row_major(data: Any, rows: int, columns: int) -> _Planes:
+    step = padded(columns, data)
+    return _Planes(data, padded(rows * step, data), tile_columns(data), step)
+
+
+@inlined
+def _spaced(offsets: Any, distance: int) -> Any:
+    for i in range(TILE_ROWS):
+        offsets[i] = i * distance
+    return offsets
+
+
+@native
+def _transform(
+    source: Source,
+    matrix: Any,
+    tile: int,
+    tiles: int,
+    channel: int,
+    count: int,
+    to: _Planes,
+    stage: Any,
+) -> None:
+    """``matrix @ patch @ matrix.T`` for ``count`` channels of each tile, a column at a time."""
+    keep_out_of_line()
+    taps, width, pitch = source.y.taps, tile_columns(stage), padded(count, stage)
+    whole = (count + width - 1) // width * width  # scratch has room, and this spares the masks
+    factors, halfway = Rows(matrix, PLANES, 1), stage + PLANES * pitch
+    down = _spaced(stack_table(TILE_ROWS), PLANES * pitch)
+    across = _spaced(stack_table(TILE_ROWS), to.size)
+    for i in range(tiles):
+        image, y, x = pixel_of(tile + i, source.y.pixels, source.x.pixels)
+        top = source.y.start + y * source.y.step
+        for column in range(taps):
+            left = source.x.start + x * source.x.step + column * source.x.tap_step + channel
+            for line in range(taps):
+                read_run(source, image, top + line, left, channel, count, stage + line * pitch)
+            half = Destination(halfway + column * pitch, width, down, PLANES, whole, False)
+            multiply_rows(factors, Panels(stage, width, pitch), taps, half)
+        for line in range(PLANES):
+            first_cell = to.data + line * PLANES * to.size + i * to.step
+            cells = Destination(first_cell, to.pitch, across, PLANES, whole, False)
+            multiply_rows(factors, Panels(halfway + down[line], width, pitch), taps, cells)
+
+
+@inlined
+def _multiply_planes(
+    a: _Planes, transposed: int, b: _Planes, depth: int, to: _Planes, task: Task, accumulate: bool
+) -> None:
+    width = tile_columns(a.data)
+    whole = (task.columns + width - 1) // width * width
+    pitch, step = (1, a.step) if transposed else (a.step, 1)
+    offsets = _spaced(stack_table(TILE_ROWS), to.step)
+    for cell in range(_CELLS):
+        panels = Panels(b.data + cell * b.size, b.pitch, b.step)
+        for row in range(0, task.rows, TILE_ROWS):
+            tile = Rows(a.data + cell * a.size + row * pitch, pitch, step)
+            corner = to.data + cell * to.size + row * to.step
+            rows = Destination(corner, width, offsets, TILE_ROWS, whole, accumulate)
+            multiply_rows(tile, panels, depth, rows)
+
+
+@inlined
+def _transform_back(job: Job, task: Task, i: int, products: _Planes, stage: Any, sums: Any) -> None:
+    """From row ``i`` of the products to the pixels of its tile that lie in the output."""
+    output, size = job.output, job.transforms.output_size
+    width, pitch = tile_columns(stage), products.step
+    whole = (task.columns + width - 1) // width * width
+    image, y, x = pixel_of(task.row + i, -(-output.height // size), -(-output.width // size))
+    lines, pixels = min(size, output.height - y * size), min(size, output.width - x * size)
+    offsets = stack_table(_CELLS)
+    for line in range(lines):
+        for pixel in range(pixels):
+            place = epilogues.pixel_offset(output, task, image, y * size + line, x * size + pixel)
+            offsets[line * pixels + pixel] = place
+
+    factors = Rows(job.transforms.output, PLANES, 1)
+    down = _spaced(stack_table(TILE_ROWS), PLANES * pitch)
+    for column in range(PLANES):
+        if column < lines:  # spread out, for the misses to overlap the arithmetic
+            for first in range(0, task.columns, width):
+                prefetch_tile(output.data + first, offsets + column * pixels, pixels)
+                epilogues.prefetch_inputs(output, offsets + column * pixels, pixels, first)
+        first_cell = products.data + column * products.size + i * pitch
+        half = Destination(stage + column * pitch, width, down, lines, whole, False)
+        multiply_rows(factors, Panels(first_cell, width, PLANES * products.size), PLANES, half)
+    for line in range(lines):
+        to = Destination(output.data, width, offsets + line * pixels, pixels, task.columns, False)
+        multiply_rows(factors, Panels(stage + down[line], width, pitch), PLANES, to)
+    if output.epilogue != Epilogue.NONE:
+        epilogues.finish(output, task, offsets, 0, lines * pixels, sums)
