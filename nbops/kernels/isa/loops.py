@@ -67,29 +67,31 @@ for _function in (static_range, range):
 @iternext_impl(RefType.UNTRACKED)
 def _advance(context: Any, builder: Builder, called: Signature, values: Any, result: Any) -> None:
     (kind,) = called.args
+    _mark_back_edges(builder, _unroll_hint(builder.module, kind.unroll))
     loop = context.make_helper(builder, kind, values[0])
     current = builder.load(loop.next)
+    builder.store(builder.add(current, loop.step), loop.next)
     result.set_valid(builder.icmp_signed("<", current, loop.stop))
     result.yield_(current)
 
-    # As in C, one block counts, jumps back, and carries the metadata of ``#pragma unroll``.
-    header, latch, step = builder.block, builder.append_basic_block("latch"), loop.step
-    counter = loop.next
-    with builder.goto_block(latch):
-        builder.store(builder.add(current, step), counter)
-        builder.branch(header).set_metadata("llvm.loop", _unroll_hint(builder.module, kind.unroll))
-    _redirect_jumps(builder, header, latch)
 
+def _mark_back_edges(builder: Builder, hint: ir.Value) -> None:
+    """Put the metadata of ``#pragma unroll`` on each later jump to the loop that starts here.
 
-def _redirect_jumps(builder: Builder, header: ir.Block, latch: ir.Block) -> None:
-    """Numba emits a loop's back edges after its header, and offers no hook for them."""
+    LLVM reads it from a loop's back edges, which Numba emits after this header and with no hook.
+    """
+    # The bytecode of a long loop starts with a prefix, which becomes an empty block of its own.
+    header = builder.block
+    closed = [block for block in builder.function.blocks if block.is_terminated]
+    entries = [header, *(block for block in closed if header in block.terminator.operands)]
     terminate = builder._set_terminator
 
-    def terminate_at_latch(jump: ir.Instruction) -> ir.Instruction:
-        jump.replace_usage(header, latch)
+    def terminate_and_mark(jump: ir.Instruction) -> ir.Instruction:
+        if any(target in entries for target in jump.operands):
+            jump.set_metadata("llvm.loop", hint)
         return terminate(jump)
 
-    builder._set_terminator = terminate_at_latch
+    builder._set_terminator = terminate_and_mark
 
 
 def _unroll_hint(module: ir.Module, unroll: str) -> ir.Value:
