@@ -1,0 +1,1 @@
+"""The suites behind ``nbops bench`` and ``make gpu-check``, and their reports."""

@@ -1,0 +1,51 @@
+"""The ``nbops`` command.
+
+Each public module of this package is a subcommand: its docstring is the help, and it has
+``add_arguments(parser)`` and ``run(args) -> int``. It imports what is slow inside ``run``.
+"""
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from nbops import __version__
+from nbops.errors import NbopsError
+
+_USER_ERROR = 2  # as argparse's; 1 means that a check failed
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except (NbopsError, ValueError, OSError) as error:
+        if args.traceback:
+            raise
+        print(f"nbops {args.command}: {error}", file=sys.stderr)
+        return _USER_ERROR
+    except KeyboardInterrupt:
+        print(f"nbops {args.command}: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nbops", description="Tensor-core GPU kernels in pure Python."
+    )
+    parser.add_argument("--version", action="version", version=f"nbops {__version__}")
+    parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for found in pkgutil.iter_modules(__path__):
+        if found.name.startswith("_"):
+            continue
+        module = importlib.import_module(f"{__name__}.{found.name}")
+        description = module.__doc__ or ""
+        command = commands.add_parser(
+            found.name, help=description.partition("\n")[0], description=description
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
