@@ -1,0 +1,1 @@
+"""Tensors, the tape, the VJP table and tracing. Ops register themselves from above."""

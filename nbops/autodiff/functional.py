@@ -1,0 +1,277 @@
+"""Derivatives of functions: ``grad``, ``vjp``, ``jacobian`` and their relatives."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbops.autodiff import ownership
+from nbops.autodiff.dispatch import as_tensor
+from nbops.autodiff.rules import Mask, Rule
+from nbops.autodiff.state import MODE, Level, tick
+from nbops.autodiff.tape import as_cotangent, backpropagate, new_source
+from nbops.autodiff.tensor import Tensor, api
+from nbops.ir import Op, trees
+from nbops.ir.dtypes import is_float
+from nbops.ir.execution import is_dynamic
+from nbops.ir.values import describe
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+def _is_number_or_array(leaf: Any) -> bool:
+    return is_dynamic(leaf) or isinstance(leaf, int)
+
+
+class Linearization:
+    """One run of ``function(*args)``, recorded at a level of its own.
+
+    ``function`` returns a pair: the result to differentiate, and anything else.
+    """
+
+    def __init__(self, function: Function, args: tuple[Any, ...], names: Sequence[int]) -> None:
+        leaves, self.in_tree = trees.flatten(args, lambda leaf: leaf is not None)
+        self.level = Level(tick())
+        alone = frozenset([self.level])
+        inputs = [self._checked(leaf, position, names) for position, leaf in enumerate(leaves)]
+        inputs = [new_source(argument, alone) for argument in inputs]
+        self.sources = [argument._record for argument in inputs]
+        try:
+            result, self.aux = function(*self.in_tree.build(inputs))
+        finally:
+            self.level.open = False
+        results, self.out_tree = trees.flatten(result, _is_number_or_array)
+        self.results = [self._own(leaf) for leaf in results]
+        # An outermost call that was given arrays returns arrays.
+        self.gives_arrays = (
+            Tensor not in map(type, leaves)
+            and MODE.get().tracer is None
+            and not any(result._levels() for result in self.results)
+        )
+
+    def _checked(self, leaf: Any, position: int, names: Sequence[int]) -> Tensor:
+        argument = as_tensor(leaf) if _is_number_or_array(leaf) else None
+        if argument is not None and is_float(argument.dtype):
+            return argument
+        index, _, rest = self.in_tree.paths()[position][1:].partition("]")
+        found = type(leaf).__name__ if argument is None else describe(argument)
+        raise TypeError(
+            f"gradients need floating-point inputs, but argument {names[int(index)]}{rest} "
+            f"is {found}; convert it, or leave it out of argnums"
+        )
+
+    @staticmethod
+    def _own(leaf: Any) -> Tensor:
+        """A Tensor that the caller cannot reassign, as the function may have kept its own."""
+        result = as_tensor(leaf)
+        tracer = MODE.get().tracer
+        data = result._data if tracer is None else tracer.lift(result)
+        return Tensor(data, result._device, result._record)
+
+    def pull_back(self, cotangents: Sequence[Tensor | None], keep: bool) -> list[Tensor]:
+        """The gradient of each input leaf. A cotangent of None is zero."""
+        pairs = [
+            (result, cotangent)
+            for result, cotangent in zip(self.results, cotangents, strict=True)
+            if cotangent is not None and self.depends(result)
+        ]
+        followed = MODE.get().tracer is not None or any(
+            y._levels() or g._levels() for y, g in pairs
+        )
+        seeds = [(result._record, cotangent) for result, cotangent in pairs]
+        try:
+            arrived = backpropagate(self.level, seeds, followed=followed, keep=keep)
+        finally:
+            self.level.finished = not keep
+        return [
+            arrived[source]
+            if source in arrived
+            else api.zeros(source.shape, source.dtype, device=source.device)
+            for source in self.sources
+        ]
+
+    def depends(self, result: Tensor) -> bool:
+        return result._record is not None and self.level in result._record.levels
+
+    def export(self, leaves: list[Tensor], as_arrays: bool = True) -> list[Any]:
+        """Tensors as the caller should get them. Empties ``leaves``, to free each once copied."""
+        as_arrays = as_arrays and self.gives_arrays and MODE.get().tracer is None
+        exported = []
+        leaves.reverse()
+        while leaves:
+            leaf = leaves.pop()
+            if leaf._levels():
+                exported.append(leaf)
+            elif as_arrays:
+                exported.append(ownership.copy(leaf._data))
+            else:
+                exported.append(Tensor(leaf._data, leaf._device) if self.depends(leaf) else leaf)
+        return exported
+
+    def result(self) -> Any:
+        return self.out_tree.build(self.export(list(self.results)))
+
+    def auxiliary(self) -> Any:
+        leaves, tree = trees.flatten(self.aux, lambda leaf: type(leaf) is Tensor)
+        return tree.build(self.export(leaves))
+
+
+def linearize(
+    f: Function,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    argnums: Argnums,
+    has_aux: bool = False,
+) -> Linearization:
+    positions = chosen_positions(argnums, len(args))
+
+    def of_chosen(*chosen: Any) -> tuple[Any, Any]:
+        merged = list(args)
+        for position, argument in zip(positions, chosen, strict=True):
+            merged[position] = argument
+        result = f(*merged, **kwargs)
+        if not has_aux:
+            return result, None
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError("with has_aux=True the function must return a pair (result, aux)")
+        return result[0], result[1]
+
+    return Linearization(of_chosen, tuple(args[position] for position in positions), positions)
+
+
+def chosen_positions(argnums: Argnums, count: int) -> list[int]:
+    asked = list(map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums]))
+    if not all(-count <= position < count for position in asked):
+        raise TypeError(f"argnums is {argnums}, but there are {count} positional arguments")
+    positions = [position % count for position in asked]
+    if len(set(positions)) != len(positions):
+        raise ValueError(f"argnums names an argument twice: {argnums}")
+    return positions
+
+
+def _by_argnums(run: Linearization, leaves: list[Any], argnums: Argnums) -> Any:
+    gradients = run.in_tree.build(leaves)
+    return gradients if isinstance(argnums, Sequence) else gradients[0]
+
+
+def _gradient(run: Linearization, argnums: Argnums) -> Any:
+    if run.out_tree is not trees.LEAF:
+        found = type(run.out_tree.build(run.results)).__name__
+        raise TypeError(f"grad needs a scalar result, got {found}; for extras, use has_aux=True")
+    (result,) = run.results
+    if any(size != 1 for size in result.shape) or not is_float(result.dtype):
+        raise TypeError(
+            f"grad needs a floating-point scalar result, got {describe(result)}; "
+            "sum it, or use vjp or jacobian"
+        )
+    seed = as_tensor(np.ones(result.shape, result.dtype), result._device)
+    return _by_argnums(run, run.export(run.pull_back([seed], keep=False)), argnums)
+
+
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """The gradient of a scalar function with respect to the arguments in ``argnums``.
+
+    Arguments may be nested lists, tuples and dicts. With ``has_aux``, ``f`` returns
+    ``(result, aux)`` and the new function returns ``(gradient, aux)``.
+    """
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        run = linearize(f, args, kwargs, argnums, has_aux)
+        gradients = _gradient(run, argnums)
+        return (gradients, run.auxiliary()) if has_aux else gradients
+
+    return gradient
+
+
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Like ``grad``, returning ``(result, gradient)``, or ``((result, aux), gradient)``."""
+
+    @functools.wraps(f, updated=())
+    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        run = linearize(f, args, kwargs, argnums, has_aux)
+        gradients = _gradient(run, argnums)
+        return ((run.result(), run.auxiliary()) if has_aux else run.result()), gradients
+
+    return value_and_gradient
+
+
+def vjp(f: Function, *args: Any) -> tuple[Any, Function]:
+    """``f(*args)`` and its pullback, which maps the result's cotangent to one for each argument.
+
+    The pullback may be called many times, and holds the tape for as long as it lives.
+    """
+    run = linearize(f, args, {}, range(len(args)))
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        given = run.out_tree.leaves_of(cotangent, "the cotangent")
+        seeds = [
+            None if g is None or not is_float(y.dtype) else as_cotangent(g, y, "the cotangent")
+            for g, y in zip(given, run.results, strict=True)
+        ]
+        gradients = run.pull_back(seeds, keep=True)
+        return run.in_tree.build(run.export(gradients, Tensor not in map(type, given)))
+
+    return run.result(), pullback
+
+
+def _jacobian_blocks(run: Linearization, index: int) -> list[Tensor]:
+    """The derivative of one result by each input, from one backward pass for each element."""
+    result = run.results[index]
+    size = operator.index(math.prod(result.shape))
+    rows = []
+    for element in range(size):
+        basis = np.zeros(size, result.dtype)
+        basis[element] = 1
+        seeds: list[Tensor | None] = [None] * len(run.results)
+        seeds[index] = as_tensor(basis.reshape(result.shape), result._device)
+        rows.append(run.pull_back(seeds, keep=True))
+    return [
+        api.stack([row[position] for row in rows]).reshape(result.shape + source.shape)
+        if rows
+        else api.zeros(result.shape + source.shape, source.dtype, device=source.device)
+        for position, source in enumerate(run.sources)
+    ]
+
+
+def jacobian(f: Function, argnums: Argnums = 0) -> Function:
+    """The Jacobian, of shape ``result.shape + argument.shape``. Nests go result first."""
+
+    @functools.wraps(f, updated=())
+    def matrix(*args: Any, **kwargs: Any) -> Any:
+        run = linearize(f, args, kwargs, argnums)
+        blocks = [run.export(_jacobian_blocks(run, index)) for index in range(len(run.results))]
+        run.level.finished = True
+        return run.out_tree.build(_by_argnums(run, leaves, argnums) for leaves in blocks)
+
+    return matrix
+
+
+def hessian(f: Function, argnums: Argnums = 0) -> Function:
+    """The second derivatives: the Jacobian of the Jacobian."""
+    return jacobian(jacobian(f, argnums), argnums)
+
+
+def pull_back_through(
+    function: Function, inputs: Sequence[Tensor], cotangents: Sequence[Any], wanted: Mask
+) -> list[Tensor | None]:
+    """A rule's answer, found by running ``function(*inputs)`` again on the tape."""
+    positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
+    run = linearize(function, tuple(inputs), {}, positions)
+    gradients = iter(run.export(run.pull_back(cotangents, keep=False)))
+    return [next(gradients) if is_wanted else None for is_wanted in wanted]
+
+
+def rule_from_decomposition(op: Op) -> Rule:
+    """Lets a composite with no rule stay whole in a traced forward pass."""
+
+    def through_decomposition(g: Any, y: Any, *inputs: Any, wanted: Mask, **attrs: Any) -> Any:
+        assert op.decomposition is not None
+        function = functools.partial(op.decomposition, **attrs)
+        return pull_back_through(function, inputs, g if op.multiple else [g], wanted)
+
+    return Rule(op, through_decomposition, inline=True)

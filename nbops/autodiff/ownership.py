@@ -1,0 +1,66 @@
+"""Keeping the caller's arrays and ours apart.
+
+A Tensor's array is never written to. The caller's arrays may be, so they are copied on the way
+into anything that lasts, and ours go out read-only or as copies.
+"""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbops.runtime.devices import Array, device_of
+
+#: The caller's arrays among an op's operands, by their ``id``.
+Borrowed = Mapping[int, Array]
+NOTHING_BORROWED: Borrowed = {}
+
+_WORTH_SHARING = 1 << 14  # bytes
+_snapshots: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def copy(array: Array) -> Array:
+    """A dense, writable copy that keeps the order of the axes in memory."""
+    with device_of(array).activate():
+        return array.copy(order="C" if 0 in array.strides else "K")
+
+
+def snapshot(array: Array) -> Array:
+    """The array's present contents. A loop that saves one large array many times pays for one."""
+    if array.nbytes < _WORTH_SHARING or not isinstance(array, np.ndarray):
+        return copy(array)
+    if 0 in array.strides:
+        distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        return np.broadcast_to(distinct.copy(), array.shape)
+    key = array.ctypes.data, array.shape, array.strides, array.dtype
+    earlier = _snapshots.get(key)
+    if earlier is None or not same_bits(earlier, array):
+        earlier = _snapshots[key] = copy(array)
+    return earlier
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    bits = f"u{a.dtype.itemsize}"
+    with device_of(a).activate():
+        return bool((a.view(bits) == b.view(bits)).all())
+
+
+def unshared(result: Array, borrowed: Borrowed) -> Array:
+    """``result``, or its snapshot if it may be a view of one of the caller's arrays."""
+    device = device_of(result)
+    for array in borrowed.values():
+        if device_of(array) is device and device.xp.may_share_memory(result, array):
+            return snapshot(result)
+    return result
+
+
+def read_only(array: Array) -> Array:
+    """A view that refuses writes. CuPy has no such view, so its arrays pass as they are."""
+    if not isinstance(array, np.ndarray):
+        return array
+    view = array.view()
+    view.flags.writeable = False
+    return view

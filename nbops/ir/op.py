@@ -1,0 +1,84 @@
+"""What an op is, and the registry of them."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbops.flags import did_you_mean
+from nbops.ir.values import Spec
+
+Attrs = Mapping[str, Any]
+
+
+class Kind(enum.Enum):
+    """What a compiler may assume about an op."""
+
+    ELEMENTWISE = "elementwise"  # operands broadcast; each element depends on those at its index
+    REDUCTION = "reduction"  # folds the axes in its ``axis`` attribute
+    LAYOUT = "layout"  # moves elements and computes nothing; may return a view
+    OPAQUE = "opaque"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Op:
+    """An operation. Arrays go in by position; attributes are static, hashable keywords."""
+
+    name: str
+    #: ``infer(*specs, **attrs)`` gives the result's Spec. It runs only while tracing.
+    infer: Callable[..., Any]
+    #: ``forward(device, *arrays, **attrs)`` gives the result, and changes no input.
+    forward: Callable[..., Any]
+    #: ``forward`` on the cpu device, without that argument.
+    on_cpu: Callable[..., Any]
+    kind: Kind = Kind.OPAQUE
+    #: ``decomposition(*tensors, **attrs)`` gives the same result from other ops.
+    decomposition: Callable[..., Any] | None = None
+    #: Whether all of the above give a tuple of results.
+    multiple: bool = False
+    #: Whether the results can depend on the operands' gradients at all.
+    differentiable: bool = True
+    #: The operands from this position on are cast to one dtype before the op sees them.
+    promote_from: int | None = None
+    #: Whether that dtype must be a float.
+    floating: bool = False
+    builtin: bool = True
+    #: For ``<name>_grad``, the op ``<name>``.
+    gradient_of: "Op | None" = None
+    #: The op's entry in the VJP table, an ``autodiff.rules.Rule``.
+    rule: Any = None
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    @property
+    def is_primitive(self) -> bool:
+        return self.builtin and self.decomposition is None
+
+    def result_specs(self, operands: Sequence[Any], attrs: Attrs) -> tuple[Spec, ...]:
+        """The shape rule's answer, always as a tuple, with the op named in its errors."""
+        try:
+            inferred = self.infer(*operands, **attrs)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from error
+        return tuple(inferred) if self.multiple else (inferred,)
+
+
+REGISTRY: dict[str, Op] = {}
+
+
+def register(op: Op) -> Op:
+    """Add an op. A user's op may be defined again, as a notebook does; ours may not."""
+    taken = REGISTRY.get(op.name)
+    if taken is not None and taken.builtin:
+        raise ValueError(f"{op.name!r} is the name of a built-in op")
+    REGISTRY[op.name] = op
+    return op
+
+
+def find(name: str) -> Op:
+    """The op called ``name``, with or without Paddle's ``pd_op.`` prefix."""
+    bare = name.removeprefix("pd_op.")
+    if bare not in REGISTRY:
+        raise ValueError(f"there is no op {name!r}{did_you_mean(bare, REGISTRY)}")
+    return REGISTRY[bare]

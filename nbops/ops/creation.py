@@ -1,0 +1,147 @@
+"""Ops that make arrays, or change their type, their device or their place on the tape."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from nbops.autodiff.dispatch import apply, as_tensor, operand, weak_dtype
+from nbops.autodiff.rules import define
+from nbops.autodiff.tensor import Tensor
+from nbops.ir import Kind, dims
+from nbops.ir.dims import Dim, Shape
+from nbops.ir.dtypes import FLOAT64, INT64, as_dtype
+from nbops.ops.common import as_shape, same_as_first, spec
+from nbops.runtime.devices import CPU, Array, Device, device_of, get_device
+
+FULL = define(
+    "full",
+    lambda *, shape, value, dtype: spec(shape, dtype),
+    lambda device, *, shape, value, dtype: device.xp.full(shape, value, dtype),
+    kind=Kind.ELEMENTWISE,
+)
+ARANGE = define(
+    "arange",
+    lambda *, size: spec((size,), INT64),
+    lambda device, *, size: device.xp.arange(size, dtype=INT64),
+)
+CAST = define(
+    "cast",
+    lambda x, *, dtype: spec(x.shape, dtype),
+    lambda device, x, *, dtype: x.astype(dtype, copy=False),
+    kind=Kind.ELEMENTWISE,
+    vjp=lambda g, y, x, *, wanted, dtype: (g,),
+    reads="",
+)
+STOP_GRADIENT = define(
+    "stop_gradient", same_as_first, lambda device, x: x, kind=Kind.LAYOUT, differentiable=False
+)
+IDENTITY = define(
+    "identity",
+    same_as_first,
+    lambda device, x: x,
+    kind=Kind.LAYOUT,
+    vjp=[lambda g, y, x: g],
+    reads="",
+)
+
+
+def _move_back(g: Any, y: Any, x: Any, *, wanted: Any, target: Device, source: Device) -> Any:
+    return (to_device(g, source),)
+
+
+def _move_array_back(device: Device, g: Array, y: Any, x: Any, **attrs: Any) -> Any:
+    return (attrs["source"].asarray(g),)
+
+
+TO_DEVICE = define(
+    "to_device",
+    same_as_first,
+    lambda device, x, *, target, source: target.asarray(x),
+    vjp=_move_back,
+    grad_kernel=_move_array_back,
+    reads="",
+)
+
+
+def _home(x: Any) -> Device:
+    return x._device if type(x) is Tensor else device_of(x)
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
+    """An array of one number. The sizes and the number may be symbolic."""
+    shape = as_shape(shape)
+    for size in shape:
+        dims.require(size, "is at least", 0, f"full: the shape {shape} has a negative size")
+    device = CPU if device is None else get_device(device)
+    if isinstance(fill_value, np.generic):
+        fill_value, dtype = fill_value.item(), fill_value.dtype if dtype is None else dtype
+    if not isinstance(fill_value, int | float | dims.Sym):
+        value = as_tensor(fill_value, device).to(device)
+        return np.broadcast_to(value if dtype is None else cast(value, dtype), shape)  # type: ignore[return-value]
+    dtype = weak_dtype(fill_value) if dtype is None else as_dtype(dtype)
+    return apply(FULL, (), {"shape": shape, "value": fill_value, "dtype": dtype}, device)
+
+
+def zeros(shape: Any, dtype: Any = FLOAT64, *, device: Any = None) -> Tensor:
+    """An array of zeros."""
+    return full(shape, 0, dtype, device=device)
+
+
+def ones(shape: Any, dtype: Any = FLOAT64, *, device: Any = None) -> Tensor:
+    """An array of ones."""
+    return full(shape, 1, dtype, device=device)
+
+
+def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """An array of one number, with the shape, dtype and device of ``x``."""
+    x = operand(x)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=_home(x))
+
+
+def zeros_like(x: Any, dtype: Any = None) -> Tensor:
+    """Zeros with the shape, dtype and device of ``x``."""
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Any, dtype: Any = None) -> Tensor:
+    """Ones with the shape, dtype and device of ``x``."""
+    return full_like(x, 1, dtype)
+
+
+def filled(like: Any, shape: Shape, value: int) -> Any:
+    """For rules: a constant of the dtype and device of ``like``, and bare if that is."""
+    make = functools.partial(full, device=like._device) if type(like) is Tensor else np.full
+    return make(shape, value, like.dtype)
+
+
+def arange(size: Dim, *, device: Any = None) -> Tensor:
+    """The int64 numbers from 0 up to ``size``, which may be symbolic."""
+    size = dims.larger(dims.as_dim(size), 0)
+    return apply(ARANGE, (), {"size": size}, CPU if device is None else get_device(device))
+
+
+def cast(x: Any, dtype: Any) -> Tensor:
+    """``x`` in another dtype."""
+    return apply(CAST, (x,), {"dtype": as_dtype(dtype)})
+
+
+def stop_gradient(x: Any) -> Tensor:
+    """The same values, through which no gradient flows."""
+    return apply(STOP_GRADIENT, (x,))
+
+
+def constant(x: Any) -> Any:
+    """``stop_gradient`` for decompositions, which leaves a bare array bare."""
+    return x.detach() if type(x) is Tensor else x
+
+
+def identity(x: Any) -> Tensor:
+    return apply(IDENTITY, (x,))
+
+
+def to_device(x: Tensor, device: str | Device) -> Tensor:
+    target = get_device(device)
+    if target is x._device:
+        return x
+    return apply(TO_DEVICE, (x,), {"target": target, "source": x._device}, x._device)

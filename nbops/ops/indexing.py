@@ -1,0 +1,123 @@
+"""NumPy's square brackets, in terms of slice, reshape, transpose and gather."""
+
+from typing import Any
+
+import numpy as np
+
+from nbops.autodiff import ownership
+from nbops.autodiff.dispatch import apply, apply_unary, as_tensor, operand
+from nbops.autodiff.tensor import Tensor
+from nbops.ir import dims
+from nbops.ir.dtypes import BOOL
+from nbops.ops.gathering import GATHER
+from nbops.ops.layout import expand_dims, transpose
+from nbops.ops.logic import where
+from nbops.ops.slicing import SLICE, WHOLE, span
+from nbops.runtime.devices import device_of
+
+
+def _entry(given: Any) -> Any:
+    """None, an ellipsis, a position, a span, or an array of integers or bools."""
+    if given is None or given is Ellipsis or type(given) is int:
+        return given
+    if type(given) is slice:
+        return span(given.start, given.stop, given.step)
+    if isinstance(given, np.integer | dims.Sym):
+        return dims.as_dim(given)
+    array = np.empty(0, int) if isinstance(given, list | tuple) and not given else operand(given)
+    if array.dtype.kind not in "biu" or (array.dtype == BOOL and not array.ndim):
+        raise IndexError(f"an index must be integers, slices or a mask, got {array.dtype}")
+    return array
+
+
+def _is_array(entry: Any) -> bool:
+    return hasattr(entry, "dtype")
+
+
+def _width(entry: Any) -> int:
+    """How many axes an entry addresses."""
+    if entry is None or entry is Ellipsis:
+        return 0
+    return entry.ndim if _is_array(entry) and entry.dtype == BOOL else 1
+
+
+def _one_for_each_axis(entries: list[Any], shape: dims.Shape) -> list[Any]:
+    """With the ellipsis filled in, and masks turned into positions."""
+    spare = len(shape) - sum(map(_width, entries))
+    ellipses = sum(entry is Ellipsis for entry in entries)
+    if spare < 0:
+        raise IndexError(f"too many indices for shape {shape}")
+    if ellipses > 1:
+        raise IndexError("an index can have only one ellipsis")
+    expanded: list[Any] = []
+    axis = 0
+    for entry in entries if ellipses else [*entries, Ellipsis]:
+        if entry is Ellipsis:
+            expanded += [WHOLE] * spare
+            axis += spare
+        elif _is_array(entry) and entry.dtype == BOOL:
+            expanded += _positions(entry, shape[axis : axis + entry.ndim])
+        else:
+            expanded.append(entry)
+        axis += _width(entry)
+    return expanded
+
+
+def _positions(mask: Any, shape: dims.Shape) -> Any:
+    if type(mask) is Tensor:
+        mask = mask._concrete("indexing by a mask, whose result's size depends on the data,")
+    if not dims.may_equal(mask.shape, shape):
+        raise IndexError(f"a mask of shape {mask.shape} cannot index axes of shape {shape}")
+    dims.unify_shapes(shape, mask.shape, "a mask should have the shape of the axes it indexes")
+    with device_of(mask).activate():
+        return mask.nonzero()
+
+
+def getitem(x: Tensor, index: Any) -> Tensor:
+    entries = [_entry(given) for given in (index if type(index) is tuple else (index,))]
+    has_arrays = any(map(_is_array, entries))
+
+    def is_gathered(entry: Any) -> bool:  # beside an array, NumPy takes a position for one too
+        return has_arrays and entry is not None and entry is not ... and type(entry) is not tuple
+
+    places = [place for place, entry in enumerate(entries) if is_gathered(entry)]
+    entries = _one_for_each_axis(entries, x.shape)
+    spans = tuple(
+        [WHOLE if is_gathered(entry) else entry for entry in entries if entry is not None]
+    )
+    if not has_arrays or any(entry != WHOLE for entry in spans):
+        x = apply_unary(SLICE, x, {"index": spans})
+
+    kept = [entry for entry in entries if has_arrays or entry is None or type(entry) is tuple]
+    new_axes = [axis for axis, entry in enumerate(kept) if entry is None]
+    if new_axes:
+        x = expand_dims(x, new_axes)
+    if not has_arrays:
+        return x
+
+    axes = [axis for axis, entry in enumerate(kept) if is_gathered(entry)]
+    indices = [kept[axis] for axis in axes]
+    if places[-1] - places[0] >= len(places):  # index arrays that stand apart come first
+        x = transpose(x, axes + [axis for axis in range(x.ndim) if axis not in axes])
+        axes = [0]
+    return apply(GATHER, (x, *indices), {"axis": axes[0]})
+
+
+def with_items(x: Tensor, index: Any, value: Any) -> Tensor:
+    """What ``x`` holds after ``x[index] = value``."""
+    device = x._device
+    value = as_tensor(value, device).to(device)
+    given = index if type(index) is tuple else (index,)
+    index = tuple(
+        device.asarray(as_tensor(entry)._data) if _is_array(entry) else entry for entry in given
+    )
+    with device.activate():
+        if not (x._levels() or value._levels()):
+            array = ownership.copy(x._data)
+            array[index] = value._data
+            return Tensor(array, device)
+        # For each element, which element of ``value`` lands on it, if any.
+        source = device.xp.full(x.shape, -1)
+        source[index] = device.xp.arange(value.size).reshape(value.shape)
+        landed = source >= 0
+    return where(landed, value.astype(x.dtype).ravel()[source], x) if value.size else x

@@ -1,0 +1,164 @@
+"""Strided slices, their adjoint, and padding.
+
+An ``index`` attribute has one entry for each axis: a position, which drops the axis, or
+``(start, stop, step)`` with Python's meaning.
+"""
+
+import builtins
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbops.autodiff.dispatch import apply_unary, call, operand
+from nbops.autodiff.rules import define
+from nbops.autodiff.tensor import Tensor
+from nbops.ir import Kind, Spec, dims
+from nbops.ir.dims import Dim, Shape
+from nbops.ops.common import Axis, one_axis, replaced, some_axes, spec
+from nbops.runtime.devices import Array, Device
+
+Index = tuple[Any, ...]
+Widths = tuple[tuple[int, int], ...]
+WHOLE = (None, None, 1)
+
+
+def span(start: Dim = None, stop: Dim = None, step: int | None = None) -> tuple[Dim, Dim, int]:
+    """One entry of an index."""
+    step = 1 if step is None else int(dims.as_dim(step))
+    if step == 0:
+        raise ValueError("a slice's step cannot be 0")
+    start, stop = (None if bound is None else dims.as_dim(bound) for bound in (start, stop))
+    return start, stop, step
+
+
+def _python_index(index: Index) -> tuple[Any, ...]:
+    return tuple([builtins.slice(*entry) if type(entry) is tuple else entry for entry in index])
+
+
+def _from_the_end(bound: Dim) -> bool:
+    """Python counts a negative bound from the end, so a symbolic one must keep its sign."""
+    if type(bound) is int:
+        return bound < 0
+    negative = bool(bound.expression.is_nonpositive)
+    reason = f"the slice bound {bound} must not change sign"
+    dims.require(-bound - 1 if negative else bound, "is at least", 0, reason)
+    return negative
+
+
+def _length(size: Dim, start: Dim, stop: Dim, step: int) -> Dim:
+    if dims.is_concrete((size, start, stop)):
+        return len(range(size)[start:stop:step])
+    if step < 0:  # as long as the forward slice of the reversed axis
+        start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+    if start is None:
+        start = 0
+    elif _from_the_end(start):
+        start = dims.larger(size + start, 0)
+    if stop is None:
+        stop = size
+    else:
+        stop = size + stop if _from_the_end(stop) else dims.smaller(stop, size)
+    return (dims.larger(stop - start, 0) + abs(step) - 1) // abs(step)
+
+
+def sliced_shape(shape: Shape, index: Index) -> Shape:
+    sizes = []
+    for axis, (size, entry) in enumerate(zip(shape, index, strict=True)):
+        if type(entry) is tuple:
+            sizes.append(size if entry == WHOLE else _length(size, *entry))
+            continue
+        reason = f"index {entry} is out of bounds for axis {axis} with size {size}"
+        needed = -entry if _from_the_end(entry) else entry + 1
+        if dims.is_concrete((size, needed)) and size < needed:
+            raise IndexError(reason)
+        dims.require(size, "is at least", needed, reason)
+    return tuple(sizes)
+
+
+def _unslice(device: Device, x: Array, *, index: Index, shape: Shape) -> Array:
+    result = device.xp.zeros(shape, x.dtype)
+    result[_python_index(index)] = x
+    return result
+
+
+SLICE = define(
+    "slice",
+    lambda x, *, index: spec(sliced_shape(x.shape, index), x.dtype),
+    lambda device, x, *, index: x[_python_index(index)],
+    kind=Kind.LAYOUT,
+    vjp=[lambda g, y, x, *, index: call(UNSLICE, g, index=index, shape=x.shape)],
+    reads="",
+)
+#: Zeros of ``shape``, with the operand at ``index``.
+UNSLICE = define(
+    "unslice",
+    lambda x, *, index, shape: spec(shape, x.dtype),
+    _unslice,
+    kind=Kind.LAYOUT,
+    vjp=[lambda g, y, x, *, index, shape: call(SLICE, g, index=index)],
+    reads="",
+)
+
+
+def slice(x: Any, start: Dim = None, stop: Dim = None, step: int = 1, *, axis: int = 0) -> Tensor:
+    """``x[start:stop:step]`` along one axis."""
+    x = operand(x)
+    index = replaced((WHOLE,) * x.ndim, one_axis(axis, x.ndim), span(start, stop, step))
+    return apply_unary(SLICE, x, {"index": index})
+
+
+def flip(x: Any, axis: Axis = None) -> Tensor:
+    """With the order of the elements reversed along the given axes."""
+    x = operand(x)
+    axes = some_axes(axis, x.ndim)
+    index = tuple(span(step=-1) if position in axes else WHOLE for position in range(x.ndim))
+    return apply_unary(SLICE, x, {"index": index})
+
+
+def _interior(widths: Widths) -> Index:
+    return tuple(span(before or None, -after or None) for before, after in widths)
+
+
+def _pad_spec(x: Any, *, widths: Widths, value: float) -> Spec:
+    return spec(
+        tuple(size + sum(both) for size, both in zip(x.shape, widths, strict=True)), x.dtype
+    )
+
+
+def _pad(device: Device, x: Array, *, widths: Widths, value: float) -> Array:
+    result = device.xp.full(_pad_spec(x, widths=widths, value=value).shape, value, x.dtype)
+    result[_python_index(_interior(widths))] = x
+    return result
+
+
+PAD = define(
+    "pad",
+    _pad_spec,
+    _pad,
+    kind=Kind.LAYOUT,
+    vjp=[lambda g, y, x, *, widths, value: call(SLICE, g, index=_interior(widths))],
+    reads="",
+)
+
+
+def pad(
+    x: Any, pad_width: int | Sequence[Any], mode: str = "constant", *, constant_values: float = 0
+) -> Tensor:
+    """``x`` with a constant around it. ``pad_width`` is as in NumPy."""
+    if mode != "constant":
+        raise ValueError(f"pad: only mode='constant' is supported, got {mode!r}")
+    x, given = operand(x), np.asarray(pad_width)
+    fits = given.ndim <= 2 and all(map(_fits, given.shape[::-1], (2, x.ndim)))
+    if given.dtype.kind not in "iu" or not fits or (given < 0).any():
+        raise ValueError(
+            f"pad: pad_width must be whole numbers, 0 or more, that broadcast to ({x.ndim}, 2); "
+            f"got {pad_width!r}"
+        )
+    widths = tuple(map(tuple, np.broadcast_to(given, (x.ndim, 2)).tolist()))
+    value = np.asarray(constant_values).item()
+    return apply_unary(PAD, x, {"widths": widths, "value": value})
+
+
+def _fits(size: int, target: int) -> bool:
+    return size in (1, target)

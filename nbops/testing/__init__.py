@@ -1,0 +1,5 @@
+"""Checks for gradients."""
+
+from nbops.testing.gradients import gradcheck
+
+__all__ = ["gradcheck"]

@@ -1,0 +1,297 @@
+"""Every op described once: how to call it, an independent reference, and sample shapes."""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from nbops import ops
+
+
+@dataclass
+class Case:
+    """``reference`` takes torch tensors. Names in ``shapes`` can be symbolic, and are ``SIZES``."""
+
+    name: str
+    function: Callable
+    reference: Callable
+    shapes: tuple
+    positive: bool = False
+
+    def arrays(self, dtype=np.float64, sizes=None):
+        rng = np.random.default_rng(zlib.crc32(self.name.encode()))
+        arrays = []
+        for shape in self.shapes:
+            shape = [(sizes or SIZES).get(size, size) for size in shape]
+            # Distinct values, away from the kinks at 0 and at ties, even in bfloat16.
+            count = math.prod(shape)
+            values = (rng.permutation(count) + rng.uniform(0.2, 0.8)) / max(count, 1) * 1.5 + 0.25
+            signs = 1 if self.positive else rng.choice([-1, 1], count)
+            arrays.append((values * signs).reshape(shape).astype(dtype))
+        return arrays
+
+
+SIZES = {"n": 3, "m": 4, "h": 5}
+MATRIX, CUBE, IMAGE = ("n", "m"), ("n", 2, "m"), ("n", "h", 4, 2)
+CASES = []
+
+
+def case(name, function, reference, *shapes, positive=False):
+    CASES.append(Case(name, function, reference or function, shapes or (MATRIX,), positive))
+
+
+def nchw(function):
+    return lambda x, *rest: function(x.movedim(-1, 1), *rest).movedim(1, -1)
+
+
+for name in [
+    "exp",
+    "expm1",
+    "sin",
+    "cos",
+    "tanh",
+    "erf",
+    "sigmoid",
+    "abs",
+    "negative",
+    "sign",
+    "floor",
+    "square",
+]:
+    case(name, getattr(ops, name), getattr(torch, name))
+for name in ("log", "log1p", "sqrt", "rsqrt"):
+    case(name, getattr(ops, name), getattr(torch, name), positive=True)
+for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "remainder"):
+    case(name, getattr(ops, name), getattr(torch, name), ("n", 1, "m"), (2, 1))
+case("floor_divide", lambda a, b: a * (a // b), lambda a, b: a * (a // b).detach(), MATRIX, ("m",))
+case("scalars", lambda x: (2 - x) * 0.5 / 3 + 1 / x, None)
+case("pow", lambda x: x**3 + x**2 + x**-1 + x**0 + x**1, None)
+case("pow-root", lambda x: ops.pow(x, 1.5) + 2**x, lambda x: x**1.5 + 2**x, positive=True)
+case("pow-arrays", ops.pow, torch.pow, MATRIX, ("m",), positive=True)
+for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"):
+    theirs = torch.eq if name == "equal" else getattr(torch, name)
+    case(
+        name,
+        lambda a, b, compare=getattr(ops, name): ops.where(compare(a, b), a * b, b),
+        lambda a, b, compare=theirs: torch.where(compare(a, b), a * b, b),
+        MATRIX,
+        ("m",),
+    )
+case("bitwise", lambda x: x * (((x > 0) & (x < 1)) | (~(x > -1) ^ (x > 1.5))), None)
+case("cast", lambda x: ops.cast(ops.cast(x, "float64") ** 2, x.dtype), lambda x: x**2)
+
+for label, axis, keep in (("all", (0, 1, 2), False), ("one", 1, False), ("two", (0, -1), True)):
+    for name, theirs in (
+        ("sum", torch.sum),
+        ("max", torch.amax),
+        ("min", torch.amin),
+        ("mean", torch.mean),
+        ("logsumexp", torch.logsumexp),
+        ("var", lambda x, axis, keep: torch.var(x, axis, correction=0, keepdim=keep)),
+        ("norm", lambda x, axis, keep: torch.linalg.vector_norm(x, 2, axis, keep)),
+    ):
+        case(
+            f"{name}-{label}",
+            lambda x, op=getattr(ops, name), axis=axis, keep=keep: op(x, axis=axis, keepdims=keep),
+            lambda x, op=theirs, axis=axis, keep=keep: op(x, axis, keep),
+            CUBE,
+        )
+case("std", lambda x: ops.std(x, 1, ddof=1), lambda x: x.std(1))
+for order in (1, 3, math.inf):
+    case(f"norm-{order}", lambda x, p=order: ops.norm(x, p, 1), lambda x, p=order: x.norm(p, 1))
+case("prod", lambda x: ops.prod(x, (0, 2)), lambda x: x.prod(2).prod(0), ("n", 2, 2))
+case("prod-all", ops.prod, torch.prod, ("m",))
+case("cumsum", lambda x: ops.cumsum(x, 1), lambda x: x.cumsum(1))
+case("cumprod", lambda x: ops.cumprod(x, 0), lambda x: x.cumprod(0))
+case("any-all", lambda x: x.sum(1) * (x > 1).any(1) * (x > -1.5).all(1), None)
+case("argmax", lambda x: x[:, 0] * (x.argmax(1) > x.argmin(1)), None)
+
+case("matmul", ops.matmul, torch.matmul, MATRIX, ("m", 2))
+case("matmul-batched", ops.matmul, torch.matmul, (2, 1, "n", "m"), (2, "m", 2))
+case("matmul-rows", ops.matmul, torch.matmul, CUBE, ("m", 2))
+case("matmul-vectors", lambda a, v: (a @ v) @ a @ v, None, MATRIX, ("m",))
+case("dot", ops.dot, lambda a, b: torch.einsum("ik,jkl->ijl", a, b), MATRIX, (2, "m", 2))
+case("linear", ops.linear, F.linear, CUBE, (2, "m"), (2,))
+
+case("reshape", lambda x: x.reshape(-1, 2), None, CUBE)
+case("transpose", lambda x: x.transpose(2, 0, 1), lambda x: x.permute(2, 0, 1), CUBE)
+case("swapaxes", lambda x: x.swapaxes(0, 2).ravel(), None, CUBE)
+case("squeeze", lambda x: ops.expand_dims(x, (0, 2)).squeeze(0), lambda x: x[:, None])
+case(
+    "broadcast",
+    lambda x: ops.broadcast_to(x, (2, x.shape[0], 3)),
+    lambda x: x.expand(2, -1, 3),
+    ("n", 1),
+)
+case(
+    "concatenate",
+    lambda a, b: ops.concatenate([a, b, a]),
+    lambda a, b: torch.cat([a, b, a]),
+    MATRIX,
+    (2, "m"),
+)
+case(
+    "stack",
+    lambda a, b: ops.stack([a, b], -1),
+    lambda a, b: torch.stack([a, b], -1),
+    MATRIX,
+    MATRIX,
+)
+case("split", lambda x: ops.split(x, [1, 3], 1)[1] ** 2, lambda x: x[:, 1:3] ** 2)
+case("unstack", lambda x: math.prod(ops.unstack(x, axis=1)), lambda x: x[:, 0] * x[:, 1], CUBE)
+case("slice", lambda x: x[1:, None, 1, ::2] * x[:-1, None, -2, -1:], None, CUBE)
+case("slice-backwards", lambda x: ops.slice(x, -2, None, -2, axis=1), lambda x: x.flip(1)[:, 1::2])
+case("flip", lambda x: ops.flip(x, 0), lambda x: x.flip(0))
+case(
+    "pad",
+    lambda x: ops.pad(x, ((1, 0), (2, 1)), constant_values=2),
+    lambda x: F.pad(x, (2, 1, 1, 0), value=2),
+)
+
+PICKS = np.array([[2, 0, 2], [-1, 1, 2]])
+ALONG = np.array([[2, 0, 1, 1], [2, 2, 0, 1]])
+LABELS = np.array([1, -100, 3])
+t = torch.from_numpy
+case("gather", lambda x: ops.gather(x, PICKS, 1), lambda x: x[:, t(PICKS)])
+case("gather-apart", lambda x: x[PICKS, :, PICKS[0]], lambda x: x[t(PICKS), :, t(PICKS[0])], CUBE)
+case(
+    "index_add",
+    lambda x, u: ops.index_add(x, PICKS[0], u),
+    lambda x, u: x.index_add(0, t(PICKS[0]), u),
+    MATRIX,
+    (3, "m"),
+)
+case(
+    "take_along_axis",
+    lambda x: ops.take_along_axis(x, ALONG, 0),
+    lambda x: x.gather(0, t(ALONG)),
+    ("n", 4),
+)
+case(
+    "scatter_add",
+    lambda x, u: ops.scatter_add(x, ALONG, u),
+    lambda x, u: x.scatter_add(0, t(ALONG), u),
+    ("n", 4),
+    (2, 4),
+)
+case("embedding", lambda w: ops.embedding(ALONG, w), lambda w: F.embedding(t(ALONG), w))
+
+case("conv2d", ops.conv2d, nchw(F.conv2d), IMAGE, (3, 2, 2, 3))
+case(
+    "conv2d-strided",
+    lambda x, w: ops.conv2d(x, w, 2, (2, 1), (2, 1)),
+    nchw(lambda x, w: F.conv2d(x, w, None, 2, (2, 1), (2, 1))),
+    IMAGE,
+    (2, 2, 3, 2),
+)
+for name in ("max_pool2d", "avg_pool2d"):
+    for label, window in (("", (2,)), ("-overlapping", ((3, 2), (2, 1), 1))):
+        case(
+            name + label,
+            lambda x, op=getattr(ops, name), window=window: op(x, *window),
+            nchw(lambda x, op=getattr(F, name), window=window: op(x, *window)),
+            ("n", "h", 4, 1),
+        )
+
+for name in ("relu", "gelu", "silu", "leaky_relu", "elu", "softplus"):
+    case(name, getattr(ops, name), getattr(F, name))
+case("hardswish", lambda x: ops.hardswish(x * 2), lambda x: F.hardswish(x * 2))
+case("gelu-tanh", lambda x: ops.gelu(x, "tanh"), lambda x: F.gelu(x, approximate="tanh"))
+case("softplus-steep", lambda x: ops.softplus(x, 2, 2), lambda x: F.softplus(x, 2, 2))
+case(
+    "clip",
+    lambda x: ops.clip(x, -0.5, 1) + ops.clip(x, max=0),
+    lambda x: x.clip(-0.5, 1) + x.clip(max=0),
+)
+case("clip-arrays", ops.clip, torch.clip, MATRIX, ("m",), ("n", 1))
+case("softmax", lambda x: ops.softmax(x, 0), lambda x: F.softmax(x, 0))
+case("log_softmax", ops.log_softmax, lambda x: F.log_softmax(x, -1))
+case(
+    "layer_norm",
+    ops.layer_norm,
+    lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+    CUBE,
+    ("m",),
+    ("m",),
+)
+case(
+    "layer_norm-plain",
+    lambda x: ops.layer_norm(x, x.shape[1:]),
+    lambda x: F.layer_norm(x, x.shape[1:]),
+    CUBE,
+)
+case(
+    "rms_norm",
+    lambda x, w: ops.rms_norm(x, w, eps=1e-3),
+    lambda x, w: F.rms_norm(x, w.shape, w, 1e-3),
+    MATRIX,
+    ("m",),
+)
+case(
+    "group_norm",
+    lambda x, w, b: ops.group_norm(x, 2, w, b),
+    nchw(lambda x, w, b: F.group_norm(x, 2, w, b)),
+    ("n", 2, 4),
+    (4,),
+    (4,),
+)
+case(
+    "batch_norm",
+    ops.batch_norm,
+    nchw(lambda x, w, b: F.batch_norm(x, None, None, w, b, True)),
+    CUBE,
+    ("m",),
+    ("m",),
+)
+case(
+    "batch_norm-inference",
+    ops.batch_norm,
+    lambda x, w, b, mean, var: (x - mean) / (var + 1e-5).sqrt() * w + b,
+    MATRIX,
+    *[("m",)] * 4,
+    positive=True,
+)
+
+
+def _with_statistics(x):
+    y, mean, var = ops.batch_norm(x, return_stats=True)
+    return y * mean.astype(x.dtype) + var.astype(x.dtype)
+
+
+case(
+    "batch_norm-statistics",
+    _with_statistics,
+    lambda x: F.batch_norm(x, None, None, training=True) * x.mean(0) + x.var(0, correction=0),
+)
+case(
+    "batch_norm-variance",
+    lambda x: ops.batch_norm(x, return_stats=True)[2].astype(x.dtype),
+    lambda x: x.var(0, correction=0),
+)
+
+
+def _dropout_by_mask(x):
+    kept = ops.dropout(np.ones(x.shape), 0.25, seed=3).numpy() != 0
+    return x * torch.tensor(kept) / 0.75
+
+
+case("dropout", lambda x: ops.dropout(x, 0.25, seed=3), _dropout_by_mask)
+case("mse_loss", ops.mse_loss, F.mse_loss, MATRIX, MATRIX)
+for reduction in ("mean", "sum", "none"):
+    options = {"reduction": reduction, "label_smoothing": 0.1 * (reduction == "mean")}
+    case(
+        f"cross_entropy-{reduction}",
+        lambda x, options=options: ops.cross_entropy(x, LABELS, **options),
+        lambda x, options=options: F.cross_entropy(x, t(LABELS), **options),
+        (3, "m"),
+    )
+case("cross_entropy-soft", ops.cross_entropy, F.cross_entropy, MATRIX, MATRIX, positive=True)
+case(
+    "creation",
+    lambda x: x * ops.full_like(x, 2) + ops.arange(x.shape[1]).astype(x.dtype) / x.shape[0],
+    lambda x: x * 2 + torch.arange(x.shape[1]).double() / x.shape[0],
+)
