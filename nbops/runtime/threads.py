@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,14 +16,15 @@ from nbops import flags
 
 Item = TypeVar("Item")
 
-_MOST_WORKERS = 1024  # they start on demand
+_NO_LIMIT = 1024
 
 
 class _State:
     """Made afresh after a fork, as the child inherits no threads and perhaps a held lock."""
 
     def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(_MOST_WORKERS, thread_name_prefix="nbops")
+        helpers = max((os.cpu_count() or 1) - 1, 1)  # they start on demand
+        self.pool = ThreadPoolExecutor(helpers, thread_name_prefix="nbops")
         self.started = False
         self.this_thread = threading.local()
         self.blas_lock = threading.Lock()
@@ -42,7 +43,7 @@ def count() -> int:
     ``threadpoolctl.threadpool_limits``.
     """
     if flags.value("num_threads"):
-        return min(flags.value("num_threads"), _MOST_WORKERS)
+        return min(flags.value("num_threads"), _NO_LIMIT)
     with _state.blas_lock:
         limits = _state.blas_before if _state.blas_users else _blas_limits()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -117,7 +118,8 @@ def _taken_from(waiting: list[Item]) -> Iterator[Item]:
 def _outlast(helpers: list[Future[None]]) -> None:
     """Wait even through Ctrl-C: the helpers write to memory that the caller is about to free."""
     try:
-        wait(helpers)
+        for helper in helpers:
+            helper.exception()
     except KeyboardInterrupt:
         _outlast(helpers)
         raise
@@ -131,7 +133,7 @@ def _blas_libraries() -> list[Any]:
 
 
 def _blas_limits() -> list[int]:
-    return [library.get_num_threads() or _MOST_WORKERS for library in _blas_libraries()]
+    return [library.get_num_threads() or _NO_LIMIT for library in _blas_libraries()]
 
 
 def _set_blas_limits(limits: list[int]) -> None:
@@ -141,7 +143,7 @@ def _set_blas_limits(limits: list[int]) -> None:
 
 def _openmp_limit() -> int:
     text = os.environ.get("OMP_NUM_THREADS", "")
-    return max(int(text), 1) if text.isdecimal() else _MOST_WORKERS
+    return max(int(text), 1) if text.isdecimal() else _NO_LIMIT
 
 
 @functools.cache
@@ -150,7 +152,7 @@ def _container_limit() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return math.ceil(int(quota) / int(period))
     except (OSError, ValueError):  # no such file, or a quota of "max"
-        return _MOST_WORKERS
+        return _NO_LIMIT
 
 
 def _start_afresh() -> None:

@@ -4,6 +4,8 @@ Every method that multiplies also takes a ``config``, for a search to time.
 """
 
 import contextlib
+import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,11 +49,17 @@ class CpuBackend:
         out: Array | None,
         config: Any | None,
     ) -> Array:
+        shares_b = problem.batch and b.ndim == 2 and scale_a is None
+        if shares_b and out is None and a.flags.c_contiguous:  # one tall product is quicker
+            a = a.reshape(-1, problem.k)
+            tall = dataclasses.replace(problem, batch=(), m=len(a))
+            result = self.gemm(tall, a, b, bias, None, scale_b, None, config)
+            return result.reshape(*problem.batch, problem.m, problem.n)
         config = _choose(problem, config)
         record_launch("gemm", "cpu")
         if config.algorithm == "tiled":
             return tiled_gemm.gemm(config, problem, a, b, bias, scale_a, scale_b, out)
-        with _blas_threads(problem):
+        with _blas_threads(configs.flops(problem), math.prod(problem.batch)):
             return blas_gemm.gemm(problem, a, b, bias, scale_a, scale_b, out)
 
     def conv2d(
@@ -148,11 +156,10 @@ def _choose(problem: Problem, config: object) -> CpuConfig:
     return configs.default(problem) if config is None else configs.checked(config, problem)
 
 
-def _blas_threads(problem: Problem) -> contextlib.AbstractContextManager[None]:
-    flops = configs.flops(problem)
+def _blas_threads(flops: int, calls: int = 1) -> contextlib.AbstractContextManager[None]:
     if flops < _SERIAL_BLAS_FLOPS:
         return contextlib.nullcontext()
-    return threads.blas_limit(brief=flops < configs.SMALL_FLOPS)
+    return threads.blas_limit(brief=calls * flops < configs.SMALL_FLOPS)
 
 
 @contextlib.contextmanager
@@ -165,7 +172,7 @@ def _engine(
     record_launch(name, "cpu")
     with np.errstate(all="ignore"):
         if config.algorithm == "blas":
-            with _blas_threads(problem):
+            with _blas_threads(geometry.flops):
                 yield blas_conv
         else:
             yield NativeConv(config)

@@ -57,7 +57,7 @@ class Source(NamedTuple):
     """Images read as a matrix: a row for each pixel, holding a run of elements for each tap.
 
     Positions along ``y`` count lines, and along ``x`` elements, so that neighbouring taps can
-    be one run. A plain matrix is a batch of one-pixel images.
+    be one run. A plain matrix is a batch of one-pixel images, and alone has no line pitch.
     """
 
     values: Values

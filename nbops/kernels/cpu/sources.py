@@ -77,6 +77,8 @@ def windows(operand: Operand, y: Axis, x: Axis, join_taps: bool = True) -> Sourc
 def stacked_rows(array: np.ndarray) -> Source:
     """The rows of a four-dimensional view, whose last axis is contiguous."""
     (_, height, width, length), (image_pitch, line_pitch, pitch, _) = array.shape, steps(array)
+    if array.shape[:2] == (1, 1):
+        return _rows(Values(first=array), pitch, length)
     y, x = Axis(height, 1, limit=height), Axis(width, pitch, limit=_UNBOUNDED)
     return Source(Values(first=array), image_pitch, line_pitch, y, x, length)
 

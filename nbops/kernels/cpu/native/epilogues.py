@@ -40,7 +40,7 @@ def prefetch_inputs(output: Output, offsets: Any, rows: int, column: int) -> Non
 
 @native
 def finish(output: Output, task: Task, offsets: Any, row: int, rows: int, sums: Any) -> None:
-    """Apply the epilogue to the task's columns of the rows at ``offsets``, numbered from ``row``."""
+    """The epilogue, on the task's columns of the rows at ``offsets``, numbered from ``row``."""
     keep_out_of_line()
     for column in range(0, task.columns, lanes(sums)):
         channel, live = task.column + column, task.columns - column

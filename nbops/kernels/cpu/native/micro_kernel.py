@@ -50,26 +50,51 @@ def tile_columns(pointer: Any) -> int:
 
 @simd.inlined
 def prefetch_tile(data: Any, offsets: Any, rows: int) -> None:
-    for row in range(rows):
+    for row in range(TILE_ROWS):  # a fixed count unrolls into the least code
+        start = data + offsets[row if row < rows else 0]
         for column in range(0, tile_columns(data), simd.per_cache_line(data)):
-            prefetch(data + offsets[row] + column)
+            prefetch(start + column)
 
 
 @native
 def multiply_rows(a: Rows, b: Panels, depth: int, to: Destination) -> None:
     """Whole tiles of A and B are read, and what lies past their edges reaches no result."""
     simd.keep_out_of_line()
-    panel, out = b.data, to.data
-    for column in range(0, to.columns, tile_columns(out)):
-        if depth > TILE_ROWS:  # or there is no time to hide a miss in
-            prefetch_tile(out, to.offsets, to.rows)
-        tile = _zero_tile(out)
-        for k in range(depth):
+    starts, panel, out, live = _row_starts(a.data, a.pitch), b.data, to.data, to.columns
+    while live > 0:
+        prefetch_tile(out, to.offsets, to.rows)
+        tile, at, row = _zero_tile(out), 0, panel
+        for _ in range(depth):
             for part in range(0, tile_columns(out), simd.per_cache_line(out)):
-                prefetch(panel + (k + _STEPS_AHEAD) * b.step + part)
-            tile = _add_outer_product(tile, a.data + k * a.step, a.pitch, panel + k * b.step)
-        _store_tile(tile, out, to.offsets, to.rows, to.columns - column, to.accumulate)
-        panel, out = panel + b.pitch, out + to.pitch
+                prefetch(row + _STEPS_AHEAD * tile_columns(out) + part)
+            tile = _add_outer_product(tile, starts, at, row)
+            at, row = _opaque(at + a.step), row + b.step
+        _store_tile(tile, out, to.offsets, to.rows, live, to.accumulate)
+        panel, out, live = panel + b.pitch, out + to.pitch, live - tile_columns(out)
+
+
+def _emit_opaque(builder: Any, value: Any) -> Any:
+    copy = ir.InlineAsm(ir.FunctionType(value.type, [value.type]), "", "=r,0")
+    return builder.call(copy, [value])
+
+
+@instruction
+def _opaque(number: Any) -> Any:
+    """The number, with its origin hidden from LLVM.
+
+    Seeing through A's addresses, LLVM derives each from the last, and that chain of additions
+    takes as long as the multiplications. Hidden, they stay six fixed bases and one index.
+    """
+    return number, _emit_opaque
+
+
+@instruction
+def _row_starts(a: Pointer, pitch: Any) -> Any:
+    def emit(builder: Any, first: Any, distance: Any) -> Any:
+        rows = [builder.gep(first, [builder.mul(distance, _I64(i))]) for i in range(TILE_ROWS)]
+        return cgutils.pack_array(builder, [_emit_opaque(builder, row) for row in rows])
+
+    return types.UniTuple(a, TILE_ROWS), emit
 
 
 @instruction
@@ -80,15 +105,15 @@ def _zero_tile(pointer: Pointer) -> Any:
 
 
 @instruction
-def _add_outer_product(tile: Any, a: Pointer, pitch: Any, b: Pointer) -> Any:
+def _add_outer_product(tile: Any, starts: Any, at: Any, b: Pointer) -> Any:
     """The tile, plus a column of A times a row of B."""
     vector = tile.dtype
 
-    def emit(builder: Any, sums: Any, column: Any, distance: Any, row: Any) -> Any:
-        starts = [builder.gep(row, [_I64(part * vector.lanes)]) for part in range(TILE_VECTORS)]
-        parts = [simd.emit_load(builder, vector, start) for start in starts]
-        for i in range(TILE_ROWS):
-            element = builder.load(builder.gep(column, [builder.mul(distance, _I64(i))]))
+    def emit(builder: Any, sums: Any, rows: Any, column: Any, row: Any) -> Any:
+        places = [builder.gep(row, [_I64(part * vector.lanes)]) for part in range(TILE_VECTORS)]
+        parts = [simd.emit_load(builder, vector, place) for place in places]
+        for i, start in enumerate(cgutils.unpack_tuple(builder, rows)):
+            element = builder.load(builder.gep(start, [column]))
             factor = simd.emit_splat(builder, element, vector.lanes)
             for place, part in enumerate(parts, i * TILE_VECTORS):
                 before = builder.extract_value(sums, place)

@@ -7,7 +7,7 @@ panel streams past it. The next rows of A are prefetched meanwhile.
 
 from typing import Any, NamedTuple
 
-from nbops.kernels.cpu.jobs import BLOCK_ROWS, Epilogue, Job, Output, Source, Task
+from nbops.kernels.cpu.jobs import BLOCK_ROWS, Epilogue, Formula, Job, Output, Source, Task
 from nbops.kernels.cpu.native import epilogues
 from nbops.kernels.cpu.native.loaders import next_pixel, offset_of, pixel_of, read_block
 from nbops.kernels.cpu.native.micro_kernel import (
@@ -23,7 +23,7 @@ from nbops.kernels.cpu.native.simd import (
     is_null,
     keep_out_of_line,
     lanes,
-    load,
+    load_some,
     native,
     per_cache_line,
     prefetch,
@@ -33,6 +33,7 @@ from nbops.kernels.cpu.native.simd import (
 from nbops.kernels.cpu.registers import TILE_ROWS
 
 _STAGED_ROWS = 8
+_CACHE_SETS = 64  # of the first level, on most processors
 
 
 class _Upcoming(NamedTuple):
@@ -73,6 +74,24 @@ def multiply(job: Job, task: Task, scratch: Any, sums: Any) -> None:
 
 
 @inlined
+def _is_stored(source: Source) -> bool:
+    """Whether the source is a plain matrix, which can be read where it lies."""
+    return source.values.formula == Formula.STORED and source.line_pitch == 0
+
+
+@inlined
+def _stage(
+    source: Source, row: int, rows: int, column: int, columns: int, stage: Any
+) -> tuple[Any, int]:
+    """Where a few rows of the source can be read, and their pitch."""
+    if _is_stored(source):
+        return source.values.first + row * source.image_pitch + column, source.image_pitch
+    pitch = padded(columns, stage)
+    read_block(source, row, rows, column, columns, stage, pitch)
+    return stage, pitch
+
+
+@inlined
 def _pack_a(
     source: Source, row: int, rows: int, k: int, depth: int, to: Any, stage: Any
 ) -> tuple[Rows, int]:
@@ -81,6 +100,10 @@ def _pack_a(
         panels = Panels(to, padded(depth * TILE_ROWS + lanes(to), to), TILE_ROWS)
         _pack_along(source, k, depth, row, rows, panels, stage)
         return Rows(to, 1, TILE_ROWS), panels.pitch
+    pitch = source.image_pitch
+    # Rows that all fall in the same cache sets would evict one another.
+    if _is_stored(source) and rows % TILE_ROWS == 0 and pitch % (_CACHE_SETS * per_cache_line(to)):
+        return Rows(source.values.first + row * pitch + k, pitch, 1), TILE_ROWS * pitch
     pitch = padded(depth, to)
     read_block(source, row, rows, k, depth, to, pitch)
     return Rows(to, pitch, 1), TILE_ROWS * pitch
@@ -92,24 +115,24 @@ def _pack_along(
 ) -> None:
     """Cut rows into panels. A vector that overshoots a panel's row is overwritten by the next."""
     keep_out_of_line()
-    pitch = padded(columns, stage)
     for done in range(0, depth, _STAGED_ROWS):
-        read_block(source, k + done, min(_STAGED_ROWS, depth - done), column, columns, stage, pitch)
-        panel, first = to.data + done * to.step, 0
-        while first < columns:
-            if to.step == TILE_ROWS:
-                _copy_staged(stage + first, pitch, panel, TILE_ROWS, depth - done)
+        rows = min(_STAGED_ROWS, depth - done)
+        staged, pitch = _stage(source, k + done, rows, column, columns, stage)
+        panel, live = to.data + done * to.step, columns
+        while live > 0:
+            if to.step == TILE_ROWS:  # with a constant width, each call unrolls
+                _copy_rows(staged, pitch, rows, live, panel, TILE_ROWS)
             else:
-                _copy_staged(stage + first, pitch, panel, tile_columns(stage), depth - done)
-            panel, first = panel + to.pitch, first + to.step
+                _copy_rows(staged, pitch, rows, live, panel, tile_columns(stage))
+            staged, panel, live = staged + to.step, panel + to.pitch, live - to.step
 
 
 @inlined
-def _copy_staged(stage: Any, pitch: int, to: Any, width: int, rows: int) -> None:
+def _copy_rows(staged: Any, pitch: int, rows: int, live: int, to: Any, width: int) -> None:
     for i in range(_STAGED_ROWS):
         if i < rows:
             for part in range(0, width, lanes(to)):
-                store(to + i * width + part, load(stage + i * pitch + part))
+                store(to + i * width + part, load_some(staged + i * pitch + part, live - part))
 
 
 @inlined

@@ -147,4 +147,4 @@ def _transform_back(job: Job, task: Task, i: int, products: _Planes, stage: Any,
         to = Destination(output.data, width, offsets + line * pixels, pixels, task.columns, False)
         multiply_rows(factors, Panels(stage + down[line], width, pitch), PLANES, to)
     if output.epilogue != Epilogue.NONE:
-        epilogues.finish(output, task, offsets, 0, lines * pixels, sums)
+        epilogues.finish(output, task, offsets, task.row + i, lines * pixels, sums)
