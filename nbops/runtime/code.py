@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nbops.errors import CompileError, import_extra
+from nbops.errors import CompileError
+from nbops.runtime import assembler
 from nbops.runtime.compiler import installed_versions
 from nbops.runtime.store import Store
 
 PTX_STORE = Store("ptx", version=1)
 CUBIN_STORE = Store("cubin", version=1)
 
-_LINKERS = ("cuda-core", "nvidia-nvjitlink", "nvidia-nvjitlink-cu12")
 _PARAMETER = re.compile(r"\.param\s+(?:\.align\s+\d+\s+)?\.(\w+)[^,\[]*(?:\[(\d+)\])?")
 # ptxas only remarks that it made each wgmma wait for the last, or ignored setmaxnreg.
-_SERIALISED = re.compile(r"C75(?:08|09|1\d)|Potential Performance Loss")
+_SERIALISED = re.compile(r"C75\d\d|Potential Performance Loss")
 
 
 class Parameter(NamedTuple):
@@ -67,33 +67,22 @@ class Code:
             stack_bytes=total(r"(\d+) bytes stack frame"),
             spill_bytes=total(r"(\d+) bytes spill stores"),
             static_shared_bytes=max(
-                map(int, re.findall(r"(\d+) bytes smem", self.link_log)), default=0
+                map(int, re.findall(r"ptxas.* (\d+) bytes smem", self.link_log)), default=0
             ),
         )
 
     @functools.cached_property
     def _linked(self) -> dict[str, str]:
         ptx_hash = hashlib.sha256(self.ptx.encode()).hexdigest()
-        key = [self.name, self.arch, ptx_hash, installed_versions(_LINKERS)]
+        key = [self.name, self.arch, ptx_hash, installed_versions(assembler.TOOLS)]
         linked = CUBIN_STORE.get(key)
         if linked is None:
-            linked = self._link()
+            cubin, log = assembler.assemble(self.name, self.ptx, self.arch)
+            linked = {"cubin": base64.b64encode(cubin).decode(), "log": log}
             CUBIN_STORE.put(key, linked)
         if _SERIALISED.search(linked["log"]):
             raise CompileError(f"ptxas slowed kernel {self.name} down:\n{linked['log']}")
         return linked
-
-    def _link(self) -> dict[str, str]:
-        core = import_extra("cuda.core", "cu13")
-        options = core.LinkerOptions(
-            arch=self.arch, verbose=True, ptxas_options="-v", no_cache=True
-        )
-        try:
-            linker = core.Linker(core.ObjectCode.from_ptx(self.ptx.encode()), options=options)
-            cubin = bytes(linker.link("cubin").code)
-        except Exception as error:  # cuda.core raises each back end's own type
-            raise CompileError(f"kernel {self.name} does not link: {error}") from error
-        return {"cubin": base64.b64encode(cubin).decode(), "log": linker.get_info_log()}
 
 
 def cached_code(name: str, arch: str, identity: Any, generate: Callable[[], str]) -> Code:

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -57,6 +57,7 @@ def _require_gpu(index: int) -> None:
 
 class CudaDevice(GpuDevice):
     _special_module = "cupyx.scipy.special"
+    is_hardware = True
 
     def __init__(self, index: int) -> None:
         _require_gpu(index)
@@ -70,6 +71,11 @@ class CudaDevice(GpuDevice):
         if self.xp.cuda.runtime.getDevice() == self.index:
             return _ALREADY_CURRENT
         return self.xp.cuda.Device(self.index)
+
+    @contextlib.contextmanager
+    def side_stream(self) -> Iterator[None]:
+        with self.activate(), self.xp.cuda.Stream(non_blocking=True):
+            yield
 
     def asarray(self, array: Any) -> Array:
         if is_cupy(array) and array.device.id == self.index:
@@ -162,7 +168,7 @@ class _PackedArguments:
         self._maps: list[tuple[int, TensorMap]] = []
         for start, parameter, argument in zip(starts, parameters, launch.arguments, strict=True):
             if isinstance(argument, Address):
-                self._addresses.append((start, argument.index))
+                self._addresses.append((start, argument.position))
             elif isinstance(argument, TensorMap):
                 self._maps.append((start, argument))
             else:
@@ -177,9 +183,9 @@ class _PackedArguments:
         for start, index in self._addresses:
             _POINTER.pack_into(self._memory, start, arrays[index].data.ptr)
         for start, tensor_map in self._maps:
-            array = arrays[tensor_map.array.index]
+            array = arrays[tensor_map.array.position]
             encoded = _encode(tensor_map, array.data.ptr, array.itemsize)
-            self._memory[start : start + len(encoded)] = encoded
+            struct.pack_into("128s", self._memory, start, encoded)
 
 
 def _bytes(scalar: Any, parameter: Parameter) -> bytes:

@@ -57,9 +57,9 @@ class EmulatorDevice(GpuDevice):
 
 def _resolve(argument: Argument, arrays: Sequence[np.ndarray]) -> Any:
     if isinstance(argument, Address):
-        return arrays[argument.index]
+        return arrays[argument.position]
     if isinstance(argument, TensorMap):
-        return emulator.TensorMap(arrays[argument.array.index], *argument[1:])
+        return emulator.TensorMap(arrays[argument.array.position], *argument[1:])
     return argument
 
 

@@ -1,9 +1,10 @@
 """What ``cuda`` and ``emulator`` have in common: a launch is described once for both."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from nbops.runtime.gpu_specs import GpuSpec
 class Address(NamedTuple):
     """The address of the first element of one of the call's arrays."""
 
-    index: int
+    position: int
     name: str
 
 
@@ -46,6 +47,11 @@ class Launch:
 
 class GpuDevice(Device, abc.ABC):
     spec: GpuSpec
+    is_hardware = False
+
+    def side_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """For work of our own, which must neither wait for the caller's nor join its graph."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def address(self, array: Array) -> int:

@@ -24,6 +24,7 @@ class GpuSpec:
     tensor_flops: float  # dense float16 with float32 accumulation
     float32_flops: float
     float64_flops: float
+    failed_loops: tuple[str, ...] = ()  # main loops that gave wrong answers on this very GPU
 
     @property
     def arch(self) -> str:

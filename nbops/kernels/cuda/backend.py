@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cuda import conv, resunit
+from nbops.kernels.cuda import conv, first_contact, resunit
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.cost import best_by_model
 from nbops.kernels.cuda.gemm import plan_gemm
-from nbops.kernels.cuda.plan import Chooser, Plan
+from nbops.kernels.cuda.plan import Chooser, Plan, Prepared
 from nbops.kernels.cuda.product import Product
 from nbops.kernels.cuda.space import rejection
-from nbops.kernels.cuda.views import View
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.isa import CHUNK
 from nbops.kernels.records import (
@@ -46,23 +45,6 @@ class Call(NamedTuple):
         plan = Plan(spec, choose)
         views = [_declare(plan, *pair) for pair in zip(self.names, self.layouts, strict=True)]
         return plan, self.planner(plan, *self.settings, *views)
-
-
-class Prepared:
-    """A plan compiled for one device."""
-
-    def __init__(self, device: GpuDevice, plan: Plan, result: Any) -> None:
-        self.device = device
-        self.result = result
-        self.allocations = [(view.shape, view.dtype) for view in plan.allocations]
-        self.launchers = [device.prepare(step.launch(device.spec)) for step in plan.steps]
-
-    def __call__(self, inputs: list[Array]) -> Any:
-        with self.device.activate():
-            arrays = inputs + [self.device.empty(*allocation) for allocation in self.allocations]
-            for launch in self.launchers:
-                launch(arrays)
-        return _with_arrays(self.result, arrays)
 
 
 class GpuBackend:
@@ -183,7 +165,11 @@ class GpuBackend:
         layouts: tuple[Any, ...],
         config: TileConfig | None,
     ) -> Prepared:
-        choose = best_by_model if config is None else functools.partial(_insist, config)
+        choose: Chooser = best_by_model
+        if config is not None:
+            choose = functools.partial(_insist, config)
+        elif self.device.is_hardware:
+            choose = first_contact.checked(self.device, choose)
         call = Call(planner, settings, names, layouts)
         return Prepared(self.device, *call.plan(self.device.spec, choose))
 
@@ -203,9 +189,3 @@ def _declare(plan: Plan, name: str, layout: Any) -> Any:
     shape, strides, dtype, aligned = layout
     in_elements = tuple(stride // dtype.itemsize for stride in strides)
     return plan.input(name, shape, np.dtype(dtype), in_elements, aligned)
-
-
-def _with_arrays(result: Any, arrays: list[Array]) -> Any:
-    if isinstance(result, View):
-        return arrays[result.index]
-    return result and type(result)(*[_with_arrays(member, arrays) for member in result])

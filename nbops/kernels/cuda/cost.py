@@ -16,6 +16,10 @@ _MMA_SHARE_ON_HOPPER = 0.63  # of the wgmma rate
 
 def registers(product: Product, config: TileConfig) -> int:
     """An estimate, from the sums, two sets of fragments, addresses and the fused parts."""
+    if config.loop == "wgmma":
+        # With 128 registers of sums, neither a fused epilogue nor a transform has room left.
+        is_fused = product.finisher or product.a.transform or product.b.transform
+        return 256 if is_fused and sum_registers(product, config) > 64 else 168
     fragments = (config.tile[0] // config.warps[0] + config.tile[1] // config.warps[1]) // 2
     fused = 40 * (product.finisher is not None)
     fused += sum(24 * len(side.data) for side in (product.a, product.b) if side.transform)
@@ -37,13 +41,17 @@ def modelled_seconds(product: Product, config: TileConfig, spec: GpuSpec) -> flo
     units *= config.split_k
     stage = (tile_m * len(product.a.data) + tile_n * len(product.b.data)) * tile_k * itemsize
     need = registers(product, config)
-    resident = spec.blocks_per_sm(32 * warps_m * warps_n, need, config.stages * stage)
+    specialised = config.loop == "wgmma"
+    threads = 32 * warps_m * warps_n + 128 * specialised
+    resident = spec.blocks_per_sm(threads, need, config.stages * stage)
     if resident == 0 or need > 255:
         return float("inf")
     per_sm = ceil_div(units, spec.sms)
     resident = min(resident, per_sm)
 
     read_back = (tile_m * warps_n + tile_n * warps_m) * tile_k * itemsize
+    if specialised:  # a warpgroup reads B once for its four warps
+        read_back = (tile_m * warps_n + tile_n * tile_m // 64) * tile_k * itemsize
     step = max(
         2 * tile_m * tile_n * tile_k * spec.sms / flops_per_second(product, config, spec),
         (stage + read_back) / _SHARED_BYTES_PER_SECOND,
@@ -53,6 +61,8 @@ def modelled_seconds(product: Product, config: TileConfig, spec: GpuSpec) -> flo
     # A block's first load and its epilogue overlap only with other blocks.
     ends = 2 * _LOAD_LATENCY + 2 * tile_m * tile_n * sum_size / _SHARED_BYTES_PER_SECOND
     on_chip = per_sm * (steps * step + ends / resident)
+    if specialised:  # only the first tile waits for its loads
+        on_chip -= (per_sm - 1) * 2 * _LOAD_LATENCY
 
     result = product.batches * product.m * round_up(product.n, 8)
     traffic = sum(view.nbytes for view in (*product.a.data, *product.b.data, product.epilogue.out))

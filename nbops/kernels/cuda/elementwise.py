@@ -3,6 +3,7 @@
 import numpy as np
 
 from nbops.kernels.cuda.divisor import Divisor, ceil_div
+from nbops.kernels.cuda.kernel import Kernel
 from nbops.kernels.cuda.transforms import Transform
 from nbops.kernels.isa import (
     Index,
@@ -27,7 +28,7 @@ _THREADS = 256
 ROWS_PER_THREAD = 4
 
 
-class FlatKernel(Struct):
+class FlatKernel(Kernel):
     """``count`` independent threads."""
 
     count: Index

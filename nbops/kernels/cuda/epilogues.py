@@ -1,6 +1,7 @@
 """What becomes of the sums: each thread sees a run of adjacent columns of one row at a time."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,13 @@ from nbops.kernels.isa import (
     Vector,
     device_function,
     erf,
+    join,
     length,
+    like,
     load_constant,
     load_words,
     pack,
+    scalar,
     store,
     store_words,
     tabulate,
@@ -126,6 +130,21 @@ class Gelu(Step):
     def apply(self, sums: Vector, place: Place) -> Vector:
         x = to_float(self.before.apply(sums, place))
         return 0.5 * x * (1 + erf(x * _SQRT_HALF))
+
+
+class UserFunction(Step):
+    """A function of one number, compiled into the kernel."""
+
+    before: Step
+    function: Callable[[Any], Any]
+
+    @device_function
+    def apply(self, sums: Vector, place: Place) -> Vector:
+        return join(tabulate(length(sums), self.lane, to_float(self.before.apply(sums, place))))
+
+    @device_function
+    def lane(self, i: Index, x: Vector) -> Vector:
+        return like(self.function(scalar(x, i)), x)
 
 
 class Chain(Epilogue):

@@ -11,6 +11,7 @@ from nbops.kernels.cuda.layouts import BatchAxis, Matrix
 from nbops.kernels.cuda.plan import Plan, padded
 from nbops.kernels.cuda.product import Operand, Product, multiply
 from nbops.kernels.cuda.views import View
+from nbops.kernels.isa import device_function
 from nbops.runtime.dtypes import INT8
 
 _ACTIVATIONS = {"relu": epilogues.Relu, "gelu": epilogues.Gelu}
@@ -40,7 +41,9 @@ def plan_gemm(
         steps = epilogues.ColumnScale(steps, plan.with_channels(scale_b, columns))
     if bias:
         steps = epilogues.Bias(steps, plan.with_channels(bias, columns))
-    if problem.activation:
+    if callable(problem.activation):
+        steps = epilogues.UserFunction(steps, device_function(problem.activation))
+    elif problem.activation:
         steps = _ACTIVATIONS[problem.activation](steps)
 
     # ldmatrix and wgmma transpose only 16-bit elements.

@@ -54,7 +54,7 @@ class Matrix(Layout):
 
 
 class Window(Struct):
-    """One image axis: position ``i`` under tap ``t`` reads ``origin + i * stride + t * dilation``."""
+    """One axis: position ``i`` under tap ``t`` reads ``origin + i * stride + t * dilation``."""
 
     size: Index
     positions: Divisor

@@ -16,11 +16,13 @@ from nbops.kernels.isa import (
     length,
     load_shared,
     load_words,
+    mbarrier_expect,
     static_range,
     store_shared,
     store_words,
     tabulate,
     thread_index,
+    tma_load,
     with_field,
 )
 
@@ -61,7 +63,7 @@ class Loader(Struct):
 
     @device_function
     def place(self, chunk: Index, span: Span, k: Index) -> tuple[Index, Index, Index, bool]:
-        """A chunk's offset in the tile, its row and column, and whether the reduction reaches it."""
+        """A chunk's offset in the tile, its row and column, and whether K reaches it."""
         tile, thread = self.tile, thread_index() % self.threads
         row, column = thread // self.threads_per_row, thread % self.threads_per_row * tile.lanes
         down = chunk // tile.panels * self.rows_per_pass
@@ -74,8 +76,8 @@ class Loader(Struct):
         return offset, k + row, min(span.outer + column, self.last), k + row < span.stop
 
     @device_function
-    def start(self, stage: Index, span: Span, k: Index) -> Index:
-        """Begin copying the tile at depth ``k``. Returns a bit for each chunk that is not padding."""
+    def start(self, stage: Index, span: Span, k: Index, arrival: Index) -> Index:
+        """Begin copying the tile at depth ``k``. Returns a bit for each chunk but padding."""
         real = 0
         for chunk in static_range(self.chunks):
             target, row, column, reached = self.place(chunk, span, k)
@@ -125,3 +127,39 @@ class TransformingLoader(Loader):
             inputs = tabulate(length(self.data), self.read, stage + target)
             values = self.transform.apply(0, inputs, channel)
             store_shared(stage + target, self.tile.dtype, values, real & (1 << chunk) != 0)
+
+
+class TmaLoader(Struct):
+    """One thread has the copy engine fetch a plain matrix. It fills with zeros past the edges."""
+
+    layout: Layout
+    tile: SharedTile
+    threads: int
+    slot: int  # among the kernel's tensor maps
+    batched: Index  # 0 if all batch entries share one matrix
+    batch: Index = 0
+
+    chunks = 0
+
+    @property
+    def size(self) -> int:
+        return self.tile.size
+
+    @device_function
+    def select(self, batch: Index) -> "TmaLoader":
+        return with_field(self, "batch", batch * self.batched)
+
+    @device_function
+    def start(self, stage: Index, span: Span, k: Index, arrival: Index) -> Index:
+        tile = self.tile
+        row, column = (span.outer, k) if tile.k_major else (k, span.outer)
+        if thread_index() % self.threads == 0:
+            mbarrier_expect(arrival, tile.size)
+            for panel in static_range(tile.panels):
+                corner = column + panel * tile.panel_columns, row, self.batch
+                tma_load(stage + panel * tile.panel_bytes, self.slot, corner, arrival)
+        return 0
+
+    @device_function
+    def finish(self, stage: Index, span: Span, k: Index, real: Index) -> None:
+        return

@@ -66,9 +66,8 @@ class WarpTiling(Struct):
         return self.strips * self.blocks_across
 
     @device_function
-    def corner(self) -> tuple[Index, Index]:
-        """This warp's first row and column in the tile."""
-        warp = thread_index() // 32
+    def corner(self, warp: Index) -> tuple[Index, Index]:
+        """A warp's first row and column in the tile."""
         return warp % self.warps_m * 16, warp // self.warps_m * self.width
 
 
@@ -78,12 +77,13 @@ class Multiplier(Struct):
     warps: WarpTiling
 
     @property
-    def slice_depth(self) -> int:
+    def depth(self) -> int:
+        """Of one slice."""
         raise NotImplementedError
 
     @property
     def slices(self) -> int:
-        return self.a.depth // self.slice_depth
+        return self.a.depth // self.depth
 
     @device_function
     def load(self, a_stage: Index, b_stage: Index, k: Index) -> Fragments:
@@ -98,7 +98,7 @@ class TensorCores(Multiplier):
     """ldmatrix and mma.sync. A fragment is 16 rows of A, or 16 columns of B, by 32 bytes of K."""
 
     @property
-    def slice_depth(self) -> int:
+    def depth(self) -> int:
         return 2 * self.a.lanes
 
     @property
@@ -107,7 +107,7 @@ class TensorCores(Multiplier):
 
     @device_function
     def load(self, a_stage: Index, b_stage: Index, k: Index) -> Fragments:
-        row, column = self.warps.corner()
+        row, column = self.warps.corner(thread_index() // 32)
         matrix = thread_index() % 32 // 8
         # mma.sync wants A's four matrices with rows changing first, and B's with K changing first.
         a_origin = _lane_origin(self.a, row + matrix % 2 * 8, matrix // 2)
@@ -155,7 +155,7 @@ class ScalarCores(Multiplier):
     """
 
     @property
-    def slice_depth(self) -> int:
+    def depth(self) -> int:
         return min(self.a.lanes, 4)
 
     @property
@@ -164,7 +164,7 @@ class ScalarCores(Multiplier):
 
     @device_function
     def load(self, a_stage: Index, b_stage: Index, k: Index) -> Fragments:
-        row, column = self.warps.corner()
+        row, column = self.warps.corner(thread_index() // 32)
         lane = thread_index() % 32
         a_origin, b_origin = self.a.at(row + lane // 4, 0), self.b.at(column + lane % 4 * 2, 0)
         return (
@@ -176,8 +176,8 @@ class ScalarCores(Multiplier):
     def load_row(self, i: Index, stage: Index, origin: Index, k: Index) -> Vector:
         row = i // 2 * self.warps.strip_pitch + i % 2 * 8
         if self.a.k_major:
-            return load_shared(stage + self.a.moved(origin, row, k), self.a.dtype, self.slice_depth)
-        return join(tabulate(self.slice_depth, self.load_one, stage, origin, row, k))
+            return load_shared(stage + self.a.moved(origin, row, k), self.a.dtype, self.depth)
+        return join(tabulate(self.depth, self.load_one, stage, origin, row, k))
 
     @device_function
     def load_one(self, i: Index, stage: Index, origin: Index, row: Index, k: Index) -> Vector:
@@ -188,10 +188,10 @@ class ScalarCores(Multiplier):
         """In the order stored: by column if K-major, else by K."""
         b = self.b
         if b.k_major:
-            left = load_shared(stage + b.moved(origin, 8 * j, k), b.dtype, self.slice_depth)
-            right = load_shared(stage + b.moved(origin, 8 * j + 1, k), b.dtype, self.slice_depth)
+            left = load_shared(stage + b.moved(origin, 8 * j, k), b.dtype, self.depth)
+            right = load_shared(stage + b.moved(origin, 8 * j + 1, k), b.dtype, self.depth)
             return join((left, right))
-        return join(tabulate(self.slice_depth, self.load_two, stage, origin, 8 * j, k))
+        return join(tabulate(self.depth, self.load_two, stage, origin, 8 * j, k))
 
     @device_function
     def load_two(self, i: Index, stage: Index, origin: Index, column: Index, k: Index) -> Vector:
@@ -201,8 +201,8 @@ class ScalarCores(Multiplier):
     def multiply(self, sums: Registers, fragments: Fragments) -> None:
         a, b = fragments
         across = self.warps.blocks_across
-        for k in static_range(self.slice_depth):
-            left, right = (k, k + self.slice_depth) if self.b.k_major else (2 * k, 2 * k + 1)
+        for k in static_range(self.depth):
+            left, right = (k, k + self.depth) if self.b.k_major else (2 * k, 2 * k + 1)
             for block in static_range(self.warps.blocks):
                 strip, pair = block // across, b[block % across]
                 upper, lower = a[2 * strip][k], a[2 * strip + 1][k]

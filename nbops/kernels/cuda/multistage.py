@@ -1,6 +1,7 @@
 """The main loop for every GPU: a ring of shared-memory stages, filled a few steps ahead."""
 
-from nbops.kernels.cuda.loaders import Loader
+from nbops.kernels.cuda.kernel import Kernel
+from nbops.kernels.cuda.loaders import Loader, TmaLoader
 from nbops.kernels.cuda.multipliers import Multiplier
 from nbops.kernels.cuda.tile_order import Span, TileOrder, Work
 from nbops.kernels.cuda.writer import TileWriter
@@ -24,20 +25,18 @@ from nbops.kernels.isa import (
 class Feed(Struct):
     """Both operands of one unit of work. A stage holds A's tile, then B's."""
 
-    a: Loader
-    b: Loader
+    a: Loader | TmaLoader
+    b: Loader | TmaLoader
     a_span: Span
     b_span: Span
     start: Index
     stop: Index
 
     @device_function
-    def start_copies(self, stage: Index, k: Index) -> Index:
-        """Returns the bits that ``finish_copies`` needs for this stage."""
-        a_real = self.a.start(stage, self.a_span, k)
-        b_real = self.b.start(stage + self.a.size, self.b_span, k)
-        if has_async_copy():
-            cp_async_commit()
+    def start_copies(self, stage: Index, k: Index, arrival: Index) -> Index:
+        """Returns the bits that ``finish_copies`` needs. TMA reports to the barrier ``arrival``."""
+        a_real = self.a.start(stage, self.a_span, k, arrival)
+        b_real = self.b.start(stage + self.a.size, self.b_span, k, arrival)
         return a_real | (b_real << self.a.chunks)
 
     @device_function
@@ -46,12 +45,12 @@ class Feed(Struct):
         self.b.finish(stage + self.a.size, self.b_span, k, real >> self.a.chunks)
 
 
-class TiledKernel(Struct):
+class TiledKernel(Kernel):
     """The skeleton that GEMM and all three convolutions share."""
 
     order: TileOrder
-    a: Loader
-    b: Loader
+    a: Loader | TmaLoader
+    b: Loader | TmaLoader
     writer: TileWriter
     stages: int
 
@@ -63,20 +62,12 @@ class TiledKernel(Struct):
     def ring_bytes(self) -> int:
         return self.stages * self.stage_bytes
 
-    @property
-    def threads(self) -> int:
-        raise NotImplementedError
-
-    @property
-    def shared_bytes(self) -> int:
-        raise NotImplementedError
-
     def rejection(self) -> str | None:
         for loader in (self.a, self.b):
-            if loader.rows_per_pass > loader.tile.rows:
+            if isinstance(loader, Loader) and loader.rows_per_pass > loader.tile.rows:
                 return "an operand's tile has fewer chunks than there are threads to copy them"
-        if self.a.chunks + self.b.chunks > 31:
-            return "a thread would copy more than 31 chunks a step"
+        if self.a.chunks + self.b.chunks > 30:
+            return "a thread would copy more than 30 chunks a step"
         return None
 
     @device_function
@@ -136,33 +127,32 @@ class MultistageKernel(TiledKernel):
         ring, depth, multiplier = shared_memory(), self.a.tile.depth, self.multiplier
         real = registers(self.ahead, 0)
         for step in static_range(self.ahead):
-            real[step] = feed.start_copies(
-                ring + step * self.stage_bytes, feed.start + step * depth
-            )
+            real[step] = self.fetch(feed, ring + step * self.stage_bytes, feed.start + step * depth)
         self.publish(feed, ring, feed.start, real[0])
 
-        reading, free = 0, self.ahead * self.stage_bytes
+        last = self.ahead * self.stage_bytes
+        reading, free = 0, last
         fragments = multiplier.load(ring, ring + self.a.size, 0)
         for k in range(feed.start, feed.stop, depth):
             for piece in static_range(multiplier.slices):
                 # Fragments are loaded one slice early, so the last slice opens the next stage.
                 following = (piece + 1) % multiplier.slices
                 if following == 0:
-                    free = reading
-                    reading = (
-                        0
-                        if reading == self.ahead * self.stage_bytes
-                        else reading + self.stage_bytes
-                    )
+                    reading, free = 0 if reading == last else reading + self.stage_bytes, reading
                     self.publish(feed, ring + reading, k + depth, real[0])
                 stage = ring + reading
-                upcoming = multiplier.load(
-                    stage, stage + self.a.size, following * multiplier.slice_depth
-                )
+                upcoming = multiplier.load(stage, stage + self.a.size, following * multiplier.depth)
                 if piece == 0:
-                    push(real, self.ahead, feed.start_copies(ring + free, k + self.ahead * depth))
+                    push(real, self.ahead, self.fetch(feed, ring + free, k + self.ahead * depth))
                 multiplier.multiply(sums, fragments)
                 fragments = upcoming
+
+    @device_function
+    def fetch(self, feed: Feed, stage: Index, k: Index) -> Index:
+        real = feed.start_copies(stage, k, 0)
+        if has_async_copy():
+            cp_async_commit()
+        return real
 
     @device_function
     def publish(self, feed: Feed, stage: Index, k: Index, real: Index) -> None:

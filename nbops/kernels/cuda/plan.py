@@ -1,25 +1,23 @@
 """A call worked out once from shapes and strides: what to allocate, and what to launch."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbops.kernels import isa
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.divisor import Divisor, ceil_div, round_up
 from nbops.kernels.cuda.elementwise import ROWS_PER_THREAD, ChannelMap, Repack, RepackAxis
 from nbops.kernels.cuda.epilogues import lanes_of
+from nbops.kernels.cuda.kernel import Kernel
 from nbops.kernels.cuda.transforms import Transform
 from nbops.kernels.cuda.views import View, dense_strides
-from nbops.kernels.isa.structs import StructType, entry_point, run_time_values, type_of
-from nbops.runtime import compiler
-from nbops.runtime.code import Code, cached_code, source_hash
-from nbops.runtime.gpu import Address, Launch
+from nbops.kernels.isa.structs import run_time_values
+from nbops.runtime.code import Code
+from nbops.runtime.devices import Array
+from nbops.runtime.gpu import GpuDevice, Launch, TensorMap
 from nbops.runtime.gpu_specs import GpuSpec
 
 if TYPE_CHECKING:
@@ -31,38 +29,25 @@ _FEWEST_REPACK_AXES = 4  # so that every rank up to this shares one compiled ker
 Chooser = Callable[["Product", GpuSpec], TileConfig]
 
 
-def kernel_version() -> str:
-    """Changes with any source that a GPU kernel is compiled from."""
-    return source_hash(Path(__file__).parent, Path(isa.__file__).parent, Path(compiler.__file__))
-
-
 @dataclass(frozen=True)
 class Step:
-    """One launch of a struct that has ``run``, ``blocks``, ``threads`` and ``shared_bytes``."""
+    """One launch."""
 
     name: str
-    kernel: Any
+    kernel: Any  # a Kernel
     product: "Product | None" = None
     config: TileConfig | None = None
+    tensor_maps: tuple[TensorMap, ...] = ()
 
     def code(self, spec: GpuSpec) -> Code:
-        return _compile(self.name, type_of(self.kernel), spec.arch, self.kernel.threads)
+        return self.kernel.code(self.name, spec.arch)
 
     def launch(self, spec: GpuSpec) -> Launch:
-        arguments = [
-            Address(value.index, value.name) if isinstance(value, View) else value
-            for value in run_time_values(self.kernel)
-        ]
+        values = run_time_values(self.kernel)
+        arguments = [value.address if isinstance(value, View) else value for value in values]
         grid, block = (self.kernel.blocks,), (self.kernel.threads,)
-        return Launch(self.code(spec), grid, block, self.kernel.shared_bytes, tuple(arguments))
-
-
-@functools.cache
-def _compile(name: str, kind: StructType, arch: str, threads: int) -> Code:
-    def generate() -> str:
-        return compiler.compile_ptx(name, *entry_point(kind), arch, launch_bounds=threads)
-
-    return cached_code(name, arch, [kind.description, kernel_version()], generate)
+        shared_bytes = self.kernel.shared_bytes
+        return Launch(self.code(spec), grid, block, shared_bytes, (*arguments, *self.tensor_maps))
 
 
 @dataclass
@@ -71,6 +56,7 @@ class Plan:
 
     spec: GpuSpec
     choose: Chooser
+    patience: int = 0  # nanoseconds after which a wait inside a kernel gives up; 0 for never
     inputs: list[View] = field(default_factory=list)
     allocations: list[View] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
@@ -97,7 +83,7 @@ class Plan:
         self.allocations.append(View(position, name, shape, dense_strides(shape), dtype))
         return self.allocations[-1]
 
-    def launch(self, name: str, kernel: Any) -> None:
+    def launch(self, name: str, kernel: Kernel) -> None:
         self.steps.append(Step(name, kernel))
 
     def packed(self, view: View, shape: tuple[int, ...]) -> View:
@@ -135,6 +121,29 @@ class Plan:
         self.launch(name, kernel)
 
 
+class Prepared:
+    """A plan compiled for one device."""
+
+    def __init__(self, device: GpuDevice, plan: Plan, result: Any) -> None:
+        self.device = device
+        self.result = result
+        self.allocations = [(view.shape, view.dtype) for view in plan.allocations]
+        self.launchers = [device.prepare(step.launch(device.spec)) for step in plan.steps]
+
+    def __call__(self, inputs: list[Array]) -> Any:
+        with self.device.activate():
+            arrays = inputs + [self.device.empty(*allocation) for allocation in self.allocations]
+            for launch in self.launchers:
+                launch(arrays)
+        return _with_arrays(self.result, arrays)
+
+
+def _with_arrays(result: Any, arrays: list[Array]) -> Any:
+    if isinstance(result, View):
+        return arrays[result.index]
+    return result and type(result)(*[_with_arrays(member, arrays) for member in result])
+
+
 def padded(size: int, dtype: np.dtype) -> int:
     return round_up(size, lanes_of(dtype))
 
@@ -143,7 +152,7 @@ def _repack(loose: View, packed: View, packing: bool) -> Repack:
     lanes = lanes_of(packed.dtype)
     *leading, last = zip(packed.shape, packed.strides, loose.shape, loose.strides, strict=True)
     chunks = last[0] // lanes
-    axes = [RepackAxis(Divisor.of(size), *rest, 0) for size, *rest in leading if size > 1]
+    axes = [RepackAxis(Divisor.of(axis[0]), *axis[1:], 0) for axis in leading if axis[0] > 1]
     axes.append(
         RepackAxis(Divisor.of(chunks), lanes, chunks, last[3] * lanes * (chunks > 1), lanes)
     )

@@ -8,7 +8,7 @@ from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.divisor import Divisor, ceil_div, round_up
 from nbops.kernels.cuda.epilogues import Epilogue, lanes_of
 from nbops.kernels.cuda.layouts import BatchAxis, Layout, Matrix
-from nbops.kernels.cuda.loaders import Loader, TransformingLoader
+from nbops.kernels.cuda.loaders import Loader, TmaLoader, TransformingLoader
 from nbops.kernels.cuda.monoids import Sums
 from nbops.kernels.cuda.multipliers import ScalarCores, TensorCores, WarpTiling
 from nbops.kernels.cuda.multistage import MultistageKernel, TiledKernel
@@ -18,7 +18,9 @@ from nbops.kernels.cuda.shared_tile import SharedTile
 from nbops.kernels.cuda.tile_order import TileOrder
 from nbops.kernels.cuda.transforms import Transform
 from nbops.kernels.cuda.views import View
+from nbops.kernels.cuda.warp_specialised import WARPGROUP, WarpSpecialisedKernel
 from nbops.kernels.cuda.writer import Destination, ReducingWriter, TileWriter
+from nbops.runtime.gpu import TensorMap
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def add_launches(plan: Plan, product: Product, config: TileConfig) -> None:
     else:
         writer = TileWriter(warps, epilogue, destination, 0)
 
-    plan.steps.append(Step(product.name, _kernel(product, config, order, writer), product, config))
+    plan.steps.append(_step(plan, product, config, order, writer))
     if second is not None:
         plan.launch(f"{product.name}_reduce", second)
 
@@ -112,26 +114,61 @@ def tile_order(product: Product, config: TileConfig) -> TileOrder:
     )
 
 
-def _kernel(
-    product: Product, config: TileConfig, order: TileOrder, writer: TileWriter
-) -> TiledKernel:
-    a = _loader(
-        product.a, product.m, product.k, config.tile[0], config.tile[2], writer.warps.threads
-    )
-    b = _loader(
-        product.b, product.n, product.k, config.tile[1], config.tile[2], writer.warps.threads
-    )
-    cores = TensorCores if config.loop == "mma" else ScalarCores
-    return MultistageKernel(order, a, b, writer, config.stages, cores(a.tile, b.tile, writer.warps))
+def _step(
+    plan: Plan, product: Product, config: TileConfig, order: TileOrder, writer: TileWriter
+) -> Step:
+    specialised = config.loop == "wgmma"
+    threads = WARPGROUP if specialised else writer.warps.threads
+    loaders: list[Loader | TmaLoader] = []
+    maps: list[TensorMap] = []
+    sides = (product.a, product.m, config.tile[0]), (product.b, product.n, config.tile[1])
+    for operand, extent, tile_extent in sides:
+        tile = SharedTile(tile_extent, config.tile[2], operand.k_major, product.dtype)
+        tensor_map = _tensor_map(product, operand, extent, tile) if specialised else None
+        if tensor_map is None:
+            loaders.append(_loader(product, operand, extent, tile, threads))
+        else:
+            batched = int(tensor_map.shape[2] > 1)
+            loaders.append(TmaLoader(Layout(), tile, threads, len(maps), batched))
+            maps.append(tensor_map)
+
+    a, b = loaders
+    kernel: TiledKernel
+    if specialised:
+        blocks = min(order.count, plan.spec.sms)
+        kernel = WarpSpecialisedKernel(order, a, b, writer, config.stages, blocks, plan.patience)
+    else:
+        cores = TensorCores if config.loop == "mma" else ScalarCores
+        multiplier = cores(a.tile, b.tile, writer.warps)
+        kernel = MultistageKernel(order, a, b, writer, config.stages, multiplier)
+    return Step(product.name, kernel, product, config, tuple(maps))
 
 
 def _loader(
-    operand: Operand, extent: int, depth: int, tile_extent: int, tile_depth: int, threads: int
+    product: Product, operand: Operand, extent: int, tile: SharedTile, threads: int
 ) -> Loader:
-    tile = SharedTile(tile_extent, tile_depth, operand.k_major, operand.data[0].dtype)
-    last_column = round_up(depth if operand.k_major else extent, tile.lanes) - tile.lanes
+    last_column = round_up(product.k if operand.k_major else extent, tile.lanes) - tile.lanes
     last = extent - 1 if operand.k_major else last_column
     common = operand.data, operand.layout, last, tile, threads
     if operand.transform is None:
         return Loader(*common)
     return TransformingLoader(*common, operand.transform, last_column)
+
+
+def _tensor_map(
+    product: Product, operand: Operand, extent: int, tile: SharedTile
+) -> TensorMap | None:
+    """None unless the operand is a stack of plain matrices whose strides grow outward."""
+    layout = operand.layout
+    if operand.transform or not isinstance(layout, Matrix) or len(layout.batch) > 1:
+        return None
+    rows, columns = (extent, product.k) if operand.k_major else (product.k, extent)
+    batch_stride = layout.batch[0].stride if product.batches > 1 else 0
+    batches, batch_stride = (
+        (product.batches, batch_stride) if batch_stride else (1, rows * layout.stride)
+    )
+    if layout.stride < columns or batch_stride < rows * layout.stride:
+        return None
+    strides = layout.stride * tile.itemsize, batch_stride * tile.itemsize
+    box = tile.panel_columns, tile.rows, 1
+    return TensorMap(operand.data[0].address, (columns, rows, batches), strides, box, tile.swizzle)

@@ -4,6 +4,7 @@ import numpy as np
 
 from nbops.kernels.cuda.divisor import Divisor, ceil_div
 from nbops.kernels.cuda.epilogues import Epilogue
+from nbops.kernels.cuda.kernel import Kernel
 from nbops.kernels.cuda.monoids import State, Sums
 from nbops.kernels.cuda.transforms import SavedAffine
 from nbops.kernels.cuda.writer import Destination
@@ -35,7 +36,7 @@ class Finisher(Struct):
         raise NotImplementedError
 
 
-class Reduce(Struct):
+class Reduce(Kernel):
     """A block is ``height`` rows of threads: each row takes every ``height``-th partial."""
 
     monoid: Sums

@@ -68,12 +68,13 @@ def plan_fused_backward(
         activation = Activation((conv.like_input(conv_input),))
     else:
         activation = Activation(branches, unit)
-    first, *second = [
+    first, *others = [
         (grad_input, trim(norm.gamma), trim(norm.beta))
         for grad_input, norm in zip(grad_inputs, norms, strict=True)
     ]
+    second = others[0] if others else (None, None, None)
     grad_weight = conv.weight_gradient(activation, dy)
-    return FusedGradients(grad_weight, *first, kept if residual else None, *(second or [()])[0])
+    return FusedGradients(grad_weight, *first, kept if residual else None, *second)
 
 
 def _norm_gradients(plan: Plan, affine: SavedAffine, channels: int) -> NormGradients:
@@ -99,8 +100,9 @@ def plan_conv_bn(
     out = plan.allocate("output", conv.padded.output_shape, x.dtype)
     dtype = accumulator(x.dtype)
     results = [plan.allocate(name, (conv.padded.k,), dtype) for name in ConvBatchNorm._fields[1:]]
-    state = [conv.like_output(v) for v in (norm.gamma, norm.running_mean, norm.running_var)]
-    statistics = BatchStatistics(*state, dtype.type(norm.eps), dtype.type(norm.momentum), *results)
+    gamma, mean, var = map(conv.like_output, (norm.gamma, norm.running_mean, norm.running_var))
+    eps, momentum = dtype.type(norm.eps), dtype.type(norm.momentum)
+    statistics = BatchStatistics(gamma, mean, var, eps, momentum, *results)
     conv.forward(Activation((conv.like_input(x),), unit), weight, Statistics(out), statistics)
     return ConvBatchNorm(*(plan.trimmed(v, (*v.shape[:-1], geometry.k)) for v in (out, *results)))
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from nbops.kernels.cuda.config import LOOPS, TileConfig
 from nbops.kernels.cuda.divisor import ceil_div
-from nbops.kernels.cuda.multistage import TiledKernel
+from nbops.kernels.cuda.multistage import MultistageKernel
 from nbops.kernels.cuda.plan import Plan
 from nbops.kernels.cuda.product import Product, add_launches
+from nbops.kernels.cuda.warp_specialised import WarpSpecialisedKernel
 from nbops.kernels.cuda.writer import NARROWEST_SLAB
 from nbops.runtime.dtypes import FLOAT32, FLOAT64, accumulator
 from nbops.runtime.gpu_specs import GpuSpec
@@ -32,6 +33,15 @@ _SHAPES = {
         ((16, 128), (1, 4)),
         ((16, 64), (1, 2)),
     ],
+    "wgmma": [
+        ((128, 256), (8, 1)),
+        ((256, 128), (8, 1)),
+        ((128, 128), (8, 1)),
+        ((256, 64), (8, 1)),
+        ((128, 64), (8, 1)),
+        ((64, 256), (4, 2)),
+        ((64, 128), (4, 2)),
+    ],
     "fma": [
         ((128, 128), (2, 4)),
         ((128, 64), (2, 2)),
@@ -40,26 +50,30 @@ _SHAPES = {
         ((16, 128), (1, 4)),
     ],
 }
-_DEPTH_BYTES = (64, 128)
-_STAGES = (2, 3, 4, 5)
+_DEPTH_BYTES = {"mma": (64, 128), "wgmma": (128,), "fma": (64, 128)}
+_STAGES = {"mma": (2, 3, 4, 5), "wgmma": (3, 4, 6), "fma": (2, 3)}
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _FEWEST_STEPS_PER_SPLIT = 4
 
 
 def loops_for(product: Product, spec: GpuSpec) -> tuple[str, ...]:
     exact = product.dtype == FLOAT64 or (product.dtype == FLOAT32 and not product.tf32)
-    return ("fma",) if exact or spec.capability < 80 else ("mma",)
+    loops = [] if exact or spec.capability < 80 else ["mma"]
+    # wgmma would truncate TF32 operands, which the mma.sync loop rounds in registers.
+    if spec.capability == 90 and product.dtype.itemsize <= 2:
+        loops.append("wgmma")
+    return tuple(loop for loop in loops if loop not in spec.failed_loops) or ("fma",)
 
 
 def candidates(product: Product, spec: GpuSpec) -> Iterator[TileConfig]:
     """Not all are legal: ask ``rejection``."""
     for loop in loops_for(product, spec):
-        for (tile, warps), depth_bytes in itertools.product(_SHAPES[loop], _DEPTH_BYTES):
+        for (tile, warps), depth_bytes in itertools.product(_SHAPES[loop], _DEPTH_BYTES[loop]):
             depth = depth_bytes // product.dtype.itemsize
             tiles = product.batches * ceil_div(product.m, tile[0]) * ceil_div(product.n, tile[1])
             most = min(product.k // (depth * _FEWEST_STEPS_PER_SPLIT), 4 * spec.sms // tiles)
             splits = [s for s in _SPLITS if s == 1 or (product.can_split and s <= most)]
-            for stages, split in itertools.product(_STAGES, splits):
+            for stages, split in itertools.product(_STAGES[loop], splits):
                 yield TileConfig((*tile, depth), warps, stages, split, loop=loop, source="model")
 
 
@@ -77,7 +91,9 @@ def rejection(product: Product, config: TileConfig, spec: GpuSpec) -> str | None
     return kernel.rejection()
 
 
-def trial_kernel(product: Product, config: TileConfig, spec: GpuSpec) -> TiledKernel:
+def trial_kernel(
+    product: Product, config: TileConfig, spec: GpuSpec
+) -> MultistageKernel | WarpSpecialisedKernel:
     scratch = Plan(spec, lambda *_: config)
     add_launches(scratch, product, config)
     return scratch.steps[0].kernel

@@ -18,7 +18,7 @@ from nbops.kernels.isa import (
 
 
 class Affine(Struct):
-    """``(x - mean) * scale + bias``. Folding the mean into the bias would cancel catastrophically."""
+    """``(x - mean) * scale + bias``. Folding the mean into the bias would lose its digits."""
 
     lanes: int
     mean: Pointer

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nbops.kernels.isa import Buffer
+from nbops.runtime.gpu import Address
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -20,6 +21,10 @@ class View(Buffer):
     strides: tuple[int, ...]  # in elements
     dtype: np.dtype
     aligned: bool = True  # the first element, to a chunk
+
+    @property
+    def address(self) -> Address:
+        return Address(self.index, self.name)
 
     @property
     def nbytes(self) -> int:

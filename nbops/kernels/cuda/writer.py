@@ -99,7 +99,7 @@ class TileWriter(Struct):
     def write(self, sums: Registers, work: Work, scratch: Index) -> None:
         destination = self.destination.select(work.batch)
         staging = scratch + thread_index() // 32 * self.slab_bytes
-        top, left = self.warps.corner()
+        top, left = self.warps.corner(thread_index() // 32)
         for column in static_range(0, self.warps.width, self.slab_columns):
             total = self.start_columns()
             for strip in static_range(self.warps.strips):
@@ -209,7 +209,7 @@ class ReducingWriter(TileWriter):
         for level in static_range(self.shuffles):
             total = self.monoid.merge(total, shuffle_xor(total, self.lanes_per_row << level))
         row, column = self.position(0)
-        strip = self.warps.corner()[0] // 16
+        strip = thread_index() // 32 % self.warps.warps_m
         first = scratch + self.staging_bytes + strip * self.warp_bytes
         self.monoid.store_shared(
             first + (left + column) * self.itemsize, self.part_bytes, total, row == 0

@@ -13,6 +13,7 @@ from nbops.kernels.isa.arithmetic import (
     fma,
     join,
     length,
+    like,
     multiply_high,
     registers,
     rsqrt,
@@ -21,6 +22,24 @@ from nbops.kernels.isa.arithmetic import (
     where,
     within,
     zeros,
+)
+from nbops.kernels.isa.hopper import (
+    MBARRIER_BYTES,
+    claim_registers,
+    declare_tensor_maps,
+    fence_async_proxy,
+    give_up_registers,
+    mbarrier_arrive,
+    mbarrier_expect,
+    mbarrier_init,
+    mbarrier_wait,
+    pin,
+    tma_load,
+    warpgroup_index,
+    wgmma,
+    wgmma_commit,
+    wgmma_fence,
+    wgmma_wait,
 )
 from nbops.kernels.isa.loops import static_range, tabulate
 from nbops.kernels.isa.memory import (

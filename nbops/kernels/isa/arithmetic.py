@@ -105,3 +105,18 @@ def fast_reciprocal(builder: Builder, vector: ir.Value) -> ir.Value:
 def scalar(builder: Builder, vector: ir.Value, lane: Value) -> ir.Value:
     """One lane as an ordinary Numba number."""
     return builder.extract_element(vector, word(lane))
+
+
+@primitive
+def like(builder: Builder, number: Value, vector: ir.Value) -> ir.Value:
+    """An ordinary Numba number as one lane of ``vector``'s type."""
+    number = word(number)
+    return assemble(builder, [convert(builder, number, vector.type.element)])
+
+
+def convert(builder: Builder, value: ir.Value, kind: ir.Type) -> ir.Value:
+    if value.type == kind:
+        return value
+    if isinstance(value.type, ir.IntType):
+        return (builder.uitofp if value.type.width == 1 else builder.sitofp)(value, kind)
+    return builder.fpext(value, kind) if kind == DOUBLE else builder.fptrunc(value, kind)

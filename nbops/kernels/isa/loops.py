@@ -1,4 +1,4 @@
-"""Loops whose unrolling is decided by the author, not by NVVM."""
+"""Loops over indices, and the compile-time ones that NVVM would decline to unroll."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,9 +25,9 @@ def tabulate(count: int, function: Callable[..., Any], *arguments: Any) -> tuple
 
 
 class _LoopType(types.SimpleIteratorType):
-    def __init__(self, unroll: str, counter: types.Type) -> None:
-        super().__init__(f"loop_{unroll}_{counter}", counter)
-        self.unroll = unroll
+    def __init__(self, unrolled: bool) -> None:
+        super().__init__("static_range" if unrolled else "index_range", index)
+        self.unrolled = unrolled
 
 
 @register_model(_LoopType)
@@ -37,17 +37,14 @@ class _LoopModel(core_models.StructModel):
         super().__init__(manager, kind, members)
 
 
-def _loop_signature(unroll: str, bounds: tuple[types.Type, ...]) -> Signature | None:
+def _loop_signature(bounds: tuple[types.Type, ...], unrolled: bool) -> Signature | None:
     if not 1 <= len(bounds) <= 3 or any(narrowed(bound) != index for bound in bounds):
         return None
-    return signature(_LoopType(unroll, index), *[index] * len(bounds))
+    return signature(_LoopType(unrolled), *[index] * len(bounds))
 
 
-declare(static_range, lambda typing, *bounds: _loop_signature("full", bounds))
-# A loop over indices stays rolled: these are the main loops, long enough already.
-declare(
-    range, lambda typing, *bounds: _loop_signature("disable", bounds) if index in bounds else None
-)
+declare(static_range, lambda typing, *bounds: _loop_signature(bounds, True))
+declare(range, lambda typing, *bounds: _loop_signature(bounds, False) if index in bounds else None)
 
 
 def _start_loop(context: Any, builder: Builder, called: Signature, bounds: Any) -> ir.Value:
@@ -67,7 +64,8 @@ for _function in (static_range, range):
 @iternext_impl(RefType.UNTRACKED)
 def _advance(context: Any, builder: Builder, called: Signature, values: Any, result: Any) -> None:
     (kind,) = called.args
-    _mark_back_edges(builder, _unroll_hint(builder.module, kind.unroll))
+    if kind.unrolled:
+        _mark_back_edges(builder, _unroll_hint(builder.module))
     loop = context.make_helper(builder, kind, values[0])
     current = builder.load(loop.next)
     builder.store(builder.add(current, loop.step), loop.next)
@@ -76,27 +74,25 @@ def _advance(context: Any, builder: Builder, called: Signature, values: Any, res
 
 
 def _mark_back_edges(builder: Builder, hint: ir.Value) -> None:
-    """Put the metadata of ``#pragma unroll`` on each later jump to the loop that starts here.
+    """Put the metadata of ``#pragma unroll`` on the jumps of the loop whose header this is.
 
-    LLVM reads it from a loop's back edges, which Numba emits after this header and with no hook.
+    LLVM reads it from the back edge: at first a jump to the header, and once the loop is rotated
+    the header's own test. Numba emits both later, and offers no hook for them.
     """
-    # The bytecode of a long loop starts with a prefix, which becomes an empty block of its own.
     header = builder.block
-    closed = [block for block in builder.function.blocks if block.is_terminated]
-    entries = [header, *(block for block in closed if header in block.terminator.operands)]
     terminate = builder._set_terminator
 
     def terminate_and_mark(jump: ir.Instruction) -> ir.Instruction:
-        if any(target in entries for target in jump.operands):
+        if builder.block is header or header in jump.operands:
             jump.set_metadata("llvm.loop", hint)
         return terminate(jump)
 
     builder._set_terminator = terminate_and_mark
 
 
-def _unroll_hint(module: ir.Module, unroll: str) -> ir.Value:
+def _unroll_hint(module: ir.Module) -> ir.Value:
     hint = _SelfReference(module, [], name=str(len(module.metadata)))
-    hint.operands = (hint, module.add_metadata([f"llvm.loop.unroll.{unroll}"]))
+    hint.operands = (hint, module.add_metadata(["llvm.loop.unroll.full"]))
     return hint
 
 

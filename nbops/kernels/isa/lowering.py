@@ -31,7 +31,7 @@ from nbops.kernels.isa.types import (
     index,
 )
 
-Builder = ir.IRBuilder
+Builder = Any  # an llvmlite IRBuilder
 Value = Any
 Emitter = Callable[..., Value]
 
@@ -86,8 +86,8 @@ def overload(
 
 
 def word(value: Value) -> ir.Value:
-    """A 32-bit integer from a Python integer or one of any width."""
-    return WORD(value) if isinstance(value, int) else value
+    """An LLVM value as it is, or a Python integer as a 32-bit constant."""
+    return WORD(int(value)) if isinstance(value, int) else value
 
 
 def asm(
@@ -106,7 +106,7 @@ def asm(
     if guard is not True:
         # NVVM takes no predicate operand; ptxas undoes the detour through a word.
         text = f"{{ .reg .pred p; setp.ne.b32 p, ${len(results) + len(operands)}, 0; @p {text} }}"
-        operands.append(builder.zext(guard, WORD))
+        operands.append(WORD(0) if guard is False else builder.zext(guard, WORD))
     constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in results]
     constraints += [_CONSTRAINTS[str(value.type)] for value in operands]
     constraints += [str(position) for position in range(len(updated))]

@@ -84,14 +84,12 @@ def load(builder: Builder, pointer: Pointer, lanes: int, valid: Value = True) ->
 @primitive
 def load_constant(builder: Builder, pointer: Pointer, lanes: int) -> ir.Value:
     """From memory that this launch never writes, so repeated loads are merged and hoisted."""
-    words = []
     size = lanes * pointer.dtype.itemsize
-    piece = min(size, CHUNK)
-    for offset in range(0, size, piece):
-        text = (
-            f"ld.global.nc.{_SUFFIXES[piece]} {_vector(0, piece // 4)}, [${piece // 4}+{offset}];"
-        )
-        words += asm(builder, text, [pointer.value], [WORD] * (piece // 4), pure=True)
+    count = min(size, CHUNK) // 4
+    words = []
+    for offset in range(0, size, 4 * count):
+        text = f"ld.global.nc.{_SUFFIXES[4 * count]} {_vector(0, count)}, [${count}+{offset}];"
+        words += asm(builder, text, [pointer.value], [WORD] * count, pure=True)
     return unpack(builder, assemble(builder, words), pointer.dtype)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
-from nbops.kernels.isa.arithmetic import lane_type
+from nbops.kernels.isa.arithmetic import convert, lane_type
 from nbops.kernels.isa.lowering import Builder, asm, assemble, primitive, split
 from nbops.kernels.isa.threads import has_async_copy
 from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
@@ -29,7 +29,7 @@ def unpack(builder: Builder, words: ir.Value, dtype: np.dtype) -> ir.Value:
 @primitive
 def pack(builder: Builder, values: ir.Value, dtype: np.dtype) -> ir.Value:
     """Words holding ``values`` rounded to nearest even in ``dtype``."""
-    lanes = [_convert(builder, lane, lane_type(dtype)) for lane in split(builder, values)]
+    lanes = [convert(builder, lane, lane_type(dtype)) for lane in split(builder, values)]
     if dtype in HALVES:
         pairs = zip(lanes[::2], lanes[1::2], strict=True)
         return assemble(builder, [_narrow(builder, low, high, dtype) for low, high in pairs])
@@ -49,14 +49,6 @@ def _widen(builder: Builder, part: ir.Value, dtype: np.dtype) -> list[ir.Value]:
     if dtype == INT8:
         return [builder.ashr(builder.shl(part, WORD(up)), WORD(24)) for up in (24, 16, 8, 0)]
     return [builder.bitcast(part, lane_type(dtype))]
-
-
-def _convert(builder: Builder, value: ir.Value, kind: ir.Type) -> ir.Value:
-    if value.type == kind:
-        return value
-    if value.type == WORD:
-        return builder.sitofp(value, kind)
-    return builder.fpext(value, kind) if kind == DOUBLE else builder.fptrunc(value, kind)
 
 
 def _narrow(builder: Builder, low: ir.Value, high: ir.Value, dtype: np.dtype) -> ir.Value:

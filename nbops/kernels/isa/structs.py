@@ -11,7 +11,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, TypeVar, cast, dataclass_transform
+from typing import Annotated, Any, ClassVar, TypeVar, cast, dataclass_transform
 
 import numpy as np
 from llvmlite import ir
@@ -29,6 +29,7 @@ from numba.cuda.extending import (
 from numba.cuda.typing.templates import AttributeTemplate, Signature, signature
 
 from nbops.kernels.isa.types import Constant, PointerType, declare, index, narrowed
+from nbops.runtime.fingerprint import fingerprint
 
 Index = Annotated[int, "known at run time"]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -43,18 +44,28 @@ class Buffer:
 
 @dataclass_transform(frozen_default=True)
 class Struct:
+    _hints: ClassVar[dict[str, Any]]  # each field's annotation
+
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True)(cls)
+        fields = dataclasses.fields(cast(Any, dataclasses.dataclass(frozen=True)(cls)))
+        cls._hints = {field.name: field.type for field in fields}
         declare(cls, lambda typing, *kinds: _constructor_signature(cls, kinds))
         lower_builtin(cls, types.VarArg(types.Any))(_construct)
 
 
 class DeviceFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+        self.function = getattr(function, "py_func", function)
 
-    def __repr__(self) -> str:
-        return f"{self.function.__module__}.{self.function.__qualname__}"
+    @functools.cached_property
+    def name(self) -> str:
+        """The same in every process, and different for any function that behaves differently."""
+        is_ours = self.function.__module__.startswith("nbops.")
+        return (
+            f"{self.function.__module__}.{self.function.__qualname__}"
+            if is_ours
+            else fingerprint(self.function)
+        )
 
     @functools.cached_property
     def dispatcher(self) -> Any:
@@ -72,9 +83,9 @@ def with_field(struct: SomeStruct, name: str, value: Any) -> SomeStruct:
 
 
 class StructType(types.Type):
-    def __init__(self, cls: type, members: Sequence[types.Type]) -> None:
+    def __init__(self, cls: type[Struct], members: Sequence[types.Type]) -> None:
         self.cls = cls
-        self.members = dict(zip(_fields(cls), members, strict=True))
+        self.members = dict(zip(cls._hints, members, strict=True))
         self.description = f"{cls.__qualname__}({', '.join(map(_describe, members))})"
         # The name ends up in symbols, where it must be short and unique.
         super().__init__(
@@ -101,7 +112,7 @@ class CallType(types.Callable):
     def __init__(self, function: DeviceFunction, owner: StructType | None = None) -> None:
         self.function = function
         self.members = {} if owner is None else {"self": owner}
-        super().__init__(f"{function!r}_{id(function)}_{owner}")
+        super().__init__(f"{function.name}_{owner}")
 
     def get_call_type(self, typing: Any, kinds: Any, keywords: Any) -> Signature:
         kinds = [narrowed(kind) for kind in kinds]
@@ -127,7 +138,7 @@ class CallType(types.Callable):
 def type_of(value: Any, annotation: Any = None) -> types.Type:
     """The Numba type of a host value."""
     if isinstance(value, Struct):
-        fields = _fields(type(value)).items()
+        fields = value._hints.items()
         return StructType(type(value), [type_of(getattr(value, n), hint) for n, hint in fields])
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([type_of(member) for member in value])
@@ -145,7 +156,7 @@ def type_of(value: Any, annotation: Any = None) -> types.Type:
 def run_time_values(value: Any, annotation: Any = None) -> Iterator[Any]:
     """What is left of a host value once its type is known, in the order of its fields."""
     if isinstance(value, Struct):
-        for name, hint in _fields(type(value)).items():
+        for name, hint in value._hints.items():
             yield from run_time_values(getattr(value, name), hint)
     elif isinstance(value, tuple):
         for member in value:
@@ -170,11 +181,6 @@ def entry_point(kind: StructType) -> tuple[Callable[..., None], tuple[types.Type
 
     declare(rebuild, lambda typing, values: signature(kind, values))
     return kernel, (parameters,)
-
-
-@functools.cache
-def _fields(cls: type) -> dict[str, Any]:
-    return {field.name: field.type for field in dataclasses.fields(cls)}
 
 
 def _parts(kind: types.Type) -> Sequence[types.Type] | None:
@@ -240,8 +246,8 @@ def _call(context: Any, builder: ir.IRBuilder, called: Signature, values: Any) -
     return called.args[0].emit(context, builder, called.args[1:], values)
 
 
-def _constructor_signature(cls: type, kinds: Sequence[types.Type]) -> Signature:
-    hints = zip(kinds, _fields(cls).values(), strict=True)
+def _constructor_signature(cls: type[Struct], kinds: Sequence[types.Type]) -> Signature:
+    hints = zip(kinds, cls._hints.values(), strict=True)
     members = [index if hint == Index else kind for kind, hint in hints]
     return signature(StructType(cls, members), *members)
 
