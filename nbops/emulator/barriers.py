@@ -6,7 +6,7 @@ import numpy as np
 
 from nbops.emulator.dtypes import Array, spread
 from nbops.emulator.faults import Violation
-from nbops.emulator.lanes import WARP, Lanes, Stall
+from nbops.emulator.lanes import WARP, Lanes, Stall, warps_of
 from nbops.emulator.linker import Instruction
 
 if TYPE_CHECKING:
@@ -88,16 +88,17 @@ class Barriers:
             if vote is not None:
                 barrier.votes |= mask & vote
             batch.shared.note_sync(mask)
-            clock = batch.clocks.release(_warps(spread(mask, self.shape)))
+            clock = batch.clocks.release(warps_of(spread(mask, self.shape)))
             barrier.clock = join(clock, barrier.clock)
         self.release_ready(batch)
 
     def release_ready(self, batch: "Batch") -> None:
         for key, barrier in list(self._barriers.items()):
-            arrived = _warps(barrier.arrived) & ~_warps(batch.alive & ~barrier.arrived)
-            exited = ~_warps(batch.alive)
+            arrived = warps_of(barrier.arrived) & ~warps_of(batch.alive & ~barrier.arrived)
+            exited = ~warps_of(batch.alive)
+            ready: Array
             if barrier.expected is None:
-                ready = (arrived | exited).all(axis=1) & arrived.any(axis=1)
+                ready = np.logical_and((arrived | exited).all(axis=1), arrived.any(axis=1))
             else:
                 counts = arrived.sum(axis=1) * WARP
                 if counts.max() > barrier.expected:
@@ -118,7 +119,7 @@ class Barriers:
         else:
             if barrier.expected is None:
                 barrier.clock = join(batch.clocks.release(exited), barrier.clock)
-            batch.clocks.acquire(_warps(leaving), barrier.clock)
+            batch.clocks.acquire(warps_of(leaving), barrier.clock)
         np.copyto(self._tally[0], _count(barrier.votes), where=leaving)
         np.copyto(self._tally[1], _count(barrier.arrived), where=leaving)
         for state in (barrier.arrived, barrier.waiting, barrier.votes):
@@ -142,10 +143,6 @@ def join(clock: Array, other: Array | None) -> Array:
         shared = clock[..., : other.shape[-1]]
         np.maximum(shared, other, out=shared)
     return clock
-
-
-def _warps(mask: Array) -> Array:
-    return mask.reshape(len(mask), -1, WARP).any(axis=2)
 
 
 def _count(mask: Array) -> Array:

@@ -25,7 +25,7 @@ Memory = GlobalMemory | SharedMemory | LocalMemory
 
 class Batch:
     def __init__(self, launch: "Launch", first_block: int, blocks: int) -> None:
-        self.launch = launch
+        self.launch: Launch = launch
         self.first_block = first_block
         self.blocks = blocks
         self.width = launch.width

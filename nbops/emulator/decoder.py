@@ -66,7 +66,10 @@ class Decoder:
     def build(self) -> Step:
         if not self.name:
             self.refuse(f"the instruction {self.instruction.name}")
-        step = INSTRUCTIONS[self.name](self)
+        try:
+            step = INSTRUCTIONS[self.name](self)
+        except (LookupError, ValueError) as error:  # operands that the builder does not expect
+            raise Unsupported(f"this form is not modelled, at {self.instruction}") from error
         if self.modifiers:
             self.refuse(f"the modifier .{self.modifiers[0]}")
         return step

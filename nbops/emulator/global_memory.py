@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from nbops.emulator.clocks import STRONG
-from nbops.emulator.counters import count_sectors
+from nbops.emulator.counters import SECTOR_BYTES, count_sectors
 from nbops.emulator.dtypes import UNITS, Array
 from nbops.emulator.faults import Violation
 from nbops.emulator.lanes import Lanes
@@ -204,12 +204,16 @@ class GlobalMemory:
     def _requests(
         self, batch: "Batch", site: Site, address: Array, size: int, lanes: Lanes
     ) -> tuple[Array, Array]:
+        addresses = lanes.pick(address, batch.blocks)
         if site.space not in ("const", "param"):
+            # A GPU's arrays start on a sector, while the host's may start halfway into one.
+            first, buffers = int(addresses[0]), self._reachable(site.origins)
+            start = next((b.allocation.base for b in buffers if b.low <= first < b.high), 0)
             line = batch.launch.line(site.instruction)
-            sectors, ideal = count_sectors(address, size, lanes)
+            sectors, ideal = count_sectors(address - start % SECTOR_BYTES, size, lanes)
             line.sectors += sectors
             line.ideal_sectors += ideal
-        return lanes.pick(address, batch.blocks), lanes.ids(batch.blocks)
+        return addresses, lanes.ids(batch.blocks)
 
     def _reachable(self, origins: frozenset[Symbol | None]) -> list[Buffer]:
         if origins not in self._candidates:

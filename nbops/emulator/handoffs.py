@@ -1,6 +1,7 @@
 """Ordering by a fence and an atomic, the only kind there is between blocks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,14 +13,12 @@ from nbops.emulator.dtypes import Array
 class _Release:
     block: int
     times: Array  # per warp of that block: as that block sees them, and as others do
-    observations: int  # how many the block had made; what they saw is handed on too
 
 
 @dataclass(frozen=True)
 class _Observation:
     address: int
     releases: int  # how many had been made at the address
-    warp: int
     time: int
 
 
@@ -29,32 +28,48 @@ class Handoffs:
     def __init__(self, blocks: int, warps: int) -> None:
         self._shape = (blocks, warps + 1)  # the last column, for mbarriers, stays zero
         self.published: dict[int, list[_Release]] = defaultdict(list)
-        self.observed: dict[int, list[_Observation]] = defaultdict(list)
+        self.observed: dict[tuple[int, int], list[_Observation]] = defaultdict(list)
+        self._repeats: set[tuple[object, ...]] = set()  # a spinning thread adds nothing new
 
     def publish(self, address: int, block: int, times: Array) -> None:
-        self.published[address].append(_Release(block, times, len(self.observed.get(block, ()))))
+        if times.any() and self._is_new(address, block, times.tobytes()):
+            self.published[address].append(_Release(block, times))
 
     def observe(self, address: int, block: int, warp: int, time: int) -> None:
-        if address in self.published:
-            self.observed[block].append(
-                _Observation(address, len(self.published[address]), warp, time)
-            )
+        releases = len(self.published.get(address, ()))
+        if releases and self._is_new(address, block, warp, releases):
+            self.observed[block, warp].append(_Observation(address, releases, time))
+
+    def _is_new(self, *event: object) -> bool:
+        is_new = event not in self._repeats
+        self._repeats.add(event)
+        return is_new
 
     def visible(self, block: int, known: Array) -> Array:
         """Per block and warp, the time before which accesses are ordered before a warp.
 
-        `known` is that warp's vector clock in `block`.
+        `known` is that warp's vector clock in `block`. What a releasing block had observed before
+        its fence is handed on too.
         """
         table = np.zeros(self._shape, np.int64)
-        pending = [seen for seen in self.observed.get(block, ()) if seen.time <= known[seen.warp]]
-        followed: dict[int, int] = defaultdict(int)
+        followed: Counter[object] = Counter()  # how much of each log has been read
+        pending = [(block, known)]
         while pending:
-            seen = pending.pop()
-            for release in self.published[seen.address][followed[seen.address] : seen.releases]:
-                row = table[release.block, :-1]
-                times = release.times[int(release.block != block)]
-                np.maximum(row, times, out=row)
-                earlier = self.observed.get(release.block, [])[: release.observations]
-                pending += [item for item in earlier if item.time <= times[item.warp]]
-            followed[seen.address] = max(followed[seen.address], seen.releases)
+            for seen in self._observations(*pending.pop(), followed):
+                for release in self.published[seen.address][followed[seen.address] : seen.releases]:
+                    times = release.times[int(release.block != block)]
+                    row = table[release.block, :-1]
+                    np.maximum(row, times, out=row)
+                    pending.append((release.block, times))
+                followed[seen.address] = max(followed[seen.address], seen.releases)
         return table
+
+    def _observations(
+        self, block: int, times: Array, followed: Counter[object]
+    ) -> Iterator[_Observation]:
+        for warp, time in enumerate(times.tolist()):
+            for seen in self.observed.get((block, warp), [])[followed[block, warp] :]:
+                if seen.time > time:
+                    break
+                followed[block, warp] += 1
+                yield seen

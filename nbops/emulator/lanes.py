@@ -20,6 +20,11 @@ WARP = 32
 THREAD_BITS = 12
 
 
+def warps_of(mask: Array) -> Array:
+    """Which warps have a thread in the mask."""
+    return np.asarray(mask.reshape(len(mask), -1, WARP).any(axis=2))
+
+
 class Lanes:
     """An immutable set of a batch's threads. `mask` has one row or a row for each block."""
 
@@ -55,13 +60,8 @@ class Lanes:
         return b"" if self.full else self.mask.tobytes()
 
     @cached_property
-    def by_warp(self) -> Array:
-        return self.mask.reshape(len(self.mask), -1, WARP)
-
-    @cached_property
     def warps(self) -> Array:
-        """Which warps have a thread in the set."""
-        return self.by_warp.any(axis=2)
+        return warps_of(self.mask)
 
     @cached_property
     def warp_count(self) -> int:

@@ -177,8 +177,9 @@ class _Linker:
         arguments = split_operands(operands[1][1:-1]) if len(operands) > 1 else []
         callee = self.module.functions.get(operands[0])
         if callee is None or callee.body is None or callee.name in self.active or statement.guard:
-            # Left in place: it is an error only for a thread that gets there.
-            self._emit("call", [operands[0]], statement, scope, caller)
+            # Left in place: a system call, or an error for a thread that gets there.
+            given = [self._operand(name, scope) for name in arguments]
+            self._emit("call", [operands[0], *given], statement, scope, caller)
             return
         inner, end = _Scope(), Label()
         for formal, actual in zip(callee.results + callee.params, results + arguments, strict=True):

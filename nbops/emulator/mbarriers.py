@@ -30,7 +30,7 @@ class Mbarrier:
 
     def initialize(self, lanes: Lanes, count: Array) -> None:
         counts = np.where(lanes.mask, count, 0).max(axis=1)
-        chosen = lanes.mask.any(axis=1)
+        chosen = np.asarray(lanes.mask.any(axis=1))
         if (chosen & ((counts < 1) | (counts > MAX_COUNT))).any():
             raise Violation("illegal", f"an mbarrier's count must be 1 to {MAX_COUNT}")
         for state in (self.expected, self.pending):

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int8": "i8"}
 RESULT_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int8": "i32"}
@@ -53,16 +54,16 @@ def tma_matmul(
     c.store([row, column], total.to(c.dtype))
 
 
-def compile_triton(function, signature, constants, target=80, aligned=True, **options):
-    """Compile for a GPU that is not there. `aligned` promises multiples of 16 for all arguments."""
+def compile_triton(function, signature, constants, target=80, aligned="*i", **options):
+    """Compile with no GPU. Pointers ("*") and integers ("i") in `aligned` are multiples of 16."""
     hints = {
         (position,): [["tt.divisibility", 16]]
         for position, kind in enumerate(signature.values())
-        if aligned and kind[0] in "*i"
+        if kind[0] in aligned
     }
-    source = ASTSource(
-        function, signature | dict.fromkeys(constants, "constexpr"), constants, hints
-    )
+    signature = signature | dict.fromkeys(constants, "constexpr")
+    kind = GluonASTSource if function.is_gluon() else ASTSource
+    source = kind(function, signature, constants, hints)
     return triton.compile(source, target=GPUTarget("cuda", target, 32), options=options)
 
 

@@ -5,6 +5,7 @@ from nbops.emulator.instructions import (  # noqa: F401
     async_copy,
     atomic,
     bits,
+    calls,
     compare,
     control,
     convert,

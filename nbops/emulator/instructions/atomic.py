@@ -8,20 +8,17 @@ from nbops.emulator.clocks import STRONG
 from nbops.emulator.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.dtypes import FLOATS, TYPES, Array, storage
 from nbops.emulator.faults import Violation
+from nbops.emulator.instructions.compare import choose
 from nbops.emulator.instructions.floating import on_pairs
 from nbops.emulator.instructions.load_store import SCOPES, take_cache_hints
+from nbops.emulator.instructions.warp import REDUCTIONS
 from nbops.emulator.lanes import Group
 from nbops.emulator.local_memory import LocalMemory
 
 _OPERATIONS: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCTIONS,
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: choose(new, old, old == expected),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
 }

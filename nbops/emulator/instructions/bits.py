@@ -69,7 +69,7 @@ def funnel_shift(op: Decoder) -> Step:
 
 
 def _ones(length: Array, like: Array) -> Array:
-    return ~(~np.zeros((1, 1), like.dtype) << length)
+    return (np.ones((1, 1), like.dtype) << length) - 1
 
 
 @instruction("bfe")
@@ -115,7 +115,7 @@ def _byte_moves(selector: int) -> list[tuple[bool, int, int]] | None:
 
 
 def _permute(a: Array, b: Array, selector: Array) -> Array:
-    result = np.zeros((1, 1), np.uint32)
+    result: Array = np.zeros((1, 1), np.uint32)
     if selector.size == 1 and (moves := _byte_moves(selector.item())):
         for from_b, distance, mask in moves:
             value = b if from_b else a

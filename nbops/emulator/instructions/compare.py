@@ -87,14 +87,14 @@ def set_value(op: Decoder) -> Step:
     else:
         true = ~np.zeros((), np.uint16 if is_pair else storage(result))
 
-    def choose(a: Array, b: Array) -> Array:
+    def truth(a: Array, b: Array) -> Array:
         return np.where(compare(a, b), true, np.zeros_like(true))
 
-    function = on_pairs(choose, type_name.removesuffix("x2")) if is_pair else choose
+    function = on_pairs(truth, type_name.removesuffix("x2")) if is_pair else truth
     return op.compute_typed(function, result, type_name, type_name)
 
 
-def _select(a: Array, b: Array, condition: Array) -> Array:
+def choose(a: Array, b: Array, condition: Array) -> Array:
     if condition.size == 1:
         return a if condition.item() else b
     return np.where(condition, a, b)
@@ -103,15 +103,14 @@ def _select(a: Array, b: Array, condition: Array) -> Array:
 @instruction("selp")
 def select(op: Decoder) -> Step:
     type_name = op.take_type()
-    return op.compute(_select, type_name, type_name, type_name, "pred")
+    return op.compute(choose, type_name, type_name, type_name, "pred")
 
 
 @instruction("slct")
 def select_by_sign(op: Decoder) -> Step:
     type_name, tested = op.take_type(), op.take_type()
-    return op.compute_typed(
-        lambda a, b, c: np.where(c >= 0, a, b), type_name, type_name, type_name, tested
-    )
+    types = (type_name, type_name, type_name, tested)
+    return op.compute_typed(lambda a, b, c: choose(a, b, c >= 0), *types)
 
 
 @instruction("testp")

@@ -83,16 +83,3 @@ def trap(op: Decoder) -> Step:
         raise Violation("trap", "the kernel stopped itself")
 
     return step
-
-
-@instruction("call")
-def unresolved_call(op: Decoder) -> Step:
-    """What the linker could not inline."""
-    callee = op.operands[0]
-
-    def step(registers: Registers, group: Group) -> None:
-        if callee == "__assertfail":
-            raise Violation("trap", "an assertion failed")
-        raise Unsupported(f"the external, indirect or recursive call of {callee} is not modelled")
-
-    return step

@@ -85,7 +85,7 @@ def _to_tf32(op: Decoder) -> Conversion:
 
     def shorten(a: Array) -> Array:
         bits = a.view(np.uint32)
-        bias = {"rna": 0x1000, "rn": 0xFFF + (bits >> 13 & 1), "rz": 0}[mode]
+        bias = 0xFFF + (bits >> 13 & 1) if mode == "rn" else 0x1000 * (mode == "rna")
         return np.where(np.isnan(a), np.uint32(0x7FFFFFFF), bits + bias) & np.uint32(0xFFFFE000)
 
     return shorten

@@ -20,7 +20,7 @@ from nbops.emulator.lanes import Group, Lanes
 from nbops.emulator.linker import Address, Operand
 from nbops.emulator.mbarriers import block_total
 from nbops.emulator.races import Access
-from nbops.emulator.site import Site, check_alignment
+from nbops.emulator.site import check_alignment
 from nbops.emulator.tensor_map import TensorMap
 
 QUEUE = "cp.async.bulk"
@@ -115,19 +115,19 @@ class _Copy:
         if site.writes and min(corner.min() for corner in corners) < 0:
             raise Violation("illegal", "a tensor store cannot start at a negative coordinate")
         for size, addresses, moved in _pieces(tensor, corners):
-            ids = np.repeat(lanes.ids(batch.blocks), np.count_nonzero(moved, axis=(1, 2)))
+            counts = np.count_nonzero(moved, axis=(1, 2))
+            ids = np.repeat(lanes.ids(batch.blocks), counts)
             units = data.view(UNITS[size]).reshape(moved.shape)
             if site.writes:
                 memory.write(batch, site, addresses, units[moved], ids)
             else:
                 units[moved] = memory.read(batch, site, addresses, size, ids)
-            _count_sectors(batch, site, addresses, size)
-
-
-def _count_sectors(batch: Batch, site: Site, addresses: Array, size: int) -> None:
-    line = batch.launch.line(site.instruction)
-    line.sectors += 1 + int(np.count_nonzero(np.diff(addresses // SECTOR_BYTES)))
-    line.ideal_sectors += -(-len(addresses) * size // SECTOR_BYTES)
+            line = batch.launch.line(site.instruction)
+            moves_on = (np.diff((addresses - tensor.address) // SECTOR_BYTES) != 0) | (
+                np.diff(ids) != 0
+            )
+            line.sectors += 1 + int(np.count_nonzero(moves_on))
+            line.ideal_sectors += int((-(-counts * size // SECTOR_BYTES)).sum())
 
 
 @instruction("cp.async.bulk.tensor")

@@ -10,6 +10,14 @@ from nbops.emulator.faults import Violation
 from nbops.emulator.lanes import WARP, Group, Lanes, Stall
 
 ALL_LANES = np.full((1, 1), 0xFFFFFFFF, np.uint32)
+REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
 _BITS = np.uint32(1) << np.arange(WARP, dtype=np.uint32)
 
 
@@ -140,9 +148,7 @@ def match(op: Decoder) -> Step:
 @instruction("redux.sync")
 def reduce(op: Decoder) -> Step:
     op.needs(80)
-    functions = {"add": np.add, "min": np.minimum, "max": np.maximum}
-    functions |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
-    name, type_name = op.require(*functions), op.require("u32", "s32", "b32")
+    name, type_name = op.require(*REDUCTIONS), op.require("u32", "s32", "b32")
     dtype = TYPES[type_name]
     neutral = {"min": np.iinfo(dtype).max, "max": np.iinfo(dtype).min, "and": 0xFFFFFFFF}
     d = op.target(op.operands[0], type_name)
@@ -153,7 +159,7 @@ def reduce(op: Decoder) -> Step:
         present = (ballot(group.lanes.mask) & registers[members])[..., None] & _BITS != 0
         values = _of_each_lane(registers[a].view(dtype), group.batch.width)
         values = np.where(present, values, dtype.type(neutral.get(name, 0)))
-        registers[d] = functions[name].reduce(values, axis=2, dtype=dtype).view(np.uint32)
+        registers[d] = REDUCTIONS[name].reduce(values, axis=2, dtype=dtype).view(np.uint32)
 
     return step
 
@@ -168,7 +174,7 @@ def elect(op: Decoder) -> Step:
     def step(registers: Registers, group: Group) -> None:
         converge(group, registers[members])
         present = ballot(group.lanes.mask) & registers[members]
-        lowest = present & -present
+        lowest = present & np.negative(present)
         registers[d] = np.bitwise_count(lowest - 1).astype(np.uint32)
         registers[p] = lowest == _own_bit(group.lanes)
 

@@ -18,7 +18,7 @@ from nbops.emulator.races import Access
 
 QUEUE = "wgmma"
 WARPGROUP = 4 * WARP
-SWIZZLE_WIDTHS = np.array([CHUNK, 128, 64, 32])  # by a descriptor's top two bits
+SWIZZLE_WIDTHS = np.array([0, 128, 64, 32])  # by a descriptor's top two bits
 REGISTER_FILE = 65536
 
 
@@ -53,21 +53,20 @@ def _needs_hopper(op: Decoder) -> None:
 def k_major_offsets(extent: int, leading: Array, stride: Array, width: Array) -> Array:
     """Chunk offsets in the order (row of M or N, half of K)."""
     row, half = np.divmod(np.arange(2 * extent), 2)
-    return row // 8 * stride + row % 8 * width + half * np.where(width == CHUNK, leading, CHUNK)
+    return row // 8 * stride + row % 8 * width + half * CHUNK
 
 
 def mn_major_offsets(extent: int, leading: Array, stride: Array, width: Array) -> Array:
     """Chunk offsets in the order (k, eight rows of M or N)."""
     k, chunk = np.divmod(np.arange(2 * extent), extent // 8)
-    along_mn, along_k = np.where(width == CHUNK, (stride, leading), (leading, stride))
     panel, within = np.divmod(chunk * CHUNK, width)
-    return panel * along_mn + within + k // 8 * along_k + k % 8 * width
+    return panel * leading + within + k // 8 * stride + k % 8 * width
 
 
 def chunk_addresses(descriptors: Array, extent: int, mn_major: bool) -> Array:
     """For each descriptor, where the 16-byte chunks of its `extent` x 32-byte operand are."""
-    if (descriptors >> 49 & 7).any():
-        raise Unsupported("a matrix descriptor with a base offset is not modelled")
+    if (descriptors >> 49 & 7).any() or not (descriptors >> 62).all():
+        raise Unsupported("a matrix descriptor with a base offset or no swizzle is not modelled")
     fields = descriptors.view(np.int64)[:, None]
     start, leading, stride = ((fields >> bit & 0x3FFF) * CHUNK for bit in (0, 16, 32))
     width = SWIZZLE_WIDTHS[fields >> 62 & 3]
@@ -91,7 +90,7 @@ class _SharedOperand:
             if (given != given[:, :1]).any():
                 raise Violation("illegal", "threads of a warpgroup give different descriptors")
             addresses = chunk_addresses(given[:, 0].copy(), self.extent, self.mn_major)
-            readers = lanes.ids(rows)[::WARP].reshape(-1, 4)
+            readers: Array = lanes.ids(rows)[::WARP].reshape(-1, 4)
             if self.is_a:  # each warp reads its 16 rows, and all of B
                 row = np.arange(chunks) % 8 * 8 if self.mn_major else np.arange(chunks) // 2
                 readers = readers[:, row // 16]
@@ -158,7 +157,8 @@ def multiply(op: Decoder) -> Step:
     ):
         op.refuse()
     numbers = [op.integer(item) for item in immediates]
-    negates = numbers[:2].count(-1) == 1
+    if set(numbers[:2]) - {1}:
+        op.refuse("a negated operand")
     a: _RegisterOperand | _SharedOperand
     if in_registers:
         a = _RegisterOperand([op.source(item, "b32") for item in op.vector(left)], a_type)
@@ -175,7 +175,7 @@ def multiply(op: Decoder) -> Step:
             )
             raise Violation("missing-fence", message)
         product = a.read(registers, group) @ b.read(registers, group).transpose(0, 2, 1)
-        accumulator.add(registers, group, accumulator_registers(-product if negates else product))
+        accumulator.add(registers, group, accumulator_registers(product))
 
     return step
 
@@ -193,6 +193,7 @@ class _Accumulator:
         state, active = batch.unit(Warpgroups), _active(lanes)
         old = _kept(self._gather(registers, state, batch), self.keep(registers))
         old = old.reshape(len(self.slots), -1, WARPGROUP)[:, active]
+        total: Array
         if self.type_name == "f32":
             total = (product + old.view(np.float32)).view(np.uint32)
         else:
