@@ -168,7 +168,7 @@ def _operand(builder: Builder, kind: types.Type, value: ir.Value) -> Value:
 def _result_type(emit: Emitter, kinds: Sequence[types.Type]) -> types.Type:
     llvm_types = [cuda_target.target_context.get_value_type(kind) for kind in kinds]
     scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), llvm_types), "scratch")
-    builder = Builder(scratch.append_basic_block())
+    builder = ir.IRBuilder(scratch.append_basic_block())
     operands = [_operand(builder, *pair) for pair in zip(kinds, scratch.args, strict=True)]
     return _type_of(emit(builder, *operands))
 

@@ -119,7 +119,7 @@ def store_shared(
 def _elements(
     builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value
 ) -> list[tuple[Pointer, ir.Value]]:
-    """The address of each element of a strided chunk, and whether it is among the first ``count``."""
+    """Where each element of a strided chunk is, and whether it is among the first ``count``."""
     return [
         (
             first.moved(builder, builder.mul(stride, WORD(lane))),
