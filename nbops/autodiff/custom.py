@@ -140,9 +140,9 @@ class UserOp:
         tracer = MODE.get().tracer
         if tracer is None and any(x._levels() for x in inputs):
             self._check_purity([x.detach() for x in inputs], arguments)
-        outside = tracer and tracer.outside_count
+        outside = tracer and tracer.outside_reads
         gradients = self._call_vjp(g, y, inputs, arguments)
-        if tracer is not None and tracer.outside_count > outside:  # they are about to be frozen
+        if tracer is not None and tracer.outside_reads > outside:  # they are about to be frozen
             untraced(self._check_purity)(foreign.made_up_tensors(inputs), arguments)
         return foreign.checked_gradients(f"the rule of {self.op.name}", gradients, inputs, wanted)
 

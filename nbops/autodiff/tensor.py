@@ -12,8 +12,9 @@ from nbops.autodiff import ownership
 from nbops.autodiff.records import Leaf, Record
 from nbops.autodiff.state import MODE, NO_LEVELS, USER, Level, live
 from nbops.ir import Program, TraceError, Value
-from nbops.ir.dims import Dim, Shape
+from nbops.ir.dims import Dim, Shape, Sym
 from nbops.ir.dtypes import as_dtype, is_float
+from nbops.ir.execution import is_dynamic
 from nbops.ir.values import describe
 from nbops.runtime.arrays import as_array
 from nbops.runtime.devices import CPU, Array, Device, device_of, get_device
@@ -58,9 +59,9 @@ def _operators(name: str) -> tuple[_Method, _Method, _Method]:
 
 def _equality(name: str) -> Callable[..., Any]:
     def method(self: "Tensor", other: Any) -> Any:
-        if other is None or isinstance(other, str) or hasattr(other, "expected"):
-            return NotImplemented  # the last is pytest.approx, which compares for itself
-        return getattr(api, name)(self, other)
+        if is_dynamic(other) or isinstance(other, int | Sym | list | tuple):
+            return getattr(api, name)(self, other)
+        return NotImplemented
 
     return method
 
@@ -271,7 +272,7 @@ class Tensor:
         if result._device is not self._device:
             raise ValueError(f"cannot store a {result.device} result in a {self.device} Tensor")
         self._data = result._data
-        if result._record is not None:  # under no_grad a Tensor keeps its place on the tape
+        if result._levels() or self._levels():  # under no_grad it keeps its place on the tape
             self._record = result._record
         return self
 

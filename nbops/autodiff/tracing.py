@@ -1,5 +1,6 @@
 """Turning a function into a program, and a program back into calls of its ops."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -51,6 +52,8 @@ class Tracer:
         self.constraints: dict[Any, dims.Constraint] = {}
         #: The Tensors from outside that ops have read, and the values that stand for them.
         self.captured: dict[int, tuple[Tensor, Value]] = {}
+        #: How often an array or a Tensor from outside has been read.
+        self.outside_reads = 0
         self.floor = tick()
         self._external = set(self.inputs)
         self._known = set(self.inputs)
@@ -62,11 +65,6 @@ class Tracer:
     def active(self) -> Iterator[None]:
         with in_mode(Mode(self, self.floor)), dims.collecting(self.constraints):
             yield
-
-    @property
-    def outside_count(self) -> int:
-        """How many arrays and Tensors from outside have been read."""
-        return len(self.captured) + len(self.constants) - len(self._numbers)
 
     def new_input(self, like: Any, device: Device) -> Tensor:
         """Add an input after the others."""
@@ -86,9 +84,10 @@ class Tracer:
         data = tensor._data
         if type(data) is Value and data in self._known:
             return data
+        self.outside_reads += 1
         if id(data) in borrowed:
             contents = ownership.snapshot(data)
-            _assume(lambda: ownership.same_bits(data, contents))
+            _assume(_still_holds(data, contents))
             return self.constant(contents, tensor._device)
         if id(tensor) not in self.captured:
             weak = type(data) is Value and data.weak
@@ -128,6 +127,8 @@ class Tracer:
         specs = op.result_specs(inputs, attrs)
         outputs = tuple([Value(spec.shape, spec.dtype, target, weak) for spec in specs])
         self.append(Node(op, tuple(inputs), outputs, attrs))
+        if op.name == "full" and not specs[0].shape and type(attrs["value"]) is dims.Sym:
+            self._numbers.update(outputs)
         if unrecorded:
             self._stopped.update(zip(outputs, outputs, strict=True))
         return outputs
@@ -165,6 +166,12 @@ class Tracer:
         constraints = tuple(self.constraints.values())
         nodes = tuple(self.nodes)
         return Program(inputs, nodes, tuple(outputs), self.constants, constraints, **fields)
+
+
+def _still_holds(array: Array, contents: Array) -> Assumption:
+    # A temporary dies, and then nobody can change it. A view can be changed through its base.
+    find = weakref.ref(array) if array.base is None else lambda: array
+    return lambda: (now := find()) is None or ownership.same_bits(now, contents)
 
 
 def _unchanged(tensor: Tensor) -> Assumption:

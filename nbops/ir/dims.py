@@ -128,6 +128,10 @@ class Sym:
     def __neg__(self) -> Dim:
         return _dim(-self.expression)
 
+    def sqrt(self) -> Dim:
+        """What ``numpy.sqrt`` calls."""
+        return self**0.5
+
     __bool__ = __index__ = __int__ = __float__ = _unknown
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)

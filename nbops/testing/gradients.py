@@ -174,7 +174,7 @@ class _InputCheck:
         while rest.size > 1:
             halves = np.array_split(rest, 2)
             rest = max(halves, key=lambda half: self.compare(half, signs[half]).excess)
-        return found + [self.compare(rest)] if rest.size else found
+        return [*found, self.compare(rest)] if rest.size else found
 
 
 def _check(

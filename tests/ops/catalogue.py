@@ -48,35 +48,30 @@ def nchw(function):
     return lambda x, *rest: function(x.movedim(-1, 1), *rest).movedim(1, -1)
 
 
-for name in [
-    "exp",
-    "expm1",
-    "sin",
-    "cos",
-    "tanh",
-    "erf",
-    "sigmoid",
-    "abs",
-    "negative",
-    "sign",
-    "floor",
-    "square",
-]:
+for name in ("exp", "expm1", "sin", "cos", "tanh", "erf", "sigmoid", "abs", "sign", "floor"):
     case(name, getattr(ops, name), getattr(torch, name))
+case("negative", lambda x: -ops.square(x), lambda x: -(x**2))
 for name in ("log", "log1p", "sqrt", "rsqrt"):
     case(name, getattr(ops, name), getattr(torch, name), positive=True)
 for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "remainder"):
     case(name, getattr(ops, name), getattr(torch, name), ("n", 1, "m"), (2, 1))
-case("floor_divide", lambda a, b: a * (a // b), lambda a, b: a * (a // b).detach(), MATRIX, ("m",))
+case(
+    "floor_divide",
+    lambda a, b: b * (a // b) + a,
+    lambda a, b: b * (a // b).detach() + a,
+    MATRIX,
+    ("m",),
+)
 case("scalars", lambda x: (2 - x) * 0.5 / 3 + 1 / x, None)
 case("pow", lambda x: x**3 + x**2 + x**-1 + x**0 + x**1, None)
 case("pow-root", lambda x: ops.pow(x, 1.5) + 2**x, lambda x: x**1.5 + 2**x, positive=True)
 case("pow-arrays", ops.pow, torch.pow, MATRIX, ("m",), positive=True)
 for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"):
+    ours = getattr(ops, name)
     theirs = torch.eq if name == "equal" else getattr(torch, name)
     case(
         name,
-        lambda a, b, compare=getattr(ops, name): ops.where(compare(a, b), a * b, b),
+        lambda a, b, compare=ours: ops.where(compare(a, b), a * b, b),
         lambda a, b, compare=theirs: torch.where(compare(a, b), a * b, b),
         MATRIX,
         ("m",),
@@ -94,9 +89,10 @@ for label, axis, keep in (("all", (0, 1, 2), False), ("one", 1, False), ("two", 
         ("var", lambda x, axis, keep: torch.var(x, axis, correction=0, keepdim=keep)),
         ("norm", lambda x, axis, keep: torch.linalg.vector_norm(x, 2, axis, keep)),
     ):
+        ours = getattr(ops, name)
         case(
             f"{name}-{label}",
-            lambda x, op=getattr(ops, name), axis=axis, keep=keep: op(x, axis=axis, keepdims=keep),
+            lambda x, op=ours, axis=axis, keep=keep: op(x, axis=axis, keepdims=keep),
             lambda x, op=theirs, axis=axis, keep=keep: op(x, axis, keep),
             CUBE,
         )
@@ -189,11 +185,12 @@ case(
     (2, 2, 3, 2),
 )
 for name in ("max_pool2d", "avg_pool2d"):
+    ours, theirs = getattr(ops, name), getattr(F, name)
     for label, window in (("", (2,)), ("-overlapping", ((3, 2), (2, 1), 1))):
         case(
             name + label,
-            lambda x, op=getattr(ops, name), window=window: op(x, *window),
-            nchw(lambda x, op=getattr(F, name), window=window: op(x, *window)),
+            lambda x, op=ours, window=window: op(x, *window),
+            nchw(lambda x, op=theirs, window=window: op(x, *window)),
             ("n", "h", 4, 1),
         )
 
@@ -292,6 +289,9 @@ for reduction in ("mean", "sum", "none"):
 case("cross_entropy-soft", ops.cross_entropy, F.cross_entropy, MATRIX, MATRIX, positive=True)
 case(
     "creation",
-    lambda x: x * ops.full_like(x, 2) + ops.arange(x.shape[1]).astype(x.dtype) / x.shape[0],
+    lambda x: (
+        x * ops.full_like(x, 2)
+        + ops.arange(x.shape[1], device=getattr(x, "device", None)).astype(x.dtype) / x.shape[0]
+    ),
     lambda x: x * 2 + torch.arange(x.shape[1]).double() / x.shape[0],
 )

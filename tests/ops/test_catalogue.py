@@ -115,7 +115,7 @@ def test_the_catalogue_reaches_every_op():
     for case in CASES:
         arrays = case.arrays()
         loss = lambda *x, f=case.function: (f(*x) ** 2).sum()  # noqa: E731
-        twice = nbops.grad(lambda *x, loss=loss: (nbops.grad(loss)(*x) ** 2).sum())
+        twice = nbops.grad(lambda *x, loss=loss: (nbops.grad(loss, -1)(*x) ** 2).sum())
         reached.update(nbops.trace(case.function, *arrays).op_names())
         reached.update(passes.decompose(nbops.trace(twice, *arrays)).op_names())
     forward = {name for name, op in REGISTRY.items() if op.builtin and not op.gradient_of}
