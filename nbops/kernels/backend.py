@@ -9,7 +9,7 @@ Weight gradients have the shape ``[K, C, R, S]`` and channels-last storage.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -115,4 +115,4 @@ def backend_for(device: Device) -> Backend:
         return CpuBackend()
     from nbops.kernels.cuda.backend import GpuBackend
 
-    return GpuBackend(device)
+    return GpuBackend(cast(Any, device))

@@ -51,6 +51,7 @@ def gemm(
     float32 operands for its tensor cores, and defaults to ``FLAGS_allow_tf32``.
     """
     tf32 = flags.value("allow_tf32") if tf32 is None else tf32
+    key: tuple[Any, ...] | None
     try:
         key = (
             _layout(a),

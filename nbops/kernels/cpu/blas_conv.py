@@ -38,7 +38,7 @@ def dgrad(geometry: ConvGeometry, grad_output: Operand, weight: np.ndarray) -> n
         windows = dy.reshape(-1, geometry.k) @ filters
         windows = windows.reshape(*dy.shape[:3], geometry.r, geometry.s, geometry.c)
         for r, s, outputs, inputs in _taps(geometry, block):
-            dx[(block[0], *inputs)] += windows[:, *outputs, r, s]
+            dx[(block[0], *inputs)] += windows[:, outputs[0], outputs[1], r, s]
     return dx
 
 
@@ -139,7 +139,7 @@ def _unfold(geometry: ConvGeometry, x: Operand, block: Index) -> np.ndarray:
     dtype = accumulator(leading_array(x).dtype)
     windows = np.zeros((*pixels, geometry.r, geometry.s, geometry.c), dtype)
     for r, s, outputs, inputs in _taps(geometry, block):
-        windows[:, *outputs, r, s] = _load(x, (block[0], *inputs))
+        windows[:, outputs[0], outputs[1], r, s] = _load(x, (block[0], *inputs))
     return windows.reshape(-1, geometry.r * geometry.s * geometry.c)
 
 

@@ -52,7 +52,7 @@ Problem = GemmProblem | ConvProblem
 BLAS = CpuConfig("blas")
 _TILED = {FLOAT32: CpuConfig("tiled"), FLOAT64: CpuConfig("tiled", columns=128)}
 _WINOGRAD = {
-    FLOAT32: CpuConfig("winograd", 144, 128, 128),  # 36 planes of each block: 8 MB in all
+    FLOAT32: CpuConfig("winograd", 144, 128, 128),  # 36 planes of each block: 9 MB in all
     FLOAT64: CpuConfig("winograd", 96, 128, 64),
 }
 _BLOCK_CHOICES = {

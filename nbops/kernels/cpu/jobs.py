@@ -5,11 +5,9 @@ kernel for each dtype serves every shape, geometry and fusion.
 """
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
-Address = np.ndarray | None  # native code sees a pointer to the first element, or a null pointer
+Address = Any  # an array or None; native code sees a pointer to the first element, or a null one
 
 BLOCK_ROWS = 48  # of A, packed at a time: whole tiles, and whole cache lines if A is transposed
 PLANES = 6  # along each axis of a Winograd tile

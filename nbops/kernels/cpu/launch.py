@@ -17,7 +17,10 @@ from nbops.kernels.cpu.registers import CACHE_LINE, TILE_ROWS
 from nbops.runtime import cpu_jit, threads
 
 _DEPTH_UNIT = 16  # blocks of the depth start on whole vectors
-_LEAST_BUSY = 0.9  # the share of the threads' time that the tasks must fill
+# Rough costs, in multiply-adds, for choosing how to cut a product into tasks.
+_PACKING_COST = {"tiled": 12, "winograd": 20}  # of an element
+_SUMMING_COST = 24  # of an element of a split output
+_TASK_COST = 200_000
 _this_thread = threading.local()
 
 
@@ -100,7 +103,7 @@ def _scratch(size: int) -> int:
 def _plan(
     config: CpuConfig, width: int, m: int, n: int, k: int, split_size: int, workers: int
 ) -> Plan:
-    row_parts, column_parts, splits = _parts(config, width, m, n, k if split_size else 0, workers)
+    row_parts, column_parts, splits = _parts(config, width, m, n, k, split_size > 0, workers)
     row_cuts, column_cuts = _cuts(m, row_parts, TILE_ROWS), _cuts(n, column_parts, width)
     depth_cuts = _cuts(k, splits, _DEPTH_UNIT)
     depth = max(max(size for _, size in depth_cuts), 1)
@@ -116,21 +119,31 @@ def _plan(
     return Plan(np.array(tasks, np.int64), len(row_cuts), len(depth_cuts), scratch)
 
 
-def _parts(config: CpuConfig, width: int, m: int, n: int, k: int, workers: int) -> list[int]:
-    """Into how many parts to cut the rows, the columns and the depth, to keep the threads busy.
+def _parts(
+    config: CpuConfig, width: int, m: int, n: int, k: int, may_split: bool, workers: int
+) -> tuple[int, ...]:
+    """Into how many parts to cut the rows, the columns and the depth, to finish soonest."""
 
-    A cut costs another pass over the other two sides, so the longest side is cut. One through the
-    depth costs some three passes, to write, read and add a second output.
-    """
-    most = [-(-m // TILE_ROWS), -(-n // width), k // config.depth]
-    parts = [min(-(-m // config.rows), most[0]), min(-(-n // config.columns), most[1]), 1]
-    lengths = (m, n, k / 3)
-    while math.prod(parts) < _LEAST_BUSY * _round_up(math.prod(parts), workers):
-        sides = [side for side in range(3) if parts[side] < most[side]]
-        if not sides:
-            break
-        parts[max(sides, key=lambda side: lengths[side] / parts[side])] += 1
-    return parts
+    def counts(size: int, block: int, unit: int) -> range:
+        most = -(-size // unit)
+        least = min(-(-size // block), most)
+        return range(least, min(least + workers, most + 1))
+
+    def duration(parts: tuple[int, ...]) -> float:
+        rows, columns = _round_up(-(-m // parts[0]), TILE_ROWS), _round_up(-(-n // parts[1]), width)
+        packing = _PACKING_COST[config.algorithm] * (rows + columns)
+        task = (rows * columns + packing) * (k + 1) / parts[2] + _TASK_COST
+        summing = _SUMMING_COST * parts[2] * m * n if parts[2] > 1 else 0
+        return -(-math.prod(parts) // workers) * task + summing
+
+    choices = []
+    most_splits = max(k // config.depth, 1) if may_split else 1
+    for cuts in itertools.product(
+        counts(m, config.rows, TILE_ROWS), counts(n, config.columns, width)
+    ):
+        evenly = workers // math.gcd(math.prod(cuts), workers)
+        choices += [(*cuts, 1), (*cuts, min(evenly, most_splits))]
+    return min(choices, key=duration)
 
 
 def _cuts(size: int, parts: int, unit: int) -> list[tuple[int, int]]:

@@ -68,31 +68,22 @@ def multiply_rows(a: Rows, b: Panels, depth: int, to: Destination) -> None:
             for part in range(0, tile_columns(out), simd.per_cache_line(out)):
                 prefetch(row + _STEPS_AHEAD * tile_columns(out) + part)
             tile = _add_outer_product(tile, starts, at, row)
-            at, row = _opaque(at + a.step), row + b.step
+            at, row = simd.opaque(at + a.step), row + b.step
         _store_tile(tile, out, to.offsets, to.rows, live, to.accumulate)
         panel, out, live = panel + b.pitch, out + to.pitch, live - tile_columns(out)
 
 
-def _emit_opaque(builder: Any, value: Any) -> Any:
-    copy = ir.InlineAsm(ir.FunctionType(value.type, [value.type]), "", "=r,0")
-    return builder.call(copy, [value])
-
-
-@instruction
-def _opaque(number: Any) -> Any:
-    """The number, with its origin hidden from LLVM.
-
-    Seeing through A's addresses, LLVM derives each from the last, and that chain of additions
-    takes as long as the multiplications. Hidden, they stay six fixed bases and one index.
-    """
-    return number, _emit_opaque
-
-
 @instruction
 def _row_starts(a: Pointer, pitch: Any) -> Any:
+    """Opaque, so that A is read from six fixed bases and one index.
+
+    Left alone, LLVM derives each address from the last, and that chain of additions takes as
+    long as the multiplications.
+    """
+
     def emit(builder: Any, first: Any, distance: Any) -> Any:
         rows = [builder.gep(first, [builder.mul(distance, _I64(i))]) for i in range(TILE_ROWS)]
-        return cgutils.pack_array(builder, [_emit_opaque(builder, row) for row in rows])
+        return cgutils.pack_array(builder, [simd.emit_opaque(builder, row) for row in rows])
 
     return types.UniTuple(a, TILE_ROWS), emit
 

@@ -25,6 +25,7 @@ from nbops.kernels.cpu.native.simd import (
     lanes,
     load_some,
     native,
+    opaque,
     per_cache_line,
     prefetch,
     stack_table,
@@ -205,10 +206,12 @@ def _find_rows(output: Output, task: Task, row: int, rows: int, offsets: Any) ->
 @inlined
 def _prefetch_runs(source: Source, upcoming: _Upcoming, first: int, end: int) -> None:
     """A few at a time: a burst would fill the core's miss queue and stall it."""
-    values = source.values
+    values, line = source.values, per_cache_line(source.values.first)
     for run in range(first, end):
-        start = upcoming.offset + run * upcoming.pitch
-        for at in range(start, start + upcoming.length, per_cache_line(values.first)):
+        at = upcoming.offset + run * upcoming.pitch
+        stop = at + upcoming.length + line - 1  # a run may start in the middle of a line
+        while at < stop:
             prefetch(values.first + at)
             if not is_null(values.second):
                 prefetch(values.second + at)
+            at = opaque(at + line)  # too short a loop to gain by unrolling

@@ -108,6 +108,11 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
     )
 
 
+def emit_opaque(builder: Any, value: Any) -> Any:
+    copy = ir.InlineAsm(ir.FunctionType(value.type, [value.type]), "", "=r,0")
+    return builder.call(copy, [value])
+
+
 def _emit_mask(builder: Any, vector: Vector, live: Any) -> Any:
     lane_numbers = ir.VectorType(_I32, vector.lanes)(list(range(vector.lanes)))
     limit = emit_splat(builder, builder.trunc(live, _I32), vector.lanes)
@@ -205,6 +210,12 @@ def if_positive(test: Vector, then: Vector, otherwise: Vector) -> Any:
         return builder.select(builder.fcmp_ordered("<=", tested, test.llvm(None)), second, first)
 
     return test, emit
+
+
+@instruction
+def opaque(number: Any) -> Any:
+    """The number, with its origin hidden. LLVM does not rewrite a loop that counts with it."""
+    return number, emit_opaque
 
 
 @instruction
