@@ -56,6 +56,7 @@ class Struct:
 class DeviceFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = getattr(function, "py_func", function)
+        self.compiled: dict[Any, tuple[Any, Signature]] = {}
 
     @functools.cached_property
     def name(self) -> str:
@@ -131,8 +132,11 @@ class CallType(types.Callable):
         return context.get_function(callee, resolved)(builder, [*owner, *values[1:]])
 
     def _resolve(self, typing: Any, kinds: Sequence[types.Type]) -> tuple[Any, Signature]:
-        callee = typing.resolve_value_type(self.function.dispatcher)
-        return callee, callee.get_call_type(typing, (*self.members.values(), *kinds), {})
+        kinds = (*self.members.values(), *kinds)
+        if kinds not in self.function.compiled:
+            callee = typing.resolve_value_type(self.function.dispatcher)
+            self.function.compiled[kinds] = callee, callee.get_call_type(typing, kinds, {})
+        return self.function.compiled[kinds]
 
 
 def type_of(value: Any, annotation: Any = None) -> types.Type:
@@ -227,12 +231,30 @@ def _aggregate(context: Any, builder: ir.IRBuilder, kind: Any, members: Any) -> 
     return value
 
 
+class _Record(ir.BaseStructType):
+    """A literal struct that Numba's debug info does not look into, which halves compile time."""
+
+    null = "zeroinitializer"
+
+    def __init__(self, elements: Sequence[ir.Type]) -> None:
+        self.elements = tuple(elements)
+
+    def _to_string(self) -> str:
+        return self.structure_repr()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Record) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
 @register_model(StructType)
 @register_model(CallType)
 class _AggregateModel(core_models.PrimitiveModel):
     def __init__(self, manager: Any, kind: StructType | CallType) -> None:
         members = [manager.lookup(member).get_value_type() for member in kind.members.values()]
-        super().__init__(manager, kind, ir.LiteralStructType(members))
+        super().__init__(manager, kind, _Record(members))
 
 
 typeof_impl.register(DeviceFunction)(lambda value, context: CallType(value))
