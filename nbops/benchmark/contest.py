@@ -1,0 +1,179 @@
+"""What suites are built from: the settings of a run, and a checked, timed contest."""
+
+import functools
+import importlib.util
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from nbops.benchmark.results import OURS, Row
+from nbops.runtime import timer
+from nbops.runtime.arrays import as_array, as_kind_of
+from nbops.runtime.devices import CPU, Array, Device, get_device
+from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.profiling import LaunchRecord, profile
+
+Choice = TypeVar("Choice")
+
+# Of the relative L2 error, for each result tensor.
+TOLERANCE = {FLOAT16: 3e-3, BFLOAT16: 2.4e-2, FLOAT32: 1e-4, FLOAT64: 1e-12}
+
+_CPU_CACHE_BYTES = 32 << 20
+_MOST_COPIES = 64
+_RANDOM_PERIOD = 1_000_003  # a prime, so no stride or tile lines up with it
+
+
+@dataclass(frozen=True)
+class Settings:
+    device_name: str
+    quick: bool = False
+    dtype_name: str | None = None  # None: float32 on cpu, else float16
+    batch: int | None = None  # None: the suite's choice
+    peers: bool = True  # whether to run contenders other than ours
+    timed: bool = True  # if not, each contender just runs once, which compiles it
+
+    @property
+    def device(self) -> Device:
+        return get_device(self.device_name)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.dtype_name or self.pick(cpu=FLOAT32, cuda=FLOAT16, emulator=FLOAT16))
+
+    @property
+    def on_emulator(self) -> bool:
+        return self.device_name.startswith("emulator")
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device_name.startswith("cuda")
+
+    def pick(self, *, cpu: Choice, cuda: Choice, emulator: Choice) -> Choice:
+        return cuda if self.on_gpu else emulator if self.on_emulator else cpu
+
+    def random(self, rng: np.random.Generator, shape: tuple[int, ...], scale: float = 1) -> Array:
+        """Normal data on the device. A large array repeats one block, and so is quick to make."""
+        size = math.prod(shape)
+        block = scale * rng.standard_normal(min(size, _RANDOM_PERIOD))
+        on_device = self.device.asarray(block.astype(self.dtype))
+        return self.device.xp.tile(on_device, -(-size // block.size))[:size].reshape(shape)
+
+    def copies(self, nbytes: int) -> int:
+        """How many sets of buffers to rotate through, so that none stays in the last cache."""
+        if self.on_emulator or not self.timed:
+            return 1
+        device = self.device
+        cache = device.spec.l2_bytes if isinstance(device, GpuDevice) else _CPU_CACHE_BYTES
+        return min(-(-2 * cache // nbytes), _MOST_COPIES)
+
+    def torch(self) -> ModuleType | None:
+        """PyTorch, set up for speed, if it is wanted and can work on this device's arrays."""
+        if not self.peers or importlib.util.find_spec("torch") is None:
+            return None
+        import torch
+
+        if self.on_gpu and not torch.cuda.is_available():
+            return None
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = False  # our float32 is exact too
+        return torch
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable[[], Row]
+
+
+# Given one set of inputs, a contender does its set-up and returns the call to check and time.
+Contender = Callable[[Any], Callable[[], Any]]
+
+
+def contest(
+    settings: Settings,
+    contenders: Mapping[str, Contender],
+    inputs: Any,
+    error_of: Callable[[Any], float],
+    *,
+    flops: int,
+    nbytes: int,
+) -> Row:
+    """Check each contender's result, then time those that are right, taking turns.
+
+    ``inputs`` is an array, or nested tuples of them. On the emulator nothing is timed, and the row
+    gets the counts of our launches.
+    """
+    row = Row(flops=flops, bytes=nbytes)
+    rotation = [inputs, *(_copy(inputs) for _ in range(settings.copies(nbytes) - 1))]
+    correct = {}
+    for name, contender in contenders.items():
+        if name != OURS and not settings.peers:
+            continue
+        try:
+            calls = [contender(buffers) for buffers in rotation]
+            with profile() as recorded:
+                result = calls[0]()
+            error = row.errors[name] = error_of(result)
+        except Exception as raised:  # one contender's fault must not lose the others' figures
+            row.failures.append(describe_failure(name, raised))
+            continue
+        if name == OURS and settings.on_emulator:
+            row.facts |= _counts(recorded.launches, nbytes)
+        if error <= TOLERANCE[settings.dtype]:
+            correct[name] = calls
+        else:
+            row.failures.append(f"{name}: error {error:.2g}, over {TOLERANCE[settings.dtype]:g}")
+    if correct and settings.timed and not settings.on_emulator:
+        repeats = 15 if settings.on_gpu else 5 if settings.quick else 7
+        row.timings = timer.measure_interleaved(settings.device, correct, repeats=repeats)
+    return row
+
+
+def describe_failure(who: str, error: BaseException) -> str:
+    summary = str(error).strip().partition("\n")[0]
+    trace = "".join(traceback.format_exception(error))
+    return f"{who}: {type(error).__name__}: {summary}\n{trace}"
+
+
+def deferred(function: Callable[..., Any], **options: Any) -> Contender:
+    """The contender that calls ``function(*inputs, **options)``."""
+    return lambda inputs: functools.partial(function, *inputs, **options)
+
+
+def to_torch(array: Array) -> Any:
+    """A PyTorch tensor on the same memory."""
+    import torch
+
+    return as_kind_of(torch.empty(0), array)
+
+
+def to_host(result: Any) -> np.ndarray:
+    """A NumPy, CuPy or PyTorch array as a NumPy array."""
+    return CPU.to_numpy(as_array(result, "result"))
+
+
+def _copy(inputs: Any) -> Any:
+    if not isinstance(inputs, tuple):
+        return None if inputs is None else inputs.copy(order="K")
+    return getattr(inputs, "_make", tuple)(map(_copy, inputs))
+
+
+def _counts(launches: Sequence[LaunchRecord], least_bytes: int) -> dict[str, Any]:
+    resources = [launch.code.resources for launch in launches if launch.code]
+    reports = [launch.report for launch in launches if launch.report]
+    if not reports:
+        return {}
+    footprint = sum(report.footprint_bytes for report in reports)
+    return {
+        "launches": len(launches),
+        "registers": max(used.registers for used in resources),
+        "spill bytes": sum(used.spill_bytes for used in resources),
+        "bank conflicts": sum(report.bank_conflicts for report in reports),
+        "footprint bytes": footprint,
+        "of least": footprint / least_bytes,
+    }

@@ -1,0 +1,77 @@
+"""Results as text."""
+
+import statistics
+from typing import Any
+
+from tabulate import tabulate
+
+from nbops.benchmark.environment import hardware
+from nbops.benchmark.results import OURS, Limits, Results, Row, Table
+
+
+def heading(results: Results) -> str:
+    versions = results.environment.get("versions", {})
+    listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return f"{hardware(results.environment)}\n{listed}"
+
+
+def render(results: Results, table: Table) -> str:
+    limits = None if table.suite == "limits" else results.limits(table.device)
+    cells = [_cells(table, row, limits) for row in table.rows]
+    columns = list(dict.fromkeys(column for row in cells for column in row))
+    columns.sort(key=lambda column: column == "check")
+    body = tabulate(
+        [[row.get(column) for column in columns] for row in cells],
+        [column.replace(" ", "\n", 1) for column in columns],
+        disable_numparse=True,
+        colalign=["left", *["right"] * (len(columns) - 1)],
+    )
+    title = f"{table.title} ({table.device}, {table.dtype})"
+    return "\n".join([title, body, *_footnotes(table), *failures(table.rows)])
+
+
+def failures(rows: list[Row]) -> list[str]:
+    """One line each. The JSON file has the detail."""
+    return [f"FAILED {row.case}: {text.splitlines()[0]}" for row in rows for text in row.failures]
+
+
+def speedup(row: Row, peer: str) -> float:
+    return row.timings[peer].seconds / row.timings[OURS].seconds
+
+
+def significant(number: float) -> str:
+    """Three digits, and no exponent for a large number."""
+    return f"{number:.0f}" if number >= 100 else f"{number:#.3g}"
+
+
+def _cells(table: Table, row: Row, limits: Limits | None) -> dict[str, Any]:
+    cells: dict[str, Any] = {"case": row.case}
+    if ours := row.timings.get(OURS):
+        unit, scale = ("TFLOP/s", 1e12) if table.device.startswith("cuda") else ("GFLOP/s", 1e9)
+        cells["time ms"] = significant(ours.seconds * 1e3)
+        cells["spread"] = f"{ours.spread:.0%}"
+        cells[unit] = significant(row.flops / ours.seconds / scale) if row.flops else None
+        cells["GB/s"] = significant(row.bytes / ours.seconds / 1e9)
+        if limits and (row.flops or row.bytes):
+            cells["of limit"] = f"{limits.floor(row) / ours.seconds:.0%}"
+        for peer in table.peers:
+            cells[f"vs {peer}"] = f"{speedup(row, peer):.2f}x" if peer in row.timings else None
+    if OURS in row.errors:
+        cells["error"] = f"{row.errors[OURS]:.1e}"
+    for name, fact in row.facts.items():
+        cells[name] = significant(fact) if isinstance(fact, float) else fact
+    return cells | {"check": "FAILED" if row.failures else "ok"}
+
+
+def _footnotes(table: Table) -> list[str]:
+    if table.device.startswith("emulator"):
+        return ["The GPU kernels ran on the emulator, at reduced size. Nothing was timed."]
+    means = []
+    for peer in table.peers:
+        ratios = [speedup(row, peer) for row in table.timed_rows if peer in row.timings]
+        means.append(f"{statistics.geometric_mean(ratios):.2f}x {peer}")
+    methods = sorted({row.timings[OURS].method for row in table.timed_rows})
+    notes = [f"Timed by {' and '.join(methods)}."] if methods else []
+    if means:
+        notes.append(f"In geometric mean, nbops has the speed of {', '.join(means)}.")
+    return [" ".join(notes)] if notes else []

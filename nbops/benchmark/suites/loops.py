@@ -1,0 +1,31 @@
+"""GEMM with each main loop forced"""
+
+import functools
+from collections.abc import Iterator
+
+from nbops.benchmark.contest import Case, Settings
+from nbops.benchmark.suites import gemm
+from nbops.kernels.cuda.config import TileConfig
+from nbops.runtime.dtypes import HALVES
+from nbops.runtime.gpu import GpuDevice
+
+# The first of each is the quick run's.
+_MMA = [TileConfig((128, 128, 32), (2, 2), 4), TileConfig((128, 256, 32), (2, 4), 4)]
+_WGMMA = [
+    TileConfig((128, 256, 64), (8, 1), 4, loop="wgmma"),
+    TileConfig((128, 128, 64), (8, 1), 4, loop="wgmma"),
+]
+_ON_GPU = [gemm.square(4096), gemm.square(8192), gemm.Shape(4096, 4096, 4096, True)]
+_ON_EMULATOR = [gemm.square(256)]
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    device = settings.device
+    if not isinstance(device, GpuDevice) or settings.dtype not in HALVES:
+        return
+    capability, most = device.spec.capability, 1 if settings.quick else None
+    configs = _MMA[:most] * (capability >= 80) + _WGMMA[:most] * (capability == 90)
+    for config in configs:
+        for shape in (_ON_GPU if settings.on_gpu else _ON_EMULATOR)[:most]:
+            name = f"{shape} {config.loop} {'x'.join(map(str, config.tile))}"
+            yield Case(name, functools.partial(gemm.run, settings, shape, config))

@@ -1,0 +1,136 @@
+"""Check and time the kernels beside their peers.
+
+With no GPU it times cpu, then checks the GPU kernels on the emulator. The exit status is 1 if a
+result is wrong or, with --compare, slower.
+"""
+
+import argparse
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nbops.benchmark.suites import SUITES
+from nbops.errors import MissingExtra
+
+if TYPE_CHECKING:
+    from nbops.benchmark.contest import Settings
+    from nbops.benchmark.results import Results
+
+_DEFAULT_SUITES = [name for name, suite in SUITES.items() if suite.is_default]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)} (default: {' '.join(_DEFAULT_SUITES)})",
+    )
+    add("--quick", action="store_true", help="a few small cases")
+    add("--device", help="cpu, cuda, cuda:N, emulator or emulator:sm_90 (default: the best)")
+    add(
+        "--dtype",
+        choices=("float16", "bfloat16", "float32", "float64"),
+        help="default: float32 on cpu, else float16",
+    )
+    add("--batch", type=int, help="images per batch (default: 16 on cpu, 128 on a GPU)")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add(
+        "--plot",
+        type=Path,
+        nargs="?",
+        const=Path("nbops-bench.png"),
+        metavar="FILE",
+        help="draw the peer comparison and a roofline (default: %(const)s)",
+    )
+    add("--compare", type=Path, metavar="OLD", help="fail on a slowdown since these saved results")
+    add(
+        "--load", type=Path, metavar="FILE", help="run nothing; show, plot or compare saved results"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from nbops.benchmark import compare, plot
+    from nbops.benchmark.results import Results
+
+    _check_arguments(args)
+    if args.plot:
+        plot.require_drawable(args.plot)
+    old = Results.load(args.compare) if args.compare else None
+    results = _show(Results.load(args.load)) if args.load else _measure(args, old)
+    if args.json:
+        results.save(args.json)
+        print(f"Saved {args.json}")
+    if args.plot:
+        plot.draw(results, args.plot)
+        print(f"Drew {args.plot}")
+    changes = compare.changes(old, results) if old else []
+    if changes:
+        print(compare.render(changes))
+    return int(bool(results.failed_rows) or any(change.is_slowdown for change in changes))
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    """Before the run, so that a slip does not cost minutes."""
+    for name in args.suites:
+        if name not in SUITES:
+            raise ValueError(f"a suite must be one of {', '.join(SUITES)}, got {name!r}")
+    if args.batch is not None and args.batch < 1:
+        raise ValueError(f"--batch must be at least 1, got {args.batch}")
+    if args.load and (args.suites or args.quick or args.device or args.dtype or args.batch):
+        raise ValueError("--load runs nothing, so it takes only --json, --plot and --compare")
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise ValueError(f"{path} must name a file in a folder that exists and is writable")
+
+
+def _show(results: "Results") -> "Results":
+    from nbops.benchmark import report
+
+    tables = [report.render(results, table) for table in results.tables if table.rows]
+    print(report.heading(results), *tables, sep="\n\n", end="\n\n")
+    return results
+
+
+def _measure(args: argparse.Namespace, old: "Results | None") -> "Results":
+    from nbops.benchmark import compare, environment, report
+    from nbops.benchmark.contest import Settings
+    from nbops.benchmark.results import Results
+    from nbops.runtime.devices import get_device, has_gpu
+
+    device = get_device(args.device or ("cuda" if has_gpu() else "cpu"))
+    results = Results(environment.describe(device))
+    if old:
+        compare.require_same_hardware(old, results.environment)
+    print(report.heading(results), end="\n\n", flush=True)
+
+    def run_on(name: str) -> None:
+        timed = not get_device(name).name.startswith("emulator")
+        _run_suites(args, results, Settings(name, args.quick, args.dtype, args.batch, peers=timed))
+
+    run_on(device.name)
+    if args.device is None and device.name == "cpu":
+        try:
+            run_on("emulator")
+        except MissingExtra as missing:
+            print(f"No emulator table. {missing}.")
+    return results
+
+
+def _run_suites(args: argparse.Namespace, results: "Results", settings: "Settings") -> None:
+    from nbops.benchmark import report, runner
+
+    wanted = {*(args.suites or _DEFAULT_SUITES), *(["limits"] if args.plot else [])}
+    for name, suite in SUITES.items():
+        if name not in wanted:
+            continue
+        table = runner.empty_table(name, suite, settings)
+        try:
+            runner.fill(table, suite, settings)
+        finally:  # after Ctrl-C too, show what there is
+            if table.rows:
+                results.tables.append(table)
+                print(report.render(results, table), end="\n\n", flush=True)
+        if not table.rows and name in args.suites:
+            print(f"The {name} suite has no cases for {table.device} in {table.dtype}.\n")
