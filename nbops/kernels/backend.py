@@ -21,6 +21,7 @@ from nbops.kernels.records import (
     FusedGradients,
     PendingGradient,
     SavedBatchNorm,
+    Subsampled,
 )
 from nbops.runtime.devices import CPU, Array, Device
 
@@ -83,7 +84,7 @@ class Backend(Protocol):
         bn: SavedBatchNorm,
         residual: Array | None,
         bn2: SavedBatchNorm | None,
-        grad_add: Array | None,
+        grad_add: Array | Subsampled | None,
         conv_input: Array | None,
         defer: bool,
         search: bool,

@@ -6,8 +6,8 @@ from typing import Any
 from nbops.kernels.backend import Backend
 from nbops.kernels.call import Call, members, present
 from nbops.kernels.conv import check_gradient, gradient_members, send_gradient
-from nbops.kernels.geometry import ConvGeometry
-from nbops.kernels.records import FusedGradients, PendingGradient, SavedBatchNorm
+from nbops.kernels.geometry import ConvGeometry, as_pair
+from nbops.kernels.records import FusedGradients, PendingGradient, SavedBatchNorm, Subsampled
 from nbops.runtime.dtypes import accumulator
 
 _VECTORS = SavedBatchNorm._fields[1:]
@@ -21,6 +21,7 @@ def fused_dconv_drelu_dbn(
     residual: Any = None,
     bn2: SavedBatchNorm | None = None,
     grad_add: Any = None,
+    grad_add_stride: Any = 1,
     conv_input: Any = None,
     stride: Any = 1,
     padding: Any = 0,
@@ -32,9 +33,10 @@ def fused_dconv_drelu_dbn(
     """The gradients of ``conv2d(relu(z), weight)``, with batch norms in training mode.
 
     ``z`` is ``bn(input)``, plus ``residual`` (shortcut mode) or ``bn2(input2)`` (dual mode).
-    ``grad_add`` is the gradient that reaches ``relu(z)`` from another consumer. ``conv_input`` is
-    the saved ``relu(z)``, recomputed when absent. With ``defer``, ``.input`` and ``.input2`` come
-    back as ``PendingGradient``, which the previous layer's backward takes as ``grad_output``.
+    ``grad_add`` is the gradient that reaches ``relu(z)`` from another consumer, which read
+    only every ``grad_add_stride``-th row and column. ``conv_input`` is the saved ``relu(z)``,
+    recomputed when absent. With ``defer``, ``.input`` and ``.input2`` come back as
+    ``PendingGradient``, which the previous layer's backward takes as ``grad_output``.
     """
     if residual is not None and bn2 is not None:
         raise ValueError("pass residual (shortcut mode) or bn2 (dual mode), not both")
@@ -44,10 +46,13 @@ def fused_dconv_drelu_dbn(
     given |= present(residual=residual, grad_add=grad_add, conv_input=conv_input)
     call = Call(device, given)
     geometry = _validate(call, stride, padding, dilation)
+    steps = as_pair(grad_add_stride, "grad_add_stride", 1)
+    n, h, w, c = geometry.input_shape
+    call.check_like("bn.input", "grad_add", (n, -(-h // steps[0]), -(-w // steps[1]), c))
     with call.running() as backend:
         if call["bn.input"].size == 0:
             return call.receive(_no_gradients(call, geometry, defer))
-        return call.receive(_run(call, backend, geometry, defer, exhaustive_search))
+        return call.receive(_run(call, backend, geometry, steps, defer, exhaustive_search))
 
 
 def _validate(call: Call, stride: Any, padding: Any, dilation: Any) -> ConvGeometry:
@@ -56,7 +61,7 @@ def _validate(call: Call, stride: Any, padding: Any, dilation: Any) -> ConvGeome
     geometry = ConvGeometry.parse(*shapes, stride, padding, dilation, ("bn.input", "weight"))
     call.check_like("bn.input", "weight", geometry.weight_shape)
     check_gradient(call, "bn.input", geometry)
-    for name in ("residual", "bn2.input", "grad_add", "conv_input"):
+    for name in ("residual", "bn2.input", "conv_input"):
         call.check_like("bn.input", name)
     call.check_vectors(geometry.c, *(f"{bn}.{name}" for bn in ("bn", "bn2") for name in _VECTORS))
     return geometry
@@ -69,7 +74,12 @@ def _send_norm(call: Call, name: str) -> SavedBatchNorm:
 
 
 def _run(
-    call: Call, backend: Backend, geometry: ConvGeometry, defer: bool, search: bool
+    call: Call,
+    backend: Backend,
+    geometry: ConvGeometry,
+    steps: tuple[int, int],
+    defer: bool,
+    search: bool,
 ) -> FusedGradients:
     dtype = call["weight"].dtype
     if geometry.k:
@@ -78,6 +88,7 @@ def _run(
         geometry = dataclasses.replace(geometry, k=1)
         grad_output = call.zeros(geometry.output_shape, dtype)
         weight = call.zeros(geometry.weight_shape, dtype)
+    grad_add = call.send("grad_add")
     gradients = backend.fused_backward(
         geometry,
         grad_output,
@@ -85,7 +96,7 @@ def _run(
         _send_norm(call, "bn"),
         call.send("residual"),
         _send_norm(call, "bn2") if "bn2.input" in call else None,
-        call.send("grad_add"),
+        grad_add if grad_add is None or steps == (1, 1) else Subsampled(grad_add, *steps),
         call.send("conv_input"),
         bool(defer),
         search,

@@ -41,7 +41,7 @@ class ConvGeometry:
                 f"{names[1]} must be [K, {c}, R, S], with R and S at least 1, to suit the NHWC "
                 f"{names[0]} {(n, h, w, c)}, got {(k, channels, r, s)}"
             )
-        stride, dilation = _pair(stride, "stride", 1), _pair(dilation, "dilation", 1)
+        stride, dilation = as_pair(stride, "stride", 1), as_pair(dilation, "dilation", 1)
         if padding == "same":
             padding = tuple(map(_same_padding, (h, w), (r, s), stride, dilation))
         geometry = cls(n, h, w, c, k, r, s, stride, _explicit_padding(padding), dilation)
@@ -99,7 +99,7 @@ def _whole_number(value: Any, name: str, least: int) -> int:
     return int(value)
 
 
-def _pair(value: Any, name: str, least: int) -> tuple[int, int]:
+def as_pair(value: Any, name: str, least: int) -> tuple[int, int]:
     both = value if isinstance(value, tuple | list) else (value, value)
     if len(both) != 2:
         raise ValueError(f"{name} must be a number or a pair, got {value!r}")
@@ -124,7 +124,7 @@ def _explicit_padding(padding: Any) -> Padding:
             f"(top, bottom, left, right), 'same' or 'valid', got {padding!r}"
         )
     rows, columns = padding if len(padding) == 2 else (padding[:2], padding[2:])
-    return _pair(rows, "padding", 0), _pair(columns, "padding", 0)
+    return as_pair(rows, "padding", 0), as_pair(columns, "padding", 0)
 
 
 def _same_padding(size: int, taps: int, stride: int, dilation: int) -> tuple[int, int]:

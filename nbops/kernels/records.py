@@ -35,6 +35,14 @@ class PendingGradient(NamedTuple):
     coefficients: Array  # [4, C]
 
 
+class Subsampled(NamedTuple):
+    """An NHWC array that is zero except at ``[:, ::row_step, ::column_step]``."""
+
+    values: Array
+    row_step: int
+    column_step: int
+
+
 class FusedGradients(NamedTuple):
     """The results of ``fused_dconv_drelu_dbn``; None where the mode has no such input."""
 

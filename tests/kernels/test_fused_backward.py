@@ -102,6 +102,19 @@ def test_geometries(device, dtype, rng, shape, taps, conv):
     unit.check(unit.run(device))
 
 
+@pytest.mark.parametrize("steps", [(2, 2), (3, 1)])
+def test_grad_add_from_a_strided_consumer(device, dtype, rng, steps):
+    unit = Unit(rng, dtype, "shortcut", False, (2, 7, 6, 16), taps=1)
+    spread = np.zeros_like(unit.bn.input)
+    touched = spread[:, :: steps[0], :: steps[1]]
+    touched[...] = normal(rng, touched.shape, dtype)
+    gradients = unit.run(device, grad_add=touched.copy(), grad_add_stride=steps)
+    unit.options["grad_add"] = spread
+    unit.check(gradients)
+    with pytest.raises(ValueError, match="grad_add"):
+        unit.run(device, grad_add_stride=steps)
+
+
 @pytest.mark.parametrize("element", [FLOAT16, BFLOAT16, FLOAT32, FLOAT64], ids=str)
 def test_dtypes(device, rng, element):
     unit = Unit(rng, element, shape=(2, 4, 4, 8))

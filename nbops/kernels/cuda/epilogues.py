@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from nbops.kernels.cuda.divisor import Divisor
+from nbops.kernels.cuda.layouts import split_pixel
 from nbops.kernels.cuda.monoids import Moments, State, Sums
 from nbops.kernels.cuda.transforms import ReluUnit, relu
 from nbops.kernels.isa import (
@@ -211,3 +213,29 @@ class ReluBackward(Epilogue):
         if part == 0:
             return g
         return g * self.unit.affines[part - 1].centre(inputs[part - 1], place.column)
+
+
+class SubsampledReluBackward(ReluBackward):
+    """The gradient to add is stored only for the pixels that a strided convolution read."""
+
+    height: Divisor
+    width: Divisor
+    channels: Divisor
+    row_step: Divisor
+    column_step: Divisor
+    stored_height: Index
+    stored_width: Index
+
+    @device_function
+    def fetch_input(self, i: Index, place: Place) -> Vector:
+        offset, valid = place.offset, place.valid
+        if i == self.unit.branches:
+            image, y, x = split_pixel(self.channels.divide(offset)[0], self.height, self.width)
+            (row, off_row), (column, off_column) = (
+                self.row_step.divide(y),
+                self.column_step.divide(x),
+            )
+            pixel = (image * self.stored_height + row) * self.stored_width + column
+            offset = pixel * self.channels.value + place.column
+            valid &= (off_row | off_column) == 0
+        return load_words(self.inputs[i] + offset, self.lanes, valid)

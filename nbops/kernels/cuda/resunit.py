@@ -2,7 +2,8 @@
 
 from nbops.kernels import records
 from nbops.kernels.cuda.conv import Activation, Convolution
-from nbops.kernels.cuda.epilogues import ReluBackward, Statistics, lanes_of
+from nbops.kernels.cuda.divisor import Divisor
+from nbops.kernels.cuda.epilogues import ReluBackward, Statistics, SubsampledReluBackward, lanes_of
 from nbops.kernels.cuda.plan import Plan, padded
 from nbops.kernels.cuda.reduce import BatchNormBackward, BatchStatistics, NormGradients
 from nbops.kernels.cuda.transforms import Affine, BatchNormGradient, ReluUnit, SavedAffine
@@ -14,6 +15,7 @@ from nbops.kernels.records import (
     FusedGradients,
     PendingGradient,
     SavedBatchNorm,
+    Subsampled,
 )
 from nbops.runtime.dtypes import accumulator
 
@@ -27,7 +29,7 @@ def plan_fused_backward(
     bn: SavedBatchNorm,
     residual: View | None = None,
     bn2: SavedBatchNorm | None = None,
-    grad_add: View | None = None,
+    grad_add: View | Subsampled | None = None,
     conv_input: View | None = None,
 ) -> FusedGradients:
     """The data gradient with mask and sums; their totals; dx; the weight gradient; its total."""
@@ -43,8 +45,7 @@ def plan_fused_backward(
     norms = tuple(_norm_gradients(plan, affine, channels) for affine in affines)
     pixels = accumulator(weight.dtype).type(geometry.n * geometry.h * geometry.w)
     masked = plan.allocate("masked gradient", conv.padded.input_shape, weight.dtype)
-    added = (conv.like_input(grad_add),) if grad_add else ()
-    epilogue = ReluBackward(masked, unit, (*branches, *added))
+    epilogue = _relu_backward(conv, masked, unit, branches, grad_add)
     conv.data_gradient(dy, weight, epilogue, BatchNormBackward(norms, channels, pixels))
 
     def trim(view: View) -> View:
@@ -75,6 +76,24 @@ def plan_fused_backward(
     second = others[0] if others else (None, None, None)
     grad_weight = conv.weight_gradient(activation, dy)
     return FusedGradients(grad_weight, *first, kept if residual else None, *second)
+
+
+def _relu_backward(
+    conv: Convolution,
+    out: View,
+    unit: ReluUnit,
+    branches: tuple[View, ...],
+    grad_add: View | Subsampled | None,
+) -> ReluBackward:
+    if not isinstance(grad_add, Subsampled):
+        added = (conv.like_input(grad_add),) if grad_add else ()
+        return ReluBackward(out, unit, (*branches, *added))
+    values, *steps = grad_add
+    height, width, channels, rows, columns = (Divisor.of(int(n)) for n in (*out.shape[1:], *steps))
+    inputs = (*branches, conv.like_input(values))
+    return SubsampledReluBackward(
+        out, unit, inputs, height, width, channels, rows, columns, *values.shape[1:3]
+    )
 
 
 def _norm_gradients(plan: Plan, affine: SavedAffine, channels: int) -> NormGradients:
