@@ -42,7 +42,10 @@ class Barriers:
         vote: Array | None = None,
     ) -> tuple[Array, Array]:
         """Arrive and wait. Returns how many threads voted true, and how many arrived."""
-        everyone = lanes.key == batch.everyone.key and expected in (None, batch.width)
+        if expected is None:
+            everyone = lanes.full or bool((lanes.mask == batch.alive).all())
+        else:
+            everyone = lanes.full and expected == batch.width
         if everyone and not self._barriers and number.size == 1 and number.item() < BARRIERS:
             batch.sync_all()
             votes = lanes.mask if vote is None else vote & lanes.mask
@@ -114,7 +117,7 @@ class Barriers:
         assert barrier.clock is not None
         leaving = barrier.waiting & ready
         batch.shared.note_sync(ready)
-        if barrier.expected is None and ready.all():
+        if barrier.expected is None and (ready | exited).all():
             batch.sync_all()
         else:
             if barrier.expected is None:

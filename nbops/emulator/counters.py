@@ -53,9 +53,9 @@ class Report:
 def count_sectors(addresses: Array, size: int, lanes: Lanes) -> tuple[int, int]:
     """The sectors that warps touch, and the fewest that could hold the same bytes."""
     ordered, distinct = _distinct_per_row(addresses, lanes, WARP)
-    ideal = (np.count_nonzero(distinct, axis=1) * size + SECTOR_BYTES - 1) // SECTOR_BYTES
-    sectors = ordered // SECTOR_BYTES
-    distinct[:, 1:] &= sectors[:, 1:] != sectors[:, :-1]
+    per_warp = np.bitwise_count(np.packbits(distinct).view(np.uint32)).astype(np.int32)
+    ideal = (per_warp * size + SECTOR_BYTES - 1) // SECTOR_BYTES
+    distinct &= _changes(ordered // SECTOR_BYTES)
     copies = lanes.blocks * lanes.width // ordered.size
     return int(np.count_nonzero(distinct)) * copies, int(ideal.sum()) * copies
 
@@ -78,6 +78,12 @@ def _distinct_per_row(values: Array, lanes: Lanes, width: int) -> tuple[Array, A
     else:
         values = np.where(lanes.mask, values, -1)
     ordered = np.sort(values.reshape(-1, width), axis=1)
-    distinct = ordered >= 0
-    distinct[:, 1:] &= ordered[:, 1:] != ordered[:, :-1]
-    return ordered, distinct
+    return ordered, _changes(ordered) & (ordered >= 0)
+
+
+def _changes(rows: Array) -> Array:
+    """Which elements start a row, or differ from the one before."""
+    flat, changes = rows.ravel(), np.empty(rows.shape, bool)
+    np.not_equal(flat[1:], flat[:-1], out=changes.ravel()[1:])
+    changes[:, 0] = True
+    return changes

@@ -186,6 +186,11 @@ class GlobalMemory:
         if site.flags & STRONG:
             batch.clocks.publish(ids, addresses)
 
+    def close(self) -> None:
+        """Break reference cycles, so that shadows and arguments are freed at once."""
+        for allocation in self._allocations:
+            allocation.shadow, allocation.buffers = None, []
+
     def footprint(self, writes: bool) -> int:
         return sum(
             allocation.count_touched(writes, allocation.base, allocation.base + allocation.size)

@@ -4,6 +4,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 
@@ -56,8 +57,9 @@ def run(
     launch = Launch(kernel, grid, block, shared_bytes, max_steps)
     with np.errstate(all="ignore"):
         launch.bind(args, names, unwritten)
-        launch.run()
-    return launch.report()
+        with closing(launch.memory):
+            launch.run()
+            return launch.report()
 
 
 class Launch:
@@ -70,7 +72,7 @@ class Launch:
         self.grid, self.block = grid, block
         self.threads = math.prod(block)
         self.width = -(-self.threads // WARP) * WARP
-        self.shared_bytes = shared_bytes
+        self.shared_bytes: int = shared_bytes
         self.shared_end = kernel.listing.dynamic_shared_offset + shared_bytes
         self.shared_patterns = kernel.shared_patterns.setdefault((self.width, shared_bytes), {})
         self.max_steps = max_steps

@@ -21,25 +21,32 @@ TWIN_LOG_LENGTH = 64
 
 
 class Access:
-    """`threads[i]` touches the `size` bytes at offset `index[i] * size`."""
+    """`threads[i]` touches the `size` bytes at offset `index[i] * size`.
 
-    def __init__(self, index: Array, size: int, threads: Array) -> None:
+    In shared memory, the blocks' offsets lie `stride` bytes apart.
+    """
+
+    def __init__(self, index: Array, size: int, threads: Array, stride: int = 0) -> None:
+        self.stride = stride
         self.index = index
         self.size = size
         self.threads = threads
 
     @cached_property
     def span(self) -> tuple[int, int]:
-        return int(self.index.min()) * self.size, (int(self.index.max()) + 1) * self.size
+        """The range of offsets touched within any one block."""
+        offsets = self.index * self.size - (self.threads >> THREAD_BITS) * self.stride
+        return int(offsets.min()), int(offsets.max()) + self.size
 
     def select(self, chosen: Array) -> "Access":
-        return Access(self.index[chosen], self.size, self.threads[chosen])
+        return Access(self.index[chosen], self.size, self.threads[chosen], self.stride)
 
-    def repeated(self, blocks: int, stride: int) -> "Access":
-        """This access of one block as made by each of several, `stride` bytes apart."""
+    def repeated(self, blocks: int) -> "Access":
+        """This access of one block as made by each of several."""
         block = np.arange(blocks)[:, None]
-        index = self.index + block * (stride // self.size)
-        return Access(index.ravel(), self.size, (self.threads + (block << THREAD_BITS)).ravel())
+        index = self.index + block * (self.stride // self.size)
+        threads = self.threads + (block << THREAD_BITS)
+        return Access(index.ravel(), self.size, threads.ravel(), self.stride)
 
 
 class Shadow:
@@ -128,7 +135,7 @@ class Shadow:
             self._raise(batch, access, overwritten[:, None], winners[:, None], "write", "written")
         self._add_twins(access, stamps)
 
-    def repeat(self, blocks: int, stride: int) -> None:
+    def repeat(self, blocks: int) -> None:
         """Turn the shadow of one block, which stood for all, into a shadow for each."""
         owners = np.arange(blocks)[:, None] << THREAD_BITS
 
@@ -137,18 +144,16 @@ class Shadow:
 
         self.writes = each(self.writes)
         self.reads = [each(reads) for reads in self.reads]
-        self.read_log = {
-            access.repeated(blocks, stride): stamp for access, stamp in self.read_log.items()
-        }
+        self.read_log = {access.repeated(blocks): stamp for access, stamp in self.read_log.items()}
         self.pending_reads = {
-            key: (access.repeated(blocks, stride), stamp)
+            key: (access.repeated(blocks), stamp)
             for key, (access, stamp) in self.pending_reads.items()
         }
-        self.twins = [(item.repeated(blocks, stride), each(stamps)) for item, stamps in self.twins]
+        self.twins = [(item.repeated(blocks), each(stamps)) for item, stamps in self.twins]
 
     def settle(self) -> None:
         """Forget what a barrier of all threads has made harmless."""
-        self.read_log = {key: stamp for key, stamp in self.read_log.items() if stamp >= SIGNALLED}
+        self.read_log.clear()
         self.twins.clear()
 
     def _origin(self, batch: "Batch") -> int:

@@ -5,6 +5,7 @@ each access is checked once. The first difference gives every block a shadow of 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from nbops.emulator.counters import count_bank_conflicts
 from nbops.emulator.dtypes import UNITS, Array, one_row_if_equal, spread
 from nbops.emulator.global_memory import Update
 from nbops.emulator.lanes import THREAD_BITS, Lanes
+from nbops.emulator.linker import Symbol
 from nbops.emulator.races import Access, Shadow
 from nbops.emulator.site import Site, check_alignment, check_range, differs
 
@@ -30,14 +32,15 @@ class SharedMemory:
         self.rows = 1  # of the shadow
         self.stride = (launch.shared_end // 16 + 1) * 16
         self.bytes = np.zeros((blocks, self.stride), np.uint8)
-        self.shadow = Shadow(self.stride, self._describe, True)
+        describe = partial(_describe, launch.kernel.listing.symbols, self.stride)
+        self.shadow = Shadow(self.stride, describe, is_shared=True)
         self._repeated: dict[Access, Access] = {}
 
     def separate(self) -> None:
         """Give each block its own shadow."""
         if self.rows != self.blocks:
             self.rows = self.blocks
-            self.shadow.repeat(self.blocks, self.stride)
+            self.shadow.repeat(self.blocks)
 
     def note_sync(self, *masks: Array) -> None:
         """Blocks that synchronise differently can no longer share a shadow."""
@@ -112,12 +115,11 @@ class SharedMemory:
         else:
             patterns = self.launch.shared_patterns
             key = (address.tobytes(), lanes.key, form, site.origins)
-            if key not in patterns:
+            if (known := patterns.get(key)) is None:
                 if len(patterns) >= _REMEMBERED_PATTERNS:
                     patterns.clear()
-                patterns[key] = check(address, 1)
-            access, conflicts = patterns[key]
-            access, conflicts = self.for_all_blocks(access), conflicts * self.blocks
+                patterns[key] = known = check(address, 1)
+            access, conflicts = self.for_all_blocks(known[0]), known[1] * self.blocks
         if conflicts:
             self.launch.line(site.instruction).bank_conflicts += conflicts
         return access
@@ -129,29 +131,30 @@ class SharedMemory:
         if access not in self._repeated:
             if len(self._repeated) >= _REMEMBERED_PATTERNS // 8:
                 self._repeated.clear()
-            self._repeated[access] = access.repeated(self.blocks, self.stride)
+            self._repeated[access] = access.repeated(self.blocks)
         return self._repeated[access]
 
     def checked_access(self, site: Site, addresses: Array, size: int, ids: Array) -> Access:
         name, start, extent = "shared memory", 0, self.launch.shared_end
         if symbol := site.variable("shared"):
-            name, start = _name(symbol.variable.name, symbol.variable.size), symbol.offset
+            name, start = _name(symbol), symbol.offset
             extent = symbol.variable.size or self.launch.shared_bytes
         check_range(site, addresses - start, size, extent, name, ids)
         check_alignment(site, addresses, size, name, ids)
         offsets = addresses.astype(np.int64) + (ids >> THREAD_BITS) * self.stride
-        return Access(offsets // size, size, ids)
-
-    def _describe(self, offset: int) -> str:
-        offset %= self.stride
-        symbols = self.launch.kernel.listing.symbols
-        before = [s for s in symbols if s.space == "shared" and s.offset <= offset]
-        if not before:
-            return f"byte {offset} of shared memory"
-        symbol = max(before, key=lambda symbol: symbol.offset)
-        name = _name(symbol.variable.name, symbol.variable.size)
-        return f"byte {offset - symbol.offset} of {name}"
+        return Access(offsets // size, size, ids, self.stride)
 
 
-def _name(variable: str, size: int) -> str:
-    return f"the shared array {variable[-40:]}" if size else "dynamic shared memory"
+def _describe(symbols: list[Symbol], stride: int, offset: int) -> str:
+    offset %= stride
+    before = [s for s in symbols if s.space == "shared" and s.offset <= offset]
+    if not before:
+        return f"byte {offset} of shared memory"
+    symbol = max(before, key=lambda symbol: symbol.offset)
+    return f"byte {offset - symbol.offset} of {_name(symbol)}"
+
+
+def _name(symbol: Symbol) -> str:
+    if not symbol.variable.size:
+        return "dynamic shared memory"
+    return f"the shared array {symbol.variable.name[-40:]}"

@@ -142,18 +142,17 @@ def warpgroup_product(swizzle, ta, tb, in_registers=False, keep=1, dtype="float1
 
 
 def specialized_matmul():
-    kind = f"tensordesc<fp16[64, 32],{gl.NVMMASharedLayout(64, 16, 2)!r}>"
-    signature = {"a": kind, "b": "*fp16", "c": "*fp32", "steps": "i32"}
-    compiled = compile_triton(
-        kernels.specialized_matmul, signature, {}, 90, aligned="*", maxnreg=128
-    )
+    kind = f"tensordesc<fp16[128, 32],{gl.NVMMASharedLayout(64, 16, 2)!r}>"
+    signature = {"a": kind, "b": "*fp16", "c": "*fp32", "longest": "i32"}
+    compiled = compile_triton(kernels.specialized_matmul, signature, {}, 90, aligned="*")
 
     def arguments():
-        a, b = integers((128, 160), "float16", 0), integers((160, 64), "float16", 1)
-        c = np.full((128, 64), POISON, "float32")
-        return [*descriptors(compiled, a), b, c, 5], [(c, exact_product(a, b))]
+        a, b = integers((384, 160), "float16", 0), integers((160, 64), "float16", 1)
+        c = np.full((384, 64), POISON, "float32")
+        used = np.arange(160) < 160 - np.arange(384)[:, None] // 128 * 32
+        return [*descriptors(compiled, a), b, c, 5], [(c, exact_product(a * used, b))]
 
-    return Case(compiled, (2,), arguments)
+    return Case(compiled, (3,), arguments)
 
 
 CASES = {

@@ -1,5 +1,8 @@
 """Control flow, address spaces, named barriers and counters, on small PTX."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -139,3 +142,15 @@ def test_sectors_and_footprint(stride, sectors, ideal, distinct):
     assert report.footprint_by_argument == {"x": distinct, "y": 2}
     assert (report.read_bytes, report.footprint_bytes) == (distinct, distinct + 2)
     assert report.instructions["mad.wide.u32"] == 6
+
+
+def test_a_launch_does_not_keep_its_arguments_alive():
+    out = np.zeros(32, "int32")
+    reference = weakref.ref(out)
+    gc.disable()
+    try:
+        run_text(OWN_WORD + "st.shared.b32 [%s], 1; bar.sync 0;" + STORE, out)
+        del out
+        assert reference() is None
+    finally:
+        gc.enable()

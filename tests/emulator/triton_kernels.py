@@ -103,7 +103,7 @@ def _produce(a, b, a_tiles, b_tiles, full, empty, steps):
         stage = step % 2
         mbarrier.wait(empty.index(stage), step // 2 & 1 ^ 1)
         mbarrier.expect(full.index(stage), a.block_type.nbytes)
-        corner = [gl.program_id(0) * 64, step * 32]
+        corner = [gl.program_id(0) * 128, step * 32]
         tma_load(a, corner, full.index(stage), a_tiles.index(stage))
         rows = _tile(b + step * 32 * 64, 32, 64, blocked)
         cp_async(b_tiles.index(stage), rows)
@@ -111,33 +111,39 @@ def _produce(a, b, a_tiles, b_tiles, full, empty, steps):
 
 
 @gluon.jit
-def _consume(c, a_tiles, b_tiles, full, empty, steps):
+def _consume(c, a_tiles, b_tiles, full, empty, steps, HALF: gl.constexpr):
+    """A stage is handed back one step late, so that a product is always in flight."""
     sums: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
-    total = gl.zeros([64, 64], gl.float32, sums)
+    total = hopper.warpgroup_mma_init(gl.zeros([64, 64], gl.float32, sums))
     for step in range(steps):
         stage = step % 2
         mbarrier.wait(full.index(stage), step // 2 & 1)
         hopper.fence_async_shared()
-        total = hopper.warpgroup_mma(a_tiles.index(stage), b_tiles.index(stage), total)
-        mbarrier.arrive(empty.index(stage))
-    gl.store(_tile(c + gl.program_id(0) * 64 * 64, 64, 64, sums), total)
+        left = a_tiles.index(stage).slice(64 * HALF, 64)
+        total = hopper.warpgroup_mma(left, b_tiles.index(stage), total, is_async=True)
+        hopper.warpgroup_mma_wait(1, deps=(total,))
+        mbarrier.arrive(empty.index(1 - stage), pred=step > 0)
+    result = hopper.warpgroup_mma_wait(0, deps=(total,))
+    gl.store(_tile(c + (2 * gl.program_id(0) + HALF) * 64 * 64, 64, 64, sums), result)
 
 
 @gluon.jit
-def specialized_matmul(a, b, c, steps):
-    """A producer warpgroup and a consumer warpgroup, with two stages between them."""
-    a_tiles = gl.allocate_shared_memory(gl.float16, [2, 64, 32], a.layout)
+def specialized_matmul(a, b, c, longest):
+    """A producer warpgroup and two consumers. Each block takes a step less than the one before."""
+    steps = longest - gl.program_id(0)
+    a_tiles = gl.allocate_shared_memory(gl.float16, [2, 128, 32], a.layout)
     b_tiles = gl.allocate_shared_memory(gl.float16, [2, 32, 64], gl.NVMMASharedLayout(128, 16, 2))
     full = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(2):
         mbarrier.init(full.index(stage), count=1 + 128)
-        mbarrier.init(empty.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=2)
     gl.warp_specialize(
         [
-            (_consume, (c, a_tiles, b_tiles, full, empty, steps)),
+            (_consume, (c, a_tiles, b_tiles, full, empty, steps, 0)),
+            (_consume, (c, a_tiles, b_tiles, full, empty, steps, 1)),
             (_produce, (a, b, a_tiles, b_tiles, full, empty, steps)),
         ],
-        [4],
-        [40],
+        [4, 4],
+        [232, 40],
     )
