@@ -116,7 +116,6 @@ def stages(op_count):
         "tape": lambda: nbops.grad(loss)(x),
         "trace and verify": lambda: nbops.trace(nbops.grad(loss), x),
         "decompose": lambda: passes.decompose(program),
-        "prune": program.pruned,
         "run": lambda: program(x),
     }
 

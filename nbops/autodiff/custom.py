@@ -6,17 +6,20 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbops.autodiff import foreign
+import numpy as np
+
+from nbops.autodiff import foreign, ownership
 from nbops.autodiff.dispatch import GradientError, apply, as_tensor, operand, weak_dtype
 from nbops.autodiff.foreign import Arguments, Function
 from nbops.autodiff.functional import pull_back_through
 from nbops.autodiff.rules import Mask, Rule, untraced
-from nbops.autodiff.state import MODE
+from nbops.autodiff.state import MODE, USER
 from nbops.autodiff.tensor import Tensor, api
 from nbops.ir import REGISTRY, Op, Spec, TraceError, trees
 from nbops.ir.dtypes import is_float
 from nbops.ir.execution import is_dynamic
 from nbops.ir.op import register
+from nbops.ir.values import resolve
 from nbops.runtime.devices import CPU, Array, Device
 
 _PERTURBATION = 1 / 16
@@ -76,7 +79,7 @@ class UserOp:
                 f"{self.op.name}: {name} holds a Tensor, which would get no gradient and could "
                 "not be traced; pass each array as a positional argument of its own"
             )
-        return value
+        return ownership.snapshot(value) if isinstance(value, np.ndarray) else value
 
     def defvjp(self, rule: Function) -> Function:
         """Set ``rule(grad, output, *inputs)``, which returns one gradient, or None, an input."""
@@ -138,12 +141,18 @@ class UserOp:
     def _apply_vjp(self, g: Any, y: Any, /, *inputs: Tensor, wanted: Mask, **attrs: Any) -> Any:
         arguments = attrs["arguments"]
         tracer = MODE.get().tracer
-        if tracer is None and any(x._levels() for x in inputs):
+        followed = any(x._levels() for x in inputs)
+        if tracer is None and followed:
             self._check_purity([x.detach() for x in inputs], arguments)
         outside = tracer and tracer.outside_reads
         gradients = self._call_vjp(g, y, inputs, arguments)
         if tracer is not None and tracer.outside_reads > outside:  # they are about to be frozen
-            untraced(self._check_purity)(foreign.made_up_tensors(inputs), arguments)
+            sizes = foreign.trial_sizes(inputs, 0)
+            untraced(self._check_purity)(foreign.made_up_tensors(inputs), resolve(arguments, sizes))
+        if not followed and not any(part is not None and part._levels() for part in g):
+            lost = (part._levels() - {USER} for part in gradients if part is not None)
+            if any(lost):
+                raise self._captures_followed()
         return foreign.checked_gradients(f"the rule of {self.op.name}", gradients, inputs, wanted)
 
     def _call_vjp(self, g: Any, y: Any, inputs: Sequence[Tensor], arguments: Arguments) -> Any:

@@ -15,12 +15,12 @@ from nbops.autodiff import ownership
 from nbops.autodiff.ownership import NOTHING_BORROWED, Borrowed
 from nbops.autodiff.records import NO_ATTRS, Port, Record
 from nbops.autodiff.state import EAGER, MODE, NO_LEVELS, Level, live
-from nbops.autodiff.tensor import Tensor, api, to_array
+from nbops.autodiff.tensor import Tensor, api
 from nbops.errors import NbopsError
 from nbops.ir import REGISTRY, Op, TraceError, Value, dtypes
 from nbops.ir.dims import Sym
 from nbops.ir.dtypes import FLOAT32, FLOAT64, is_float
-from nbops.ir.execution import run_op
+from nbops.ir.execution import run_op, to_array
 from nbops.ir.op import Attrs
 from nbops.runtime.devices import CPU, Device, device_of
 
@@ -239,7 +239,7 @@ def _prepare(
                 item = api.cast(item, dtype)
             tensors.append(item if item._device is device else item.to(device))
         elif type(item) in _NUMBERS or type(item) is Sym:
-            tensors.append(scalar(item, dtype or weak_dtype(item), device))
+            tensors.append(scalar(item, dtype, device))
         else:
             array = device.asarray(item)
             borrowed[id(array)] = array
@@ -268,7 +268,7 @@ def operand(given: Any) -> Any:
     if type(given) is Tensor or type(given) is ndarray:
         return given
     if type(given) is Sym:
-        return scalar(given, weak_dtype(given), CPU)
+        return scalar(given, None, CPU)
     return to_array(given) if type(given) in _NUMBERS else _plain(given)
 
 
@@ -285,9 +285,10 @@ def as_tensor(given: Any, device: Device | None = None) -> Tensor:
     return Tensor(tracer.lift(Tensor(array, device), {id(array): array}), device)
 
 
-def scalar(number: Any, dtype: np.dtype, device: Device) -> Tensor:
+def scalar(number: Any, dtype: np.dtype | None, device: Device) -> Tensor:
     """A Python number or a symbolic size as a Tensor of no dimensions."""
     tracer = MODE.get().tracer
+    dtype = weak_dtype(number) if dtype is None else dtype
     if type(number) is Sym:
         return apply(REGISTRY["full"], (), {"shape": (), "value": number, "dtype": dtype}, device)
     array = np.asarray(number, dtype)

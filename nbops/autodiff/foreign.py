@@ -10,11 +10,11 @@ import numpy as np
 from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import as_tensor
 from nbops.autodiff.rules import Mask
-from nbops.autodiff.tensor import Tensor, to_array
+from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import record
 from nbops.ir import Op, Spec, TraceError, Value, dims
 from nbops.ir.dtypes import FLOAT64, is_float
-from nbops.ir.execution import is_dynamic, run_op
+from nbops.ir.execution import is_dynamic, run_op, to_array
 from nbops.ir.values import resolve
 from nbops.runtime.devices import CPU, Array, Device
 
@@ -178,22 +178,23 @@ def _made_up(like: Any, sizes: dims.Sizes) -> np.ndarray:
     return np.full(shape, values, like.dtype)
 
 
-def _trial_sizes(inputs: Sequence[Any], trial: int) -> dims.Sizes:
+def trial_sizes(inputs: Sequence[Any], trial: int) -> dims.Sizes:
     symbols = dims.symbols_of(size for x in inputs for size in x.shape)
     return dict(zip(symbols, itertools.cycle(_PROBE_SIZES[trial:])))
 
 
 def made_up_tensors(like: Sequence[Tensor]) -> list[Tensor]:
-    sizes = _trial_sizes(like, 0)
+    sizes = trial_sizes(like, 0)
     return [Tensor(x._device.asarray(_made_up(x, sizes)), x._device) for x in like]
 
 
 def _probe(op: Op, inputs: Sequence[Any], arguments: Arguments, sizes: dims.Sizes) -> list[Spec]:
     device = _device(inputs)
     arrays = [device.asarray(_made_up(x, sizes)) for x in inputs]
+    attrs = {"arguments": resolve(arguments, sizes)}
     try:
         with np.errstate(all="ignore"):
-            return list(map(Spec.of, run_op(op, device, arrays, {"arguments": arguments})))
+            return list(map(Spec.of, run_op(op, device, arrays, attrs)))
     except Exception as error:
         error.add_note(f"{op.name} was run on made-up arrays to learn its shapes; give it a rule")
         raise
@@ -201,7 +202,7 @@ def _probe(op: Op, inputs: Sequence[Any], arguments: Arguments, sizes: dims.Size
 
 def probed_specs(op: Op, inputs: Sequence[Any], arguments: Arguments) -> list[Spec]:
     """From running the op on made-up arrays, twice if there are symbolic sizes to recognise."""
-    trials = [_trial_sizes(inputs, trial) for trial in (0, 1)]
+    trials = [trial_sizes(inputs, trial) for trial in (0, 1)]
     specs = _probe(op, inputs, arguments, trials[0])
     if not trials[0]:
         return specs

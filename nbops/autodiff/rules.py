@@ -121,8 +121,9 @@ class Rule:
         elif self.op.builtin and _takes_bare_arrays(device, operands.cotangents):
             gradients = self._call(self.function, operands)
         else:
-            wrapped = [[_wrap(part, device) for part in group] for group in operands[:3]]
-            gradients = self._call(self.function, Operands(*wrapped, *operands[3:]))
+            g, y, inputs = ([_wrap(part, device) for part in group] for group in operands[:3])
+            wrapped = operands._replace(cotangents=g, results=y, inputs=inputs)
+            gradients = self._call(self.function, wrapped)
         return [_unwrap(gradient) for gradient in _conform(gradients, operands)]
 
     def _call(self, function: Function, operands: Operands) -> Sequence[Any]:
@@ -265,6 +266,7 @@ def define(
     With no ``forward`` it runs its decomposition: on bare cpu arrays, as a rule does, if ``bare``.
     """
     if forward is None:
+        assert decomposition is not None
         forward = untraced(functools.partial(_run_decomposition, decomposition, bare))
     on_cpu = on_cpu or functools.partial(forward, CPU)
     op = register(Op(name, infer, forward, on_cpu, kind, decomposition, **traits))

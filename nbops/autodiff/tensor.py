@@ -14,9 +14,8 @@ from nbops.autodiff.state import MODE, NO_LEVELS, USER, Level, live
 from nbops.ir import Program, TraceError, Value
 from nbops.ir.dims import Dim, Shape, Sym
 from nbops.ir.dtypes import as_dtype, is_float
-from nbops.ir.execution import is_dynamic
+from nbops.ir.execution import is_dynamic, to_array
 from nbops.ir.values import describe
-from nbops.runtime.arrays import as_array
 from nbops.runtime.devices import CPU, Array, Device, device_of, get_device
 
 
@@ -339,14 +338,6 @@ class Tensor:
     argmax, argmin = _method("argmax"), _method("argmin")
     squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
     ravel = flatten = _method("ravel")
-
-
-def to_array(data: Any) -> Array:
-    """Anything array-like as a NumPy or CuPy array of a supported dtype, uncopied if it can be."""
-    if type(data) is not np.ndarray:
-        data = as_array(data, "data") if hasattr(data, "__dlpack__") else np.asarray(data)
-    dtype = as_dtype(data.dtype)
-    return data if dtype == data.dtype else data.astype(dtype)
 
 
 def tensor(

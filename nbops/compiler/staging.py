@@ -156,7 +156,7 @@ def _never_applied(*args: Any, **attrs: Any) -> Any:
     raise AssertionError("Staged makes this op's records itself")
 
 
-_CALL = Op("the static function", *[_never_applied] * 3, multiple=True)
+_CALL = Op("the static function", _never_applied, _never_applied, _never_applied, multiple=True)
 _RULE = Rule(_CALL, _any_order, kernel=_first_order, inline=True)
 
 

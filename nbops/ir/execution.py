@@ -7,9 +7,9 @@ import numpy as np
 
 from nbops import flags
 from nbops.ir import dims, trees
+from nbops.ir.dtypes import as_dtype
 from nbops.ir.op import Attrs, Op
 from nbops.ir.values import Spec, Value, describe, resolve
-from nbops.runtime.arrays import as_array
 from nbops.runtime.devices import CPU, Array, Device
 
 if TYPE_CHECKING:
@@ -23,6 +23,18 @@ def is_dynamic(argument: Any) -> bool:
         or hasattr(argument, "_nbops_array")
         or hasattr(argument, "__dlpack__")
     )
+
+
+def to_array(data: Any) -> Array:
+    """Anything array-like as a NumPy or CuPy array of a supported dtype, uncopied if it can be."""
+    if type(data) is not np.ndarray and hasattr(data, "__dlpack__"):
+        from nbops.runtime.arrays import as_array  # it loads ml_dtypes, which is slow to import
+
+        data = as_array(data, "data")
+    else:
+        data = np.asarray(data)
+    dtype = as_dtype(data.dtype)
+    return data if dtype == data.dtype else data.astype(dtype)
 
 
 def run_op(op: Op, device: Device, arrays: Sequence[Array], attrs: Attrs) -> Sequence[Array]:
@@ -178,9 +190,9 @@ def input_array(argument: Any, value: Value, name: str) -> Array:
     if type(argument) is float or type(argument) is int:
         fits = type(argument) is int or value.dtype.kind not in "biu"
         argument = np.asarray(argument, value.dtype if fits else None)
-    elif isinstance(argument, np.generic):
-        argument = np.asarray(argument)
-    return value.device.asarray(as_array(argument, name))
+    elif isinstance(argument, Spec) or not is_dynamic(argument):
+        raise TypeError(f"{name} should be an array, got {type(argument).__name__}")
+    return value.device.asarray(to_array(argument))
 
 
 def call_on_arrays(program: "Program", arguments: Sequence[Any]) -> list[Array]:

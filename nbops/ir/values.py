@@ -97,8 +97,8 @@ def resolve(attribute: Any, sizes: dims.Sizes) -> Any:
     if isinstance(attribute, Spec):
         shape = resolve(attribute.shape, sizes)
         return attribute if shape is attribute.shape else Spec.unchecked(shape, attribute.dtype)
-    if type(attribute) is tuple:
+    if isinstance(attribute, tuple):
         parts = tuple(resolve(part, sizes) for part in attribute)
         changed = any(new is not old for new, old in zip(parts, attribute, strict=True))
-        return parts if changed else attribute
+        return getattr(attribute, "_make", tuple)(parts) if changed else attribute
     return attribute

@@ -54,7 +54,7 @@ def _some_axes(axis: Axis, ndim: int) -> Axes:
 
 
 def as_shape(shape: Any) -> Shape:
-    if isinstance(shape, tuple | list) or getattr(shape, "ndim", 0):
+    if isinstance(shape, tuple | list) or getattr(shape, "ndim", 0) > 0:
         return tuple(map(dims.as_dim, shape))
     return (dims.as_dim(shape),)
 

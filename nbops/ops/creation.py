@@ -7,7 +7,7 @@ import numpy as np
 
 from nbops.autodiff.dispatch import apply, as_tensor, operand, weak_dtype
 from nbops.autodiff.rules import define
-from nbops.autodiff.tensor import Tensor
+from nbops.autodiff.tensor import Tensor, api
 from nbops.ir import Kind, dims
 from nbops.ir.dims import Dim, Shape
 from nbops.ir.dtypes import FLOAT64, INT64, as_dtype
@@ -62,6 +62,7 @@ TO_DEVICE = define(
     grad_kernel=_move_array_back,
     reads="",
 )
+TO_DEVICE.rule.inline = True  # a backward op's results are on the device of its operands
 
 
 def _home(x: Any) -> Device:
@@ -78,7 +79,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) 
         fill_value, dtype = fill_value.item(), fill_value.dtype if dtype is None else dtype
     if not isinstance(fill_value, int | float | dims.Sym):
         value = as_tensor(fill_value, device).to(device)
-        return np.broadcast_to(value if dtype is None else cast(value, dtype), shape)  # type: ignore[return-value]
+        return api.broadcast_to(value if dtype is None else cast(value, dtype), shape)
     dtype = weak_dtype(fill_value) if dtype is None else as_dtype(dtype)
     return apply(FULL, (), {"shape": shape, "value": fill_value, "dtype": dtype}, device)
 

@@ -11,7 +11,7 @@ import numpy as np
 from nbops.autodiff.dispatch import apply, apply_unary, as_tensor, call, operand
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
-from nbops.ir import Kind, Spec, dims
+from nbops.ir import Kind, Op, Spec, dims
 from nbops.ir.dims import Dim, Shape
 from nbops.ops.common import Axes, Axis, as_shape, one_axis, replaced, some_axes, spec
 from nbops.ops.creation import filled
@@ -197,7 +197,7 @@ def _split_vjp(g: Any, y: Any, x: Any, *, wanted: Any, axis: int, sizes: Shape) 
     return (call(CONCATENATE, *parts, axis=axis),)
 
 
-SPLIT = define(
+SPLIT: Op = define(
     "split", _split_spec, _split, kind=Kind.LAYOUT, multiple=True, vjp=_split_vjp, reads=""
 )
 

@@ -8,7 +8,7 @@ import numpy as np
 from nbops.autodiff.dispatch import apply, apply_binary, call, operand
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
-from nbops.ir import Spec, dims
+from nbops.ir import Op, Spec, dims
 from nbops.ir.dtypes import FLOAT32, FLOAT64, is_float
 from nbops.ops.arithmetic import multiply
 from nbops.ops.common import spec
@@ -47,7 +47,7 @@ def _right_vjp(g: Any, y: Any, a: Any, b: Any) -> Any:
 
 
 #: Both operands have at least two dimensions.
-MATMUL = define(
+MATMUL: Op = define(
     "matmul",
     _matmul_spec,
     _gemm,

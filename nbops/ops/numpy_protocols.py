@@ -31,6 +31,7 @@ _RENAMED = {
     "positive": "identity",
     "copy": "identity",
     "astype": "cast",
+    "empty_like": "zeros_like",
     "amax": "max",
     "amin": "min",
     "expit": "sigmoid",
@@ -48,6 +49,15 @@ def _take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
 def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
     order = np.moveaxis(np.empty(range(x.ndim)), source, destination).shape
     return layout.transpose(x, order)
+
+
+def _as_rows(x: Any) -> Any:
+    return x if np.ndim(x) > 1 else layout.reshape(x, (1, -1))
+
+
+def _logaddexp(a: Any, b: Any) -> Tensor:
+    both = layout.stack([logic.where(True, a, b), logic.where(False, a, b)])  # broadcast, promoted
+    return api.logsumexp(both, 0)
 
 
 def _diff(x: Tensor, n: int = 1, axis: int = -1) -> Tensor:
@@ -78,6 +88,9 @@ _COMPOSED: dict[str, Function] = {
     "logical_xor": _logical(logic.bitwise_xor),
     "outer": lambda a, b: layout.reshape(a, (-1, 1)) * layout.ravel(b),
     "matrix_transpose": lambda x: x.mT,
+    "hstack": lambda parts: layout.concatenate(parts, min(np.ndim(parts[0]) - 1, 1)),
+    "vstack": lambda parts: layout.concatenate([_as_rows(part) for part in parts]),
+    "logaddexp": _logaddexp,
     "take": _take,
     "moveaxis": _moveaxis,
     "diff": _diff,

@@ -13,7 +13,7 @@ import numpy as np
 from nbops.autodiff.dispatch import apply, call
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
-from nbops.ir import Spec
+from nbops.ir import Op, Spec
 from nbops.ir.dims import Shape
 from nbops.ir.dtypes import wide
 from nbops.ops import windows
@@ -101,14 +101,14 @@ MAX_POOL2D = define(
     vjp=[lambda g, y, x, *, window: call(MAX_UNPOOL2D, g[0], y[1], window=window, shape=x.shape)],
     reads="y1",
 )
-MAX_UNPOOL2D = define(
+MAX_UNPOOL2D: Op = define(
     "max_unpool2d",
     _unpooled_spec,
     _max_unpool,
     vjp=[lambda g, dx, dy, won, *, window, shape: call(MAX_PICK2D, g, won, window=window)],
     reads="x1",
 )
-MAX_PICK2D = define(
+MAX_PICK2D: Op = define(
     "max_pick2d",
     _pooled_spec,
     _max_pick,
@@ -139,7 +139,7 @@ AVG_POOL2D = define(
     vjp=[lambda g, y, x, *, window: call(AVG_UNPOOL2D, g, window=window, shape=x.shape)],
     reads="",
 )
-AVG_UNPOOL2D = define(
+AVG_UNPOOL2D: Op = define(
     "avg_unpool2d",
     _unpooled_spec,
     in_float32(_avg_unpool),

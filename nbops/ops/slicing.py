@@ -13,7 +13,7 @@ import numpy as np
 from nbops.autodiff.dispatch import apply_unary, call, operand
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
-from nbops.ir import Kind, Spec, dims
+from nbops.ir import Kind, Op, Spec, dims
 from nbops.ir.dims import Dim, Shape
 from nbops.ops.common import Axis, one_axis, replaced, some_axes, spec
 from nbops.runtime.devices import Array, Device
@@ -91,7 +91,7 @@ SLICE = define(
     reads="",
 )
 #: Zeros of ``shape``, with the operand at ``index``.
-UNSLICE = define(
+UNSLICE: Op = define(
     "unslice",
     lambda x, *, index, shape: spec(shape, x.dtype),
     _unslice,

@@ -111,6 +111,21 @@ def test_a_captured_weight_is_refused():
             attempt(X)
 
 
+def test_a_rule_that_captures_what_an_outer_grad_follows_is_refused():
+    def slope(scale):
+        op = nbops.custom_vjp(lambda x: x)
+        op.defvjp(lambda g, y, x: (g * scale,))
+        return grad(op)(1.0)
+
+    with pytest.raises(RuntimeError, match="pass the Tensor as an argument"):
+        grad(slope)(2.0)
+
+
+def test_a_symbolic_size_can_be_a_static_argument():
+    op = nbops.define_op("over", lambda x, count: x / count)
+    assert_array_equal(nbops.trace(lambda x: op(x, x.shape[0]), Spec("n", "float64"))(X), X / 3)
+
+
 def scaled_cube(x, scale, *, shift=0):
     return scale * x**3 + shift
 

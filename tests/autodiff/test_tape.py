@@ -212,7 +212,12 @@ def test_gradients_cross_devices():
     y.backward(create_graph=True)
     assert x.grad.device == "cpu"
     assert_array_equal(x.grad.detach(), [7, 4])
-    assert nbops.testing.gradcheck(lambda x: x.to("emulator") ** 3, np.ones(2), order=2)
+
+    def there_and_back(x):
+        return (x.to("emulator") ** 3).to("cpu") * x
+
+    for f in (there_and_back, nbops.to_static(there_and_back)):
+        assert nbops.testing.gradcheck(f, np.ones(2), order=2)
 
 
 def test_python_protocols():
@@ -230,7 +235,7 @@ def test_a_first_gradient_loads_nothing_heavy():
 import sys, numpy as np, nbops
 nbops.grad(lambda x: np.sum(np.tanh(x @ x)))(np.eye(2))
 nbops.to_static(nbops.ops.relu)(np.eye(2))
-print(*sorted({"numba", "cupy", "sympy", "scipy", "torch"} & set(sys.modules)))
+print(*sorted({"numba", "cupy", "sympy", "scipy", "ml_dtypes", "torch"} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, env=os.environ)
     assert (done.stdout.strip(), done.stderr) == (b"", b"")

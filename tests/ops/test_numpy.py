@@ -56,6 +56,7 @@ def test_a_slice_of_a_symbolic_axis_has_the_right_length(index):
         lambda x: np.tan(x / 2) + np.sinh(x) * np.cosh(x) + np.log2(x) + np.log10(x) + np.exp2(x),
         lambda x: np.outer(np.diff(x[0]), np.take(x, [5, 1])) * np.ceil(x[0, 0]),
         lambda x: np.add.reduce(np.pad(x, 1)) * np.size(x) + np.prod(x) + np.cumsum(x)[-2],
+        lambda x: np.logaddexp(np.hstack([x, X]), 1) * np.vstack([np.hstack([x[0], x[1]])] * 3),
         lambda x: x[x > 1] * np.ones_like(x).sum() + x[0][np.argsort(x[0])][0],
     ],
 )
