@@ -88,13 +88,16 @@ _LIBRARY_FILE = re.compile(r"[/\\](?:numba|numba_cuda|triton)[/\\](?:cuda|core|c
 
 def parse(ptx: str) -> Module:
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), ptx).rstrip("\0")
-    files = {int(number): "/".join(filter(None, path)) for number, *path in _FILE.findall(text)}
+    files: dict[int, str] = {}
     module = Module()
     position = 0
     while match := _TOP_LEVEL.match(text, position):
         position = match.end()
-        if match["directive"] == "target":
-            module.target = match["value"].split(",")[0].strip()
+        if match["directive"] == "version":  # modules may be concatenated, each with its own files
+            own_text = text[position:].partition(".version")[0]
+            files = {int(n): "/".join(filter(None, path)) for n, *path in _FILE.findall(own_text)}
+        elif match["directive"] == "target":
+            module.target = module.target or match["value"].split(",")[0].strip()
         elif match["directive"] == "address_size" and match["value"].strip() != "64":
             raise Unsupported("only PTX with 64-bit addresses is modelled")
         elif match["variable"]:

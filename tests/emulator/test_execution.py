@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nbops.emulator import run
-from tests.emulator.numba_kernels import run_text
+from tests.emulator.numba_kernels import kernel_text, run_text
 
 OWN_WORD = "mad.wide.u32 %p0, %t, 4, %p0;"
 STORE = "st.global.b32 [%p0], %r0;"
@@ -154,3 +154,20 @@ def test_a_launch_does_not_keep_its_arguments_alive():
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_concatenated_modules_are_linked_and_keep_their_own_files():
+    header = '.file 1 "kernel.py"\n.extern .func poke(.param .b64 place);'
+    body = "\n.loc 1 5 0\n.param .b64 a; st.param.b64 [a], %p0; call.uni poke, (a);"
+    library = """
+        .version 8.0
+        .target sm_75
+        .file 1 "library.py"
+        .visible .func poke(.param .b64 place) { .reg .b64 p; ld.param.b64 p, [place];
+        .loc 1 9 0
+        st.b32 [p], 7; ret; }"""
+    out = np.zeros(1, "int32")
+    report = run(kernel_text(body, header=header) + library, 1, 1, [out])
+    assert out[0] == 7
+    sources = {line.opcode: line.source for line in report.lines}
+    assert (sources["st.param.b64"], sources["st.b32"]) == (("kernel.py", 5), ("library.py", 9))

@@ -1,4 +1,4 @@
-"""cp.async. The bytes move at once, but stay marked as in flight until their thread waits."""
+"""cp.async and its groups. The bytes move at once, but stay marked as in flight until their thread waits."""
 
 import numpy as np
 
@@ -90,27 +90,14 @@ def _landing(batch: Batch, site: Site, access: Access, issuers: Lanes) -> Finish
     return finish
 
 
-def commit_step(queue: str) -> Step:
-    return lambda registers, group: group.batch.queues[queue].commit(group.lanes)
-
-
-def wait_step(queue: str, newest: int) -> Step:
+@instruction("cp.async.commit_group", "cp.async.wait_group", "cp.async.wait_all")
+@instruction("cp.async.bulk.commit_group", "cp.async.bulk.wait_group")
+def commit_or_wait(op: Decoder) -> Step:
+    queue, _, action = op.name.rpartition(".")
+    op.needs(80 if queue == QUEUE else 90)
+    if action == "commit_group":
+        return lambda registers, group: group.batch.queues[queue].commit(group.lanes)
+    if queue != QUEUE:
+        op.take("read")
+    newest = -1 if action == "wait_all" else op.integer(op.operands[0])
     return lambda registers, group: group.batch.queues[queue].wait(group.lanes, newest)
-
-
-@instruction("cp.async.commit_group")
-def commit(op: Decoder) -> Step:
-    op.needs(80)
-    return commit_step(QUEUE)
-
-
-@instruction("cp.async.wait_group")
-def wait(op: Decoder) -> Step:
-    op.needs(80)
-    return wait_step(QUEUE, op.integer(op.operands[0]))
-
-
-@instruction("cp.async.wait_all")
-def wait_all(op: Decoder) -> Step:
-    op.needs(80)
-    return wait_step(QUEUE, -1)

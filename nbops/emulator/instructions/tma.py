@@ -12,7 +12,6 @@ from nbops.emulator.counters import SECTOR_BYTES
 from nbops.emulator.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.dtypes import UNITS, Array
 from nbops.emulator.faults import Unsupported, Violation
-from nbops.emulator.instructions.async_copy import commit_step, wait_step
 from nbops.emulator.instructions.control import uniform
 from nbops.emulator.instructions.load_store import take_cache_hints
 from nbops.emulator.instructions.mbarrier import finder
@@ -179,19 +178,6 @@ def _store(op: Decoder) -> Step:
         copy.in_global(batch, registers, lanes, tensor, data.reshape(-1, box_bytes(tensor)))
 
     return step
-
-
-@instruction("cp.async.bulk.commit_group")
-def commit(op: Decoder) -> Step:
-    op.needs(90)
-    return commit_step(QUEUE)
-
-
-@instruction("cp.async.bulk.wait_group")
-def wait(op: Decoder) -> Step:
-    op.needs(90)
-    op.take("read")
-    return wait_step(QUEUE, op.integer(op.operands[0]))
 
 
 @instruction("fence.proxy.async")
