@@ -45,4 +45,5 @@ def hardware(environment: dict[str, Any]) -> str:
     """What the timings depend on, in a few words."""
     if "gpu" in environment:
         return environment["gpu"]["name"]
-    return f"{environment.get('processor')}, {environment.get('threads')} threads"
+    count = environment.get("threads")
+    return f"{environment.get('processor')}, {count} thread{'s' * (count != 1)}"

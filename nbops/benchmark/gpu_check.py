@@ -18,6 +18,7 @@ from nbops.benchmark.contest import Settings, describe_failure
 from nbops.benchmark.results import Results, Row, Table
 from nbops.benchmark.suites import SUITES, Suite
 from nbops.errors import NbopsError
+from nbops.runtime import threads
 
 _SECONDS = 450
 _LEAST_SECONDS_PER_CASE = 30  # for a start-up, a compile and cuDNN's search
@@ -50,7 +51,8 @@ def main(argv: list[str] | None = None) -> int:
         print(f"gpu-check: {error}", file=sys.stderr)
         return 2
     print(report.heading(results), end="\n\n", flush=True)
-    if suites := [SUITES[name] for name in names if name in SUITES]:
+    suites = [SUITES[name] for name in names if name in SUITES]
+    if suites and threads.count() > 1:
         _compile_ahead(suites, settings, _COMPILE_SHARE * args.seconds)
     run_sections(sections, results, path, deadline)
     print(_summary(results, path))

@@ -33,9 +33,10 @@ def run(device: str, selection: str, seconds: float) -> list[Row]:
     status, log = _pytest(device, selection, seconds)
     rows: dict[str, Row] = {}
     totals: Counter[str] = Counter()
-    for verdict in (found for pattern in _VERDICTS for found in pattern.finditer(log)):
-        file, _, test = verdict["test"].partition("::")
-        outcome = verdict["outcome"].lower()
+    verdicts = (found for pattern in _VERDICTS for found in pattern.finditer(log))
+    last_outcomes = {verdict["test"]: verdict["outcome"].lower() for verdict in verdicts}
+    for name, outcome in last_outcomes.items():
+        file, _, test = name.partition("::")
         row = rows.setdefault(file, Row(file))
         row.facts[outcome] = row.facts.get(outcome, 0) + 1
         totals[outcome] += 1
@@ -53,8 +54,9 @@ def _pytest(device: str, selection: str, seconds: float) -> tuple[int | None, st
     command = [sys.executable, "-u", "-m", "pytest", selection, f"--ignore={_NEEDS_NETWORK}"]
     command += ["-v", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
     command += ["-k", f"[{device} or -{device}"]  # the tests that take the device as a parameter
-    if importlib.util.find_spec("xdist") and threads.count() > 2:
-        command += ["-n", str(min(threads.count(), _MOST_WORKERS))]
+    if importlib.util.find_spec("xdist") and device.startswith("cuda"):
+        command += ["-n", str(min(threads.count(), _MOST_WORKERS)), "--max-worker-restart=64"]
+        command += ["-p", "nbops.benchmark.pytest_faults"]
     if importlib.util.find_spec("pytest_timeout"):  # a signal cannot interrupt a hung kernel
         command += [f"--timeout={_SECONDS_PER_TEST}", "--timeout-method=thread"]
     one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -14,6 +14,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 _INCHES_PER_BAR = 0.16
 _INCHES_AROUND_BARS = 1.1
 _ROOFLINE_INCHES = 4.2
+_CLEAR_OF_THE_LINE = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
 def require_drawable(path: Path) -> None:
@@ -57,11 +58,12 @@ def _draw_speedups(axes: Any, table: Table, all_peers: list[str]) -> None:
             label=peer,
             color=f"C{all_peers.index(peer)}",
         )
-        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, bbox=_CLEAR_OF_THE_LINE)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [row.case for row in rows], fontsize=8, parse_math=False)
+    axes.set_yticks(range(len(rows)), [row.case for row in rows], parse_math=False)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.margins(x=0.08)
+    axes.tick_params(labelsize=8)
     axes.set_title(table.title, fontsize=10, loc="left")
     axes.set_xlabel("peer's time / nbops's time (above 1, nbops is faster)", fontsize=8)
     axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
@@ -82,6 +84,13 @@ def _draw_roofline(axes: Any, tables: list[Table], limits: Limits) -> None:
     rates = np.minimum(roof * limits.bytes_per_second, limits.flops) / 1e9
     label = f"{limits.bytes_per_second / 1e9:,.0f} GB/s,\n{limits.flops / 1e9:,.0f} GFLOP/s"
     axes.loglog(roof, rates, color="black", label=label)
+    ticker = import_extra("matplotlib.ticker", "bench")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(ticker.NullFormatter())
+    axes.tick_params(labelsize=8)
+    axes.margins(y=0.15)
     axes.grid(which="both", alpha=0.2)
     axes.set_title("Roofline, with the limits measured in this run", fontsize=10, loc="left")
     axes.set_xlabel("FLOPs per byte that must move", fontsize=8)

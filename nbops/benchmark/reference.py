@@ -98,7 +98,8 @@ def fused_backward(
 def gather(dw: Any, grad_residual: Any, by_norm: Sequence[Sequence[Any]]) -> FusedGradients:
     """``by_norm`` holds the input's, gamma's and beta's gradients for each batch norm."""
     first, *second = by_norm
-    return FusedGradients._make([dw, *first, grad_residual, *(second[0] if second else [None] * 3)])
+    fields = [dw, *first, grad_residual, *(second[0] if second else ())]
+    return FusedGradients(*fields)
 
 
 def _padded(geometry: ConvGeometry, x: np.ndarray) -> np.ndarray:

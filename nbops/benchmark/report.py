@@ -64,7 +64,7 @@ def _cells(table: Table, row: Row, limits: Limits | None) -> dict[str, Any]:
 
 
 def _footnotes(table: Table) -> list[str]:
-    if table.device.startswith("emulator"):
+    if table.device.startswith("emulator") and table.suite != "tests":
         return ["The GPU kernels ran on the emulator, at reduced size. Nothing was timed."]
     means = []
     for peer in table.peers:

@@ -45,9 +45,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _cpu() -> Iterator[Finding]:
     from nbops.benchmark import environment
-    from nbops.runtime import threads
+    from nbops.runtime.devices import CPU
 
-    described = f"{environment.processor()}, {threads.count()} threads"
+    described = environment.hardware(environment.describe(CPU))
     yield _try_kernel("cpu", described, "reinstall numpy and numba")
 
 
@@ -105,7 +105,8 @@ def _try_kernel(device: str, described: str, advice: str) -> Finding:
     shape = gemm.square(512 if device == "cpu" else 128)  # less would not compile anything on cpu
     row = runner.run_case(Case("", lambda: gemm.run(settings, shape)), settings)
     if row.failures:
-        return Finding(device, _BROKEN, f"{row.failures[0].splitlines()[0]}; {advice}")
+        reason = row.failures[0].splitlines()[0].removeprefix(f"{OURS}: ")
+        return Finding(device, _BROKEN, f"a small GEMM failed ({reason}): {advice}")
     detail = f"{described}; a {settings.dtype} GEMM is right to {row.errors[OURS]:.0e}"
     return Finding(device, _OK, detail)
 

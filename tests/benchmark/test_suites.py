@@ -1,0 +1,99 @@
+"""The suites pass right kernels and fail wrong ones. Small cases take NumPy's path on cpu."""
+
+import functools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from nbops import kernels
+from nbops.benchmark import layer_data, runner
+from nbops.benchmark.contest import Settings, contest, deferred
+from nbops.benchmark.resnet50_layers import distinct_layers
+from nbops.benchmark.suites import SUITES, gemm
+
+UNTIMED = Settings("cpu", timed=False)
+
+
+@pytest.fixture(autouse=True)
+def small_cases(monkeypatch):
+    layers = Counter(layer.resized(h=9, w=9, c=24, k=8) for layer in distinct_layers(2))
+    monkeypatch.setattr(layer_data, "sized_layers", lambda _: layers)
+    monkeypatch.setattr(gemm, "_CPU", [gemm.Shape(33, 20, 17), gemm.Shape(5, 9, 40, True)])
+
+
+def rows_of(suite, settings=UNTIMED):
+    rows = [runner.run_case(case, settings) for case in runner.list_cases(SUITES[suite], settings)]
+    assert rows
+    return rows
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("suite", ["gemm", "conv", "fused"])
+def test_every_contender_agrees_with_the_reference(suite, dtype):
+    for row in rows_of(suite, Settings("cpu", dtype_name=dtype, timed=False)):
+        assert not row.failures
+        assert {"nbops", "PyTorch"} <= row.errors.keys()
+
+
+def spoil(monkeypatch, name, change):
+    kernel = getattr(kernels, name)
+
+    def spoiled(*args, **options):
+        result = kernel(*args, **options)
+        change(result)
+        return result
+
+    monkeypatch.setattr(kernels, name, spoiled)
+
+
+def failed_contenders(row):
+    return [failure.partition(":")[0] for failure in row.failures]
+
+
+def test_one_wrong_element_fails_a_linear_kernel(monkeypatch):
+    for name in ("gemm", "conv2d", "conv2d_dgrad", "conv2d_wgrad"):
+        spoil(monkeypatch, name, lambda result: np.put(result, 7, 100))
+    for row in rows_of("gemm") + rows_of("conv"):
+        assert failed_contenders(row) == ["nbops"]
+
+
+@pytest.mark.parametrize(
+    "name", ["weight", "input", "gamma", "beta", "residual", "input2", "gamma2", "beta2"]
+)
+def test_each_fused_gradient_is_checked(monkeypatch, name):
+    spoiled = []
+
+    def change(gradients):
+        gradient = getattr(gradients, name)
+        spoiled.append(gradient is not None)
+        if gradient is not None:
+            gradient *= 1.001
+
+    spoil(monkeypatch, "fused_dconv_drelu_dbn", change)
+    assert [failed_contenders(row) == ["nbops"] for row in rows_of("fused")] == spoiled
+    assert any(spoiled)
+
+
+def test_a_nan_fails_in_a_channel_that_is_not_sampled(monkeypatch):
+    spoil(monkeypatch, "fused_dconv_drelu_dbn", lambda result: np.put(result.input, 2, np.nan))
+    assert all(failed_contenders(row) == ["nbops"] for row in rows_of("fused"))
+
+
+def test_only_contenders_that_are_right_are_timed_and_on_rotating_buffers():
+    seen = set()
+
+    def right(x):
+        seen.add(id(x))
+        return 0.0
+
+    contenders = {
+        "nbops": deferred(right),
+        "wrong": deferred(lambda x: 1.0),
+        "raises": lambda inputs: functools.partial(divmod, 1, 0),
+    }
+    row = contest(Settings("cpu"), contenders, (np.ones(3),), float, flops=1, nbytes=16 << 20)
+    assert list(row.timings) == ["nbops"]
+    assert failed_contenders(row) == ["wrong", "raises"]
+    assert "ZeroDivisionError" in row.failures[1]
+    assert len(seen) == 4
