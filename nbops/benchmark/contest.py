@@ -44,7 +44,8 @@ class Settings:
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(self.dtype_name or self.pick(cpu=FLOAT32, cuda=FLOAT16, emulator=FLOAT16))
+        usual = "float32" if self.device_name == "cpu" else "float16"
+        return np.dtype(self.dtype_name or usual)
 
     @property
     def on_emulator(self) -> bool:

@@ -1,5 +1,6 @@
 """Cases that go wrong in each way that a GPU kernel can"""
 
+import functools
 import os
 import time
 from pathlib import Path
@@ -12,9 +13,14 @@ def _passes():
     return Row(facts={"process": os.getpid()})
 
 
+def _leaves_a_file(name):
+    Path(name).touch()
+    return Row()
+
+
 def cases(settings):
     if not settings.timed:
-        return [Case(name, Path(name).touch) for name in "abc"]
+        return [Case(name, functools.partial(_leaves_a_file, name)) for name in "abc"]
     if settings.quick:
         return [Case("hangs", lambda: time.sleep(600)), Case("after", _passes)]
     return [

@@ -50,7 +50,7 @@ def _ours(
     settings: Settings, geometry: ConvGeometry, which: str, inputs: Inputs
 ) -> Callable[[], Array]:
     x, weight, dy = inputs
-    options = conv_options(geometry) | {"device": settings.device_name}
+    options: dict[str, Any] = conv_options(geometry) | {"device": settings.device_name}
     if which == "forward":
         return lambda: kernels.conv2d(x, weight, **options)
     if which == "dgrad":

@@ -80,7 +80,7 @@ def _fused(device: str, geometry: ConvGeometry, inputs: UnitInputs) -> Backward:
 
 
 def _unfused(settings: Settings, geometry: ConvGeometry, inputs: UnitInputs) -> FusedGradients:
-    options = conv_options(geometry) | {"device": settings.device_name}
+    options: dict[str, Any] = conv_options(geometry) | {"device": settings.device_name}
     masked = kernels.conv2d_dgrad(inputs.dy, inputs.weight, geometry.input_shape, **options)
     if inputs.grad_add is not None:
         masked += inputs.grad_add
