@@ -7,6 +7,7 @@ them where the inputs are; any other device gets the inputs moved there and the 
 from nbops.kernels.conv import conv2d, conv2d_dgrad, conv2d_wgrad
 from nbops.kernels.fused_backward import fused_dconv_drelu_dbn
 from nbops.kernels.fused_forward import fused_scale_bias_add_relu, fused_scale_bias_relu_conv_bn
+from nbops.kernels.gemm_config import gemm_config
 from nbops.kernels.matmul import gemm
 from nbops.kernels.records import PendingGradient, SavedBatchNorm
 
@@ -20,4 +21,5 @@ __all__ = [
     "fused_scale_bias_add_relu",
     "fused_scale_bias_relu_conv_bn",
     "gemm",
+    "gemm_config",
 ]

@@ -5,6 +5,7 @@ Every method that multiplies also takes a ``config``, for a search to time.
 
 import contextlib
 import dataclasses
+import importlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +26,9 @@ from nbops.kernels.records import (
     FusedGradients,
     PendingGradient,
     SavedBatchNorm,
+    Subsampled,
 )
+from nbops.kernels.search import policy
 from nbops.runtime import threads
 from nbops.runtime.devices import Array
 from nbops.runtime.profiling import record_launch
@@ -55,6 +58,8 @@ class CpuBackend:
             tall = dataclasses.replace(problem, batch=(), m=len(a))
             result = self.gemm(tall, a, b, bias, None, scale_b, None, config)
             return result.reshape(*problem.batch, problem.m, problem.n)
+        if config is None and (epoch := policy.epoch()):
+            config = _search().for_gemm(problem, a, b, epoch)
         config = _choose(problem, config)
         record_launch("gemm", "cpu")
         if config.algorithm == "tiled":
@@ -70,7 +75,7 @@ class CpuBackend:
         search: bool,
         config: CpuConfig | None = None,
     ) -> Array:
-        with _engine("conv2d", geometry, weight.dtype, config) as engine:
+        with _engine("conv2d", geometry, weight.dtype, config, search) as engine:
             return engine.forward(geometry, x, weight)
 
     def conv2d_dgrad(
@@ -81,7 +86,7 @@ class CpuBackend:
         search: bool,
         config: CpuConfig | None = None,
     ) -> Array:
-        with _engine("conv2d_dgrad", geometry, weight.dtype, config) as engine:
+        with _engine("conv2d_dgrad", geometry, weight.dtype, config, search) as engine:
             return engine.dgrad(geometry, grad_output, weight).astype(weight.dtype, copy=False)
 
     def conv2d_wgrad(
@@ -92,7 +97,7 @@ class CpuBackend:
         search: bool,
         config: CpuConfig | None = None,
     ) -> Array:
-        with _engine("conv2d_wgrad", geometry, x.dtype, config) as engine:
+        with _engine("conv2d_wgrad", geometry, x.dtype, config, search) as engine:
             return _as_weight(engine.wgrad(geometry, x, grad_output), x.dtype)
 
     def fused_backward(
@@ -103,7 +108,7 @@ class CpuBackend:
         bn: SavedBatchNorm,
         residual: Array | None,
         bn2: SavedBatchNorm | None,
-        grad_add: Array | None,
+        grad_add: Array | Subsampled | None,
         conv_input: Array | None,
         defer: bool,
         search: bool,
@@ -115,7 +120,11 @@ class CpuBackend:
             return dx if defer else engine.evaluate(dx, masked if last else None), dgamma, dbeta
 
         dtype = weight.dtype
-        with _engine("fused_dconv_drelu_dbn", geometry, dtype, config) as engine:
+        if isinstance(grad_add, Subsampled):
+            values, rows, columns = grad_add
+            grad_add = np.zeros(geometry.input_shape, dtype)
+            grad_add[:, ::rows, ::columns] = values
+        with _engine("fused_dconv_drelu_dbn", geometry, dtype, config, search) as engine:
             second = (residual, None) if bn2 is None else (bn2.input, _affine(bn2))
             activation = Activation(bn.input, _affine(bn), *second)
             x = activation if conv_input is None else conv_input
@@ -137,7 +146,7 @@ class CpuBackend:
         config: CpuConfig | None = None,
     ) -> ConvBatchNorm:
         operand = x if prologue is None else Activation(x, prologue)
-        with _engine("fused_scale_bias_relu_conv_bn", geometry, x.dtype, config) as engine:
+        with _engine("fused_scale_bias_relu_conv_bn", geometry, x.dtype, config, search) as engine:
             output, moments = engine.forward_with_moments(geometry, operand, weight)
             return ConvBatchNorm(output, *_statistics(moments, norm))
 
@@ -152,6 +161,11 @@ class CpuBackend:
         return NativeConv.evaluate(activation, None)
 
 
+def _search() -> Any:
+    """Loaded on first use, as most processes never turn the search on."""
+    return importlib.import_module("nbops.kernels.search.cpu_choice")
+
+
 def _choose(problem: Problem, config: object) -> CpuConfig:
     return configs.default(problem) if config is None else configs.checked(config, problem)
 
@@ -164,10 +178,12 @@ def _blas_threads(flops: int, calls: int = 1) -> contextlib.AbstractContextManag
 
 @contextlib.contextmanager
 def _engine(
-    name: str, geometry: ConvGeometry, dtype: np.dtype, config: CpuConfig | None
+    name: str, geometry: ConvGeometry, dtype: np.dtype, config: CpuConfig | None, search: bool
 ) -> Iterator[Any]:
     """``blas_conv`` or a ``NativeConv``, which have the same functions."""
     problem = ConvProblem(geometry, dtype)
+    if config is None and (epoch := policy.epoch(search)):
+        config = _search().for_conv(name, problem, search, epoch)
     config = _choose(problem, config)
     record_launch(name, "cpu")
     with np.errstate(all="ignore"):

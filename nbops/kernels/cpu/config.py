@@ -1,7 +1,7 @@
 """Which algorithm the ``cpu`` device uses for a problem, and with what block sizes."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,6 +28,9 @@ class CpuConfig:
     rows: int = 1536  # enough to spread the cost of packing B
     columns: int = 256
     depth: int = 256  # B's block of depth x columns should fill half of the second cache level
+    source: str = field(default="caller", compare=False)  # who chose it
+
+    split_k = 1  # one task sums the whole depth
 
     def __post_init__(self) -> None:
         if self.algorithm not in ALGORITHMS:
@@ -37,6 +40,14 @@ class CpuConfig:
             size = getattr(self, name)
             if type(size) is not int or not 1 <= size <= most:
                 raise ValueError(f"{name} must be a whole number from 1 to {most}, got {size!r}")
+
+    def __str__(self) -> str:
+        blocks = "x".join(map(str, self.tile))
+        return self.algorithm if self.algorithm == "blas" else f"{self.algorithm} {blocks}"
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return self.rows, self.columns, self.depth
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cuda import conv, first_contact, resunit
+from nbops.kernels.cuda import conv, resunit
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.cost import best_by_model
 from nbops.kernels.cuda.gemm import plan_gemm
 from nbops.kernels.cuda.plan import Chooser, Plan, Prepared
 from nbops.kernels.cuda.product import Product
@@ -24,7 +23,9 @@ from nbops.kernels.records import (
     FusedGradients,
     PendingGradient,
     SavedBatchNorm,
+    Subsampled,
 )
+from nbops.kernels.search import gpu_choice, policy
 from nbops.runtime.devices import Array
 from nbops.runtime.gpu import GpuDevice
 from nbops.runtime.gpu_specs import GpuSpec
@@ -67,7 +68,7 @@ class GpuBackend:
             raise TypeError(f"config must come from gemm_config for a GPU, got {config!r}")
         names = "a", "b", "bias", "scale_a", "scale_b", "out"
         result = self._run(
-            plan_gemm, (problem,), names, (a, b, bias, scale_a, scale_b, out), config
+            plan_gemm, (problem,), names, (a, b, bias, scale_a, scale_b, out), False, config
         )
         if out is None or result is out:
             return result
@@ -76,7 +77,7 @@ class GpuBackend:
         return out
 
     def conv2d(self, geometry: ConvGeometry, x: Array, weight: Array, search: bool) -> Array:
-        return self._run(conv.plan_conv2d, (geometry,), ("x", "weight"), (x, weight))
+        return self._run(conv.plan_conv2d, (geometry,), ("x", "weight"), (x, weight), search)
 
     def conv2d_dgrad(
         self,
@@ -86,12 +87,13 @@ class GpuBackend:
         search: bool,
     ) -> Array:
         names = "grad_output", "weight"
-        return self._run(conv.plan_dgrad, (geometry,), names, (grad_output, weight))
+        return self._run(conv.plan_dgrad, (geometry,), names, (grad_output, weight), search)
 
     def conv2d_wgrad(
         self, geometry: ConvGeometry, x: Array, grad_output: Array | PendingGradient, search: bool
     ) -> Array:
-        krsc = self._run(conv.plan_wgrad, (geometry,), ("x", "grad_output"), (x, grad_output))
+        names = "x", "grad_output"
+        krsc = self._run(conv.plan_wgrad, (geometry,), names, (x, grad_output), search)
         return krsc.transpose(0, 3, 1, 2)
 
     def fused_backward(
@@ -102,14 +104,16 @@ class GpuBackend:
         bn: SavedBatchNorm,
         residual: Array | None,
         bn2: SavedBatchNorm | None,
-        grad_add: Array | None,
+        grad_add: Array | Subsampled | None,
         conv_input: Array | None,
         defer: bool,
         search: bool,
     ) -> FusedGradients:
         names = "grad_output", "weight", "bn", "residual", "bn2", "grad_add", "conv_input"
         arguments = grad_output, weight, bn, residual, bn2, grad_add, conv_input
-        gradients = self._run(resunit.plan_fused_backward, (geometry, defer), names, arguments)
+        gradients = self._run(
+            resunit.plan_fused_backward, (geometry, defer), names, arguments, search
+        )
         return gradients._replace(weight=gradients.weight.transpose(0, 3, 1, 2))
 
     def conv_bn(
@@ -122,7 +126,9 @@ class GpuBackend:
         search: bool,
     ) -> ConvBatchNorm:
         names = "x", "weight", "prologue", "norm"
-        return self._run(resunit.plan_conv_bn, (geometry,), names, (x, weight, prologue, norm))
+        return self._run(
+            resunit.plan_conv_bn, (geometry,), names, (x, weight, prologue, norm), search
+        )
 
     def scale_bias_add_relu(
         self, x1: Array, affine1: Affine, x2: Array | None, affine2: Affine | None
@@ -136,13 +142,15 @@ class GpuBackend:
         settings: tuple[Any, ...],
         names: tuple[str, ...],
         arguments: tuple[Any, ...],
+        search: bool = False,
         config: TileConfig | None = None,
     ) -> Any:
         inputs: list[Array] = []
         layouts = tuple(
             [None if given is None else self._layout(given, inputs) for given in arguments]
         )
-        return self._prepared(planner, settings, names, layouts, config)(inputs)
+        epoch = policy.epoch(search)
+        return self._prepared(planner, settings, names, layouts, search, config, epoch)(inputs)
 
     def _layout(self, given: Any, inputs: list[Array]) -> Any:
         """What a plan depends on. Appends the arrays found to ``inputs``."""
@@ -163,13 +171,15 @@ class GpuBackend:
         settings: tuple[Any, ...],
         names: tuple[str, ...],
         layouts: tuple[Any, ...],
+        search: bool,
         config: TileConfig | None,
+        epoch: policy.Epoch | None,  # only a key: new flags or results call for a new plan
     ) -> Prepared:
-        choose: Chooser = best_by_model
-        if config is not None:
+        if config is None:
+            given = dict(zip(("geometry", *names), (*settings[:1], *layouts), strict=False))
+            choose = gpu_choice.chooser(self.device, planner, given, search)
+        else:
             choose = functools.partial(_insist, config)
-        elif self.device.is_hardware:
-            choose = first_contact.checked(self.device, choose)
         call = Call(planner, settings, names, layouts)
         return Prepared(self.device, *call.plan(self.device.spec, choose))
 

@@ -52,7 +52,7 @@ _SHAPES = {
 }
 _DEPTH_BYTES = {"mma": (64, 128), "wgmma": (128,), "fma": (64, 128)}
 _STAGES = {"mma": (2, 3, 4, 5), "wgmma": (3, 4, 6), "fma": (2, 3)}
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_BLOCKS_PER_SM = (0.25, 0.5, 1, 2, 3, 4)  # a split is chosen to give, and not to pass, one of these
 _FEWEST_STEPS_PER_SPLIT = 4
 
 
@@ -71,8 +71,9 @@ def candidates(product: Product, spec: GpuSpec) -> Iterator[TileConfig]:
         for (tile, warps), depth_bytes in itertools.product(_SHAPES[loop], _DEPTH_BYTES[loop]):
             depth = depth_bytes // product.dtype.itemsize
             tiles = product.batches * ceil_div(product.m, tile[0]) * ceil_div(product.n, tile[1])
-            most = min(product.k // (depth * _FEWEST_STEPS_PER_SPLIT), 4 * spec.sms // tiles)
-            splits = [s for s in _SPLITS if s == 1 or (product.can_split and s <= most)]
+            most = product.k // (depth * _FEWEST_STEPS_PER_SPLIT) if product.can_split else 1
+            filling = (min(int(blocks * spec.sms / tiles), most) for blocks in _BLOCKS_PER_SM)
+            splits = sorted({1, *filling} - {0})
             for stages, split in itertools.product(_STAGES[loop], splits):
                 yield TileConfig((*tile, depth), warps, stages, split, loop=loop, source="model")
 

@@ -1,0 +1,141 @@
+"""Which config a tiled launch gets, on a GPU or the emulator."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbops.errors import NbopsWarning
+from nbops.kernels.cuda import first_contact
+from nbops.kernels.cuda.config import TileConfig
+from nbops.kernels.cuda.gemm import plan_gemm
+from nbops.kernels.cuda.kernel import kernel_version
+from nbops.kernels.cuda.plan import Chooser
+from nbops.kernels.cuda.product import Product
+from nbops.kernels.search import cost, gpu_task, policy
+from nbops.kernels.search.gpu_task import GpuTask
+from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request, precision_of
+from nbops.kernels.search.rows import Origin, Row, Wish
+from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.gpu_specs import GpuSpec
+from nbops.tuning import results, search
+
+_OPERATIONS = {planner: operation for operation, planner in gpu_task.PLANNERS.items()}
+
+
+def origin_of(spec: GpuSpec) -> Origin:
+    return Origin(gpu_task.device_identity(spec), kernel_version())
+
+
+def chooser(
+    device: GpuDevice | None,
+    planner: Callable[..., Any] = plan_gemm,
+    arguments: Mapping[str, Any] | None = None,
+    exhaustive_search: bool = False,
+) -> Chooser:
+    """A plan's ``choose``. ``arguments`` are a convolution planner's by name, or stand-ins."""
+    choose = _Choice(device, planner, arguments or {}, exhaustive_search)
+    return first_contact.checked(device, choose) if device and device.is_hardware else choose
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """In order of rank:
+
+    1. the file's row, if it was measured on this device with these kernels;
+    2. a measured result in the cache;
+    3. the file's row, if it is modelled or Paddle's;
+    4. a search, if the budget is not 0 and there is a device to run on;
+    5. the model's choice.
+    """
+
+    device: GpuDevice | None
+    planner: Callable[..., Any]
+    arguments: Mapping[str, Any]
+    exhaustive_search: bool
+
+    def __call__(self, product: Product, spec: GpuSpec) -> TileConfig:
+        file = policy.offline_file() if product.name == "gemm" else None
+        if not policy.is_on(self.exhaustive_search):
+            return cost.best_by_model(product, spec)
+        request, here = self._request(product), origin_of(spec)
+        row = None
+        if file is not None and isinstance(request, GemmRequest) and request.batches == 1:
+            row = file.lookup(request, here)
+        place = f"{file.path}, line {row.line}" if file and row else ""
+
+        if row is not None and row.milliseconds and row.origin == here:
+            return _from_row(row, place, product, spec)
+        if measured := self._stored(request, product, spec):
+            return measured
+        if row is not None and row.milliseconds and row.origin:
+            made = f"{row.origin.device} with kernel version {row.origin.kernel_version}"
+            message = f"{file and file.path} has rows timed on {made}; here they count as untimed"
+            warnings.warn(message, NbopsWarning, stacklevel=2)
+            row = None if self._can_time() else row
+        if row is not None:
+            return _from_row(row, place, product, spec)
+        return self._searched(request, product, spec) or cost.best_by_model(product, spec)
+
+    def _request(self, product: Product) -> Request:
+        if product.name != "gemm":
+            return ConvRequest.of(_OPERATIONS[self.planner], product.dtype, self.arguments)
+        layout = ("n" if product.a.k_major else "t") + ("t" if product.b.k_major else "n")
+        precision = precision_of(product.dtype, product.tf32)
+        return GemmRequest(product.m, product.n, product.k, precision, layout, product.batches)
+
+    def _can_time(self) -> bool:
+        return bool(self.device and policy.budget() and search.timer_for(self.device))
+
+    def _stored(self, request: Request, product: Product, spec: GpuSpec) -> TileConfig | None:
+        for known in dict.fromkeys((request, request.rounded_up())):
+            result = results.load(gpu_task.key_of(known, product.name, spec))
+            if result.measured and (result.finished or not self._can_time()):
+                return _if_legal(result.measured, product, spec)
+        return None
+
+    def _searched(self, request: Request, product: Product, spec: GpuSpec) -> TileConfig | None:
+        if self.device is None or not policy.budget():
+            return None
+        if isinstance(request, GemmRequest) and not request.fits_a_gpu:
+            return None  # a broadcast operand that would be too large as scratch data
+        timer = search.timer_for(self.device)
+        task = GpuTask(request.rounded_up() if timer else request, product.name, self.device, spec)
+        best = search.search(task, policy.budget(), timer).best
+        return best and _if_legal(best, product, spec)
+
+
+def _if_legal(trial: results.Trial, product: Product, spec: GpuSpec) -> TileConfig | None:
+    """The call's own epilogue may rule out what suited the plain product."""
+    config = gpu_task.config_of(trial.settings, "model" if trial.seconds is None else "measured")
+    return None if cost.why_not(product, config, spec) else config
+
+
+def _from_row(row: Row, place: str, product: Product, spec: GpuSpec) -> TileConfig:
+    if exact := row.config:
+        reason = cost.why_not(product, exact, spec)
+        if reason is None:
+            return exact
+        message = f"{place}: {exact} cannot be used, as {reason}; the nearest config is"
+        warnings.warn(f"{message} used instead", NbopsWarning, stacklevel=2)
+    return nearest_config(row.wish, product, spec)
+
+
+def nearest_config(wish: Wish, product: Product, spec: GpuSpec) -> TileConfig:
+    """The tile matters most, then its depth, then the stages. The model breaks ties."""
+
+    def octaves(have: int, want: int | None) -> float:
+        return abs(math.log2(have / want)) if want else 0.0
+
+    def distance(config: TileConfig) -> tuple[float, ...]:
+        tile = octaves(config.tile[0], wish.tile_m) + octaves(config.tile[1], wish.tile_n)
+        return tile, octaves(config.tile[2], wish.tile_k), octaves(config.stages, wish.stages)
+
+    unsplit = [config for config in cost.by_model(product, spec) if config.split_k == 1]
+    legal = (c for c in sorted(unsplit, key=distance) if not cost.why_not(product, c, spec))
+    config = next(legal)
+    split_k = min(wish.split_k, -(-product.k // config.tile[2]))
+    while cost.why_not(product, replace(config, split_k=split_k), spec):
+        split_k //= 2
+    return replace(config, split_k=split_k, band=wish.band, source="file")

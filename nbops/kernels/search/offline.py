@@ -1,0 +1,105 @@
+"""The offline file: looking a product up in it, and adding rows while others do too."""
+
+import functools
+import itertools
+import math
+import os
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from nbops.kernels.search.parsing import FORMAT, parse
+from nbops.kernels.search.requests import GemmRequest
+from nbops.kernels.search.rows import FIELDS, Origin, Row
+from nbops.runtime.store import write_atomically
+from nbops.tuning import results
+
+_LARGEST_FILE = 16 << 20  # some 300,000 rows
+
+
+class OfflineFile:
+    def __init__(self, path: Path, rows: list[Row], comments: list[str]) -> None:
+        self.path = path
+        self.rows = rows
+        self.comments = comments
+        self._families: dict[tuple[str, str, int, int], list[Row]] = defaultdict(list)
+        for row in rows:
+            self._families[row.family].append(row)
+
+    def lookup(self, request: GemmRequest, here: Origin) -> Row | None:
+        """The smallest M not below the request's, else the largest; of those, the fastest.
+
+        Rows made for another device or kernel version count only if there are no others.
+        """
+        rows = self._families.get((request.precision, request.layout, request.k, request.n))
+        if not rows:
+            return None
+        rows = (
+            [row for row in rows if row.origin in (None, here)]
+            or [row for row in rows if row.origin and row.origin.device == here.device]
+            or rows
+        )
+        sizes = [row.m for row in rows]
+        m = min((size for size in sizes if size >= request.m), default=max(sizes))
+        duplicates = (row for row in rows if row.m == m)
+        return min(duplicates, key=lambda row: row.milliseconds or math.inf)
+
+
+def read(path: str | os.PathLike[str]) -> OfflineFile:
+    """Parsed again only when the file has changed."""
+    path = Path(path).expanduser().absolute()
+    status = path.stat()
+    return _read_once(path, (status.st_ino, status.st_mtime_ns, status.st_size))
+
+
+@functools.lru_cache(8)
+def _read_once(path: Path, version: tuple[int, ...]) -> OfflineFile:
+    return _read(path)
+
+
+def _read(path: Path) -> OfflineFile:
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_FILE + 1)
+    if len(data) > _LARGEST_FILE:
+        raise ValueError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB, the most that is read")
+    return OfflineFile(path, *parse(data, str(path)))
+
+
+def add(path: str | os.PathLike[str], row: Row) -> bool:
+    """Put ``row`` in place of the old rows for its shape. False if one of them outranks it."""
+    path = Path(path).expanduser().resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        old = _read(path) if path.exists() else OfflineFile(path, [], [])
+        rivals = [other for other in old.rows if _competes(other, row)]
+        if not row.milliseconds and any(_is_timed(other, row.origin) for other in rivals):
+            return False
+        note = next((other.note for other in rivals if other.note), "")
+        rows = [other for other in old.rows if not _competes(other, row)]
+        write_atomically(path, _text([*rows, replace(row, note=note)], old.comments).encode())
+    results.announce_change()
+    return True
+
+
+def _competes(old: Row, new: Row) -> bool:
+    devices = {row.origin.device for row in (old, new) if row.origin}
+    return old.m == new.m and old.family == new.family and len(devices) < 2
+
+
+def _is_timed(row: Row, here: Origin | None) -> bool:
+    return row.milliseconds > 0 and row.origin in (None, here)
+
+
+def _text(rows: list[Row], comments: list[str]) -> str:
+    """Rows of no known origin come first, as an origin holds for all the rows below it."""
+    lines = [f"# {comment}".rstrip() for comment in comments]
+    lines += [f"# nbops format: {FORMAT}", f"# {','.join(FIELDS)}"]
+    ordered = sorted(rows, key=lambda row: (row.origin or (), row.m, row.family))
+    for origin, section in itertools.groupby(ordered, key=lambda row: row.origin):
+        if origin is not None:
+            lines.append(f"# nbops device: {origin.device}")
+            lines.append(f"# nbops kernel version: {origin.kernel_version}")
+        lines += map(str, section)
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,50 @@
+"""What the flags ask of the search."""
+
+import warnings
+from typing import TYPE_CHECKING
+
+from nbops import flags
+from nbops.errors import NbopsWarning
+from nbops.tuning import results
+
+if TYPE_CHECKING:
+    from nbops.kernels.search.offline import OfflineFile
+
+Epoch = tuple[int, int]
+
+_SWITCH = "enable_blaslt_global_search"
+_FILE = "cublaslt_device_best_config"
+
+
+def epoch(asked: bool = False) -> Epoch | None:
+    """What a cached choice depends on, besides its problem. None if only the model has a say."""
+    if asked or flags.value(_SWITCH) or flags.value(_FILE):
+        return flags.generation(), results.generation()
+    return None
+
+
+def is_on(asked: bool = False) -> bool:
+    """``asked`` is a call's own ``exhaustive_search``."""
+    return asked or flags.value(_SWITCH)
+
+
+def budget() -> float:
+    return flags.value("search_budget")
+
+
+def offline_file() -> "OfflineFile | None":
+    """The file that the flags put in force."""
+    path = flags.value(_FILE)
+    if not path:
+        return None
+    if not flags.value(_SWITCH):
+        message = f"FLAGS_{_FILE} is ignored unless FLAGS_{_SWITCH} is on too"
+        warnings.warn(message, NbopsWarning, stacklevel=2)
+        return None
+    from nbops.kernels.search.offline import read
+
+    try:
+        return read(path)
+    except OSError as error:
+        reason = f"FLAGS_{_FILE} names a file that cannot be read ({error.strerror})"
+        raise type(error)(error.errno, reason, path) from None

@@ -1,0 +1,93 @@
+"""Tuning ahead of time, as ``nbops tune`` does."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbops.errors import DeviceError
+from nbops.kernels.cpu.config import CpuConfig
+from nbops.kernels.search import cpu_choice, offline
+from nbops.kernels.search.requests import ALWAYS_K_MAJOR, ConvRequest, GemmRequest, Request
+from nbops.runtime.devices import CPU, Device, get_device, has_gpu
+from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.gpu_specs import GpuSpec, target_spec
+from nbops.tuning import search
+from nbops.tuning.results import Result
+
+
+class Tuned(NamedTuple):
+    task: search.Task
+    result: Result
+    config: Any
+    seconds: float | None  # None if modelled
+    default_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Tuner:
+    device: Device
+    spec: GpuSpec | None  # None on cpu
+    budget: float  # seconds for each search
+    afresh: bool = False
+
+    @classmethod
+    def of(
+        cls, device: str | None, target: str | None, budget: float, afresh: bool = False
+    ) -> "Tuner":
+        if target is not None:
+            spec = target_spec(target)
+            return cls(get_device(f"emulator:{spec.arch}"), spec, budget, afresh)
+        if device is None and not has_gpu():
+            raise DeviceError(
+                "there is no GPU: --target h100 gives the cost model's choice for one, "
+                "and --device cpu tunes this processor"
+            )
+        place = get_device(device or "cuda")
+        return cls(place, place.spec if isinstance(place, GpuDevice) else None, budget, afresh)
+
+    def tune(self, request: Request) -> Iterator[Tuned]:
+        """One for each tiled launch; none if the ``cpu`` device has no choice to make."""
+        timer = search.timer_for(self.device) if self.budget else None
+        for task in self._tasks(request):
+            result = search.search(task, self.budget, timer, afresh=self.afresh)
+            best, default = result.best, result.get(task.candidates()[0])
+            assert best is not None  # or the search would have raised
+            source = "model" if best.seconds is None else "measured"
+            config = self._config_of(best.settings, source)
+            yield Tuned(task, result, config, best.seconds, default and default.seconds)
+
+    def write_row(self, path: Path, request: GemmRequest, tuned: Tuned) -> bool:
+        """False if the file keeps a timed row in preference to a modelled one."""
+        from nbops.kernels.search.gpu_choice import origin_of
+        from nbops.kernels.search.gpu_task import plan_of
+        from nbops.kernels.search.rows import Row
+
+        assert self.spec is not None
+        plan, _ = plan_of(request, self.spec, {"gemm": tuned.config})
+        workspace = sum(view.nbytes for view in plan.allocations if view.name == "split workspace")
+        row = Row.of(request, tuned.config, workspace, tuned.seconds, origin_of(self.spec))
+        return offline.add(path, row)
+
+    def usual_layout(self, precision: str) -> str:
+        """Where a GPU would repack any other, the layout that it multiplies in."""
+        return "nt" if precision in ALWAYS_K_MAJOR and self.device is not CPU else "nn"
+
+    def _tasks(self, request: Request) -> list[search.Task]:
+        if self.spec is None:
+            if isinstance(request, ConvRequest):
+                request = replace(request, options=())
+            worth_it = cpu_choice.is_worth_tuning(cpu_choice.problem_of(request))
+            return [cpu_choice.CpuTask(request)] if worth_it else []
+        from nbops.kernels.search.gpu_task import GpuTask, products_of
+
+        assert isinstance(self.device, GpuDevice)
+        products = products_of(request, self.spec)
+        return [GpuTask(request, name, self.device, self.spec) for name in products]
+
+    def _config_of(self, settings: dict[str, Any], source: str) -> Any:
+        if self.spec is None:
+            return CpuConfig(**settings, source=source)
+        from nbops.kernels.search.gpu_task import config_of
+
+        return config_of(settings, source)

@@ -1,0 +1,185 @@
+"""The search: check each candidate, time it briefly, then time the better half for longer."""
+
+import abc
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
+
+from tqdm import tqdm
+
+from nbops.errors import NbopsError
+from nbops.runtime.devices import Device
+from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.timer import Calls, measure
+from nbops.tuning import results, workers
+from nbops.tuning.results import Key, Result, Settings, Trial
+
+Timer = Callable[[Calls, int], float]  # seconds per call, from so many repeats
+
+_FIRST_REPEATS = 3
+_MOST_REPEATS = 48
+_MOST_UNTIMED_CHECKS = 8
+# Shares of the budget, from its start. The rest is for halving.
+_CANDIDATES_UNTIL = 0.6
+_VARIANTS_UNTIL = 0.75
+
+
+class Rejected(NbopsError):
+    """A candidate is wrong, or not worth timing."""
+
+
+class SearchFailed(NbopsError, RuntimeError):
+    """No candidate passed its check."""
+
+
+class Task(abc.ABC):
+    """One thing to tune. It runs on scratch data of its own, never on a caller's."""
+
+    key: Key
+    device: Device
+
+    @abc.abstractmethod
+    def candidates(self) -> Sequence[Settings]:
+        """The most promising first. The first is what runs without a search."""
+
+    @abc.abstractmethod
+    def check(self, settings: Settings) -> None:
+        """Run a candidate once, and raise if its result is wrong."""
+
+    @abc.abstractmethod
+    def calls(self, settings: Settings) -> Calls:
+        """What to time. They are dropped once timed, with any workspace that they hold."""
+
+    def set_up(self) -> None:  # noqa: B027
+        """Make the scratch data and the reference, before the budget starts to run."""
+
+    def compile_job(self, settings: Settings) -> workers.Job | None:
+        return None
+
+    def variants(self, settings: Settings) -> Iterable[Settings]:
+        """Small changes that are worth trying on the fastest candidate alone."""
+        return ()
+
+
+def timer_for(device: Device) -> Timer | None:
+    """None for the emulator, whose time is no speed."""
+    if isinstance(device, GpuDevice) and not device.is_hardware:
+        return None
+    return lambda calls, repeats: measure(device, calls, repeats=repeats).seconds
+
+
+def search(task: Task, budget: float, timer: Timer | None, *, afresh: bool = False) -> Result:
+    """The stored result, completed if need be within about ``budget`` seconds.
+
+    Without a timer, the result is the first candidate that passes its check. The budget never
+    stops a search before one has.
+    """
+    result = Result() if afresh else results.load(task.key)
+    if result.finished and (result.measured if timer else result.best):
+        return result
+    if afresh or (result.finished and result.best is None):
+        result = Result()
+        results.save(task.key, result, replace=True)
+    result.finished = False
+    with task.device.activate():
+        task.set_up()
+        _Search(task, result, budget, timer).run()
+    return result
+
+
+class _Search:
+    def __init__(self, task: Task, result: Result, budget: float, timer: Timer | None) -> None:
+        self.task = task
+        self.result = result
+        self.budget = budget
+        self.timer = timer
+        self.candidates = task.candidates()
+        self.started = time.monotonic()
+
+    def run(self) -> None:
+        if self.timer is None:
+            self.check_until_one_passes()
+        else:
+            # Shown only on a terminal.
+            with tqdm(desc=self.task.key.problem, unit="trial", leave=False, disable=None) as bar:
+                self.bar = bar
+                self.admit(self.candidates, _CANDIDATES_UNTIL)
+                if leader := self.result.measured:
+                    self.admit(list(self.task.variants(leader.settings)), _VARIANTS_UNTIL)
+                self.halve()
+        self.result.finished = True
+        results.save(self.task.key, self.result)
+        if self.result.best is None:
+            reasons = [f"{name}: {trial.failure}" for name, trial in self.result.trials.items()]
+            raise SearchFailed(
+                "\n  ".join([f"no candidate works for {self.task.key.problem}", *reasons[:5]])
+            )
+
+    def seconds_left(self, share: float) -> float:
+        return self.started + share * self.budget - time.monotonic()
+
+    def check_until_one_passes(self) -> None:
+        for settings in self.candidates[:_MOST_UNTIMED_CHECKS]:
+            if self.result.best is None and self.result.get(settings) is None:
+                self.attempt(settings, repeats=0)
+
+    def admit(self, candidates: Sequence[Settings], share: float) -> None:
+        """Check and time those not yet tried, in order, while workers compile the later ones."""
+        waiting = [settings for settings in candidates if not self.is_tried(settings)]
+        self.bar.total = self.bar.n + len(waiting)
+        with workers.pool() as pool:
+            jobs = [job and pool.submit(job) for job in map(self.task.compile_job, waiting)]
+            try:
+                for settings, job in zip(waiting, jobs, strict=True):
+                    limit = self.seconds_left(share) if self.result.measured else None
+                    if limit is not None and limit <= 0:
+                        break
+                    if job is None or futures.wait([job], limit).done:
+                        self.attempt(settings, _FIRST_REPEATS)
+                        self.bar.update()
+            finally:
+                for job in filter(None, jobs):
+                    job.cancel()
+
+    def is_tried(self, settings: Settings) -> bool:
+        trial = self.result.get(settings)
+        return trial is not None and (trial.failure is not None or trial.seconds is not None)
+
+    def halve(self) -> None:
+        """The default stays in every round, so that a winner has beaten it at full length."""
+        default = self.result.get(self.candidates[0]) if self.candidates else None
+        field = self.standings()
+        count, repeats = len(field), _FIRST_REPEATS
+        while count > 1 and repeats < _MOST_REPEATS:
+            count, repeats = math.ceil(count / 2), 2 * repeats
+            field = self.standings()[: max(count, 2)]
+            entrants = [trial.settings for trial in field]
+            if default and default.failure is None and default.settings not in entrants:
+                entrants.append(default.settings)
+            self.bar.total = self.bar.n + len(entrants)
+            for settings in entrants:
+                if self.seconds_left(1) <= 0:
+                    return
+                earlier = self.result.get(settings)
+                if earlier and earlier.failure is None and earlier.repeats < repeats:
+                    self.attempt(settings, repeats)
+                self.bar.update()
+
+    def standings(self) -> list[Trial]:
+        timed = [trial for trial in self.result.trials.values() if trial.seconds is not None]
+        return sorted(timed, key=lambda trial: trial.standing)
+
+    def attempt(self, settings: Settings, repeats: int) -> None:
+        try:
+            if repeats <= _FIRST_REPEATS:
+                self.task.check(settings)
+            seconds = self.timer(self.task.calls(settings), repeats) if self.timer else None
+            trial = Trial(settings, seconds, repeats)
+        except Exception as error:  # whatever a compiler, a driver or a kernel can raise
+            trial = Trial(settings, failure=f"{type(error).__name__}: {error}"[:500])
+        self.result.add(trial)
+        results.save(self.task.key, self.result)
+        if trial.failure is not None:
+            # A fault that ends the GPU's context raises here, and is not blamed on the others.
+            self.task.device.synchronize()
