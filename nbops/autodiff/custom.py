@@ -111,9 +111,7 @@ class UserOp:
 
     def _decompose(self, /, *inputs: Tensor, arguments: Arguments) -> tuple[Tensor, ...]:
         assert self._decomposition is not None
-        # Fresh Tensors, so that ``x += 1`` in the function does not reach the caller's.
-        inputs = tuple(Tensor(x._data, x._device, x._record) for x in inputs)
-        results = arguments.call(self._decomposition, inputs)
+        results = arguments.call(self._decomposition, [x._alias() for x in inputs])
         return foreign.as_tensors(self.op.name, results, inputs[0]._device if inputs else CPU)
 
     def _captures_followed(self) -> GradientError:
@@ -159,6 +157,7 @@ class UserOp:
         assert self._vjp is not None
         device = y[0]._device
         g = foreign.with_zeros(g, y, functools.partial(api.zeros, device=device))
+        g, y, inputs = ([x._alias() for x in group] for group in (g, y, inputs))
         rule = functools.partial(self._vjp, foreign.unwrapped(g), foreign.unwrapped(y))
         gradients = arguments.gradients(f"the rule of {self.op.name}", rule, inputs)
         return [None if part is None else as_tensor(part, device) for part in gradients]

@@ -45,7 +45,7 @@ class Linearization:
         finally:
             self.level.open = False
         results, self.out_tree = trees.flatten(result, _is_number_or_array)
-        self.results = [self._own(leaf) for leaf in results]
+        self.results = [as_tensor(leaf)._alias() for leaf in results]
         # An outermost call that was given arrays returns arrays.
         self.gives_arrays = (
             Tensor not in map(type, leaves)
@@ -63,14 +63,6 @@ class Linearization:
             f"gradients need floating-point inputs, but argument {names[int(index)]}{rest} "
             f"is {found}; convert it, or leave it out of argnums"
         )
-
-    @staticmethod
-    def _own(leaf: Any) -> Tensor:
-        """A Tensor that the caller cannot reassign, as the function may have kept its own."""
-        result = as_tensor(leaf)
-        tracer = MODE.get().tracer
-        data = result._data if tracer is None else tracer.lift(result)
-        return Tensor(data, result._device, result._record)
 
     def pull_back(self, cotangents: Sequence[Tensor | None], keep: bool) -> list[Tensor]:
         """The gradient of each input leaf. A cotangent of None is zero."""

@@ -139,7 +139,7 @@ def backpropagate(
             walk.send(record, cotangent if followed else cotangent._data)
         arrived = walk.run()
     if followed:
-        return arrived
+        return {source: g._alias() for source, g in arrived.items()}
     return {source: Tensor(unscalar(g), source.device) for source, g in arrived.items()}
 
 

@@ -251,6 +251,12 @@ class Tensor:
 
     # Assignment
 
+    def _alias(self) -> "Tensor":
+        """The same in a new object, so that ``+=`` on one does not reach the other."""
+        tracer = MODE.get().tracer
+        data = self._data if tracer is None else tracer.lift(self)
+        return Tensor(data, self._device, self._record)
+
     def _check_writable(self) -> None:
         tracer = MODE.get().tracer
         if tracer is not None and not tracer.is_intermediate(self):

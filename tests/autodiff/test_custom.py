@@ -126,6 +126,16 @@ def test_a_symbolic_size_can_be_a_static_argument():
     assert_array_equal(nbops.trace(lambda x: op(x, x.shape[0]), Spec("n", "float64"))(X), X / 3)
 
 
+def test_a_rule_may_update_its_arguments_in_place():
+    def doubling(g, y, x):
+        g *= 2
+        return (g,)
+
+    twice = nbops.custom_vjp(lambda x: 2 * x)
+    twice.defvjp(doubling)
+    assert gradcheck(lambda x: (x * x + twice(x)) ** 2, X, order=2)
+
+
 def scaled_cube(x, scale, *, shift=0):
     return scale * x**3 + shift
 
