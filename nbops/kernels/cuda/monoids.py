@@ -3,14 +3,17 @@
 import numpy as np
 
 from nbops.kernels.isa import (
+    CHUNK,
     Index,
     Pointer,
     Struct,
     Vector,
     device_function,
     fast_reciprocal,
+    join,
     load,
     load_shared,
+    portion,
     static_range,
     store,
     store_shared,
@@ -28,8 +31,13 @@ class Sums(Struct):
     dtype: np.dtype
 
     @property
-    def vector_bytes(self) -> int:
-        return self.lanes * self.dtype.itemsize
+    def chunk_lanes(self) -> int:
+        return min(self.lanes, CHUNK // self.dtype.itemsize)
+
+    @property
+    def chunks(self) -> int:
+        """In one vector."""
+        return self.lanes // self.chunk_lanes
 
     @device_function
     def merge(self, left: State, right: State) -> State:
@@ -54,8 +62,13 @@ class Sums(Struct):
 
     @device_function
     def store_shared(self, first: Index, pitch: Index, state: State, valid: bool) -> None:
+        """Each chunk goes ``pitch`` after the last, so neighbouring threads share no bank."""
         for part in static_range(self.parts):
-            store_shared(first + part * pitch, self.dtype, state[part], valid)
+            for chunk in static_range(self.chunks):
+                values = portion(state[part], chunk * self.chunk_lanes, self.chunk_lanes)
+                store_shared(
+                    first + (part * self.chunks + chunk) * pitch, self.dtype, values, valid
+                )
 
     @device_function
     def zero_part(self, part: Index) -> Vector:
@@ -67,7 +80,13 @@ class Sums(Struct):
 
     @device_function
     def load_shared_part(self, part: Index, first: Index, pitch: Index) -> Vector:
-        return load_shared(first + part * pitch, self.dtype, self.lanes)
+        return join(
+            tabulate(self.chunks, self.load_chunk, first + part * self.chunks * pitch, pitch)
+        )
+
+    @device_function
+    def load_chunk(self, chunk: Index, first: Index, pitch: Index) -> Vector:
+        return load_shared(first + chunk * pitch, self.dtype, self.chunk_lanes)
 
 
 @device_function

@@ -14,6 +14,7 @@ from nbops.kernels.isa import (
     ldmatrix,
     load_shared,
     mma,
+    portion,
     round_for_mma,
     static_range,
     tabulate,
@@ -126,9 +127,7 @@ class TensorCores(Multiplier):
             for step in static_range(across):
                 # Zigzag, so that consecutive instructions always share an operand's registers.
                 j = step if strip % 2 == 0 else across - 1 - step
-                pair, half = b[j // 2], j % 2 * 2
-                block = strip * across + j
-                columns = join((pair[half], pair[half + 1]))
+                block, columns = strip * across + j, portion(b[j // 2], j % 2 * 2, 2)
                 sums[block] = mma(a[strip], columns, sums[block], self.a.dtype)
 
 

@@ -6,9 +6,9 @@ from nbops.kernels.cuda.divisor import Divisor, ceil_div
 from nbops.kernels.cuda.epilogues import Epilogue
 from nbops.kernels.cuda.kernel import Kernel
 from nbops.kernels.cuda.monoids import State, Sums
-from nbops.kernels.cuda.transforms import SavedAffine
 from nbops.kernels.cuda.writer import Destination
 from nbops.kernels.isa import (
+    CHUNK,
     Index,
     Pointer,
     Struct,
@@ -60,12 +60,12 @@ class Reduce(Kernel):
         return ceil_div(self.size, self.width.value * self.monoid.lanes)
 
     @property
-    def part_bytes(self) -> int:
-        return self.threads * self.monoid.vector_bytes
+    def pitch(self) -> int:
+        return self.threads * CHUNK
 
     @property
     def shared_bytes(self) -> int:
-        return self.monoid.parts * self.part_bytes
+        return self.monoid.parts * self.monoid.chunks * self.pitch
 
     @device_function
     def run(self) -> None:
@@ -79,14 +79,14 @@ class Reduce(Kernel):
                 total = monoid.merge(total, loaded[i])
 
         # The lower half of the rows hands over to the upper; each slot is written only once.
-        slot = shared_memory() + thread_index() * monoid.vector_bytes
+        slot = shared_memory() + thread_index() * CHUNK
         half = self.height // 2
         while half > 0:
-            monoid.store_shared(slot, self.part_bytes, total, (row >= half) & (row < 2 * half))
+            monoid.store_shared(slot, self.pitch, total, (row >= half) & (row < 2 * half))
             barrier(0, self.threads)
             if row < half:
-                below = slot + half * self.width.value * monoid.vector_bytes
-                total = monoid.merge(total, monoid.load_shared(below, self.part_bytes))
+                below = slot + half * self.width.value * CHUNK
+                total = monoid.merge(total, monoid.load_shared(below, self.pitch))
             half //= 2
         if (row == 0) & (position < self.size):
             self.finisher.finish(position, total)
@@ -115,9 +115,11 @@ class SplitResult(Finisher):
 
 
 class NormGradients(Struct):
-    affine: SavedAffine
+    mean: Pointer
+    inv_std: Pointer
     gamma: Pointer
-    beta: Pointer
+    grad_gamma: Pointer
+    grad_beta: Pointer
     coefficients: Pointer
 
 
@@ -131,14 +133,14 @@ class BatchNormBackward(Finisher):
     @device_function
     def finish(self, channel: Index, total: State) -> None:
         for i in static_range(length(self.norms)):
-            norm = self.norms[i]
-            inv_std = load_constant(norm.affine.inv_std + channel, norm.affine.lanes)
-            mean = load_constant(norm.affine.mean + channel, norm.affine.lanes)
+            norm, lanes = self.norms[i], length(total[0])
+            mean = load_constant(norm.mean + channel, lanes)
+            inv_std = load_constant(norm.inv_std + channel, lanes)
             grad_beta, grad_gamma = total[0], total[i + 1] * inv_std
-            store(norm.beta + channel, grad_beta)
-            store(norm.gamma + channel, grad_gamma)
+            store(norm.grad_beta + channel, grad_beta)
+            store(norm.grad_gamma + channel, grad_gamma)
             first = norm.coefficients + channel
-            store(first, norm.affine.factor(channel))
+            store(first, load_constant(norm.gamma + channel, lanes) * inv_std)
             store(first + self.channels, grad_beta / self.pixels)
             store(first + 2 * self.channels, mean)
             store(first + 3 * self.channels, grad_gamma * inv_std / self.pixels)

@@ -42,7 +42,7 @@ def plan_fused_backward(
     unit = ReluUnit(affines, len(branches))
     dy = conv.output_gradient(grad_output)
 
-    norms = tuple(_norm_gradients(plan, affine, channels) for affine in affines)
+    norms = tuple(_norm_gradients(plan, norm) for norm in saved)
     pixels = accumulator(weight.dtype).type(geometry.n * geometry.h * geometry.w)
     masked = plan.allocate("masked gradient", conv.padded.input_shape, weight.dtype)
     epilogue = _relu_backward(conv, masked, unit, branches, grad_add)
@@ -70,7 +70,7 @@ def plan_fused_backward(
     else:
         activation = Activation(branches, unit)
     first, *others = [
-        (grad_input, trim(norm.gamma), trim(norm.beta))
+        (grad_input, trim(norm.grad_gamma), trim(norm.grad_beta))
         for grad_input, norm in zip(grad_inputs, norms, strict=True)
     ]
     second = others[0] if others else (None, None, None)
@@ -96,13 +96,15 @@ def _relu_backward(
     )
 
 
-def _norm_gradients(plan: Plan, affine: SavedAffine, channels: int) -> NormGradients:
-    dtype = affine.mean.dtype
+def _norm_gradients(plan: Plan, saved: SavedBatchNorm) -> NormGradients:
+    shape, dtype = saved.mean.shape, saved.mean.dtype
     return NormGradients(
-        SavedAffine(lanes_of(dtype), affine.mean, affine.bias, affine.scale, affine.inv_std),
-        gamma=plan.allocate("grad_gamma", (channels,), dtype),
-        beta=plan.allocate("grad_beta", (channels,), dtype),
-        coefficients=plan.allocate("dx coefficients", (4, channels), dtype),
+        saved.mean,
+        saved.inv_std,
+        saved.gamma,
+        grad_gamma=plan.allocate("grad_gamma", shape, dtype),
+        grad_beta=plan.allocate("grad_beta", shape, dtype),
+        coefficients=plan.allocate("dx coefficients", (4, *shape), dtype),
     )
 
 

@@ -18,6 +18,7 @@ from nbops.kernels.isa import (
     device_function,
     join,
     load_shared,
+    portion,
     shuffle_xor,
     static_range,
     store_shared,
@@ -147,8 +148,7 @@ class TileWriter(Struct):
             block = sums[first_block + j]
             for half in static_range(2):
                 offset = self.slab_offset(lane // 4 + 8 * half, 8 * j + lane % 4 * 2)
-                pair = join((block[2 * half], block[2 * half + 1]))
-                store_shared(staging + offset, self.warps.dtype, pair)
+                store_shared(staging + offset, self.warps.dtype, portion(block, 2 * half, 2))
 
     @device_function
     def unstage(self, piece: Index, i: Index, staging: Index) -> Vector:
@@ -193,6 +193,10 @@ class ReducingWriter(TileWriter):
         return self.staging_bytes + self.warps.warps_m * self.warp_bytes
 
     @property
+    def runs(self) -> int:
+        return self.warps.tile_n // self.monoid.lanes
+
+    @property
     def shuffles(self) -> int:
         return (32 // self.lanes_per_row).bit_length() - 1
 
@@ -211,24 +215,22 @@ class ReducingWriter(TileWriter):
         row, column = self.position(0)
         strip = thread_index() // 32 % self.warps.warps_m
         first = scratch + self.staging_bytes + strip * self.warp_bytes
-        self.monoid.store_shared(
-            first + (left + column) * self.itemsize, self.part_bytes, total, row == 0
-        )
+        run = (left + column) // self.monoid.lanes
+        self.monoid.store_shared(first + run * CHUNK, self.runs * CHUNK, total, row == 0)
 
     @device_function
     def finish_tile(self, work: Work, scratch: Index) -> None:
         monoid, columns = self.narrow, self.destination.columns
         barrier(_WRITERS_BARRIER, self.warps.threads)
-        step = self.warps.threads * monoid.lanes
-        for column in range(thread_index() * monoid.lanes, self.warps.tile_n, step):
-            first = scratch + self.staging_bytes + column * self.itemsize
+        for slot in range(thread_index(), self.warps.tile_n // monoid.lanes, self.warps.threads):
+            first = scratch + self.staging_bytes + slot * CHUNK
             total = monoid.load_shared(first, self.part_bytes)
             for strip in static_range(1, self.warps.warps_m):
                 other = monoid.load_shared(first + strip * self.warp_bytes, self.part_bytes)
                 total = monoid.merge(total, other)
-            partial = self.partials + (
-                work.row_tile * monoid.parts * columns + work.column + column
-            )
-            monoid.store(partial, columns, total, work.column + column < columns)
+            run, chunk = slot % self.runs, slot // self.runs
+            column = work.column + run * self.monoid.lanes + chunk * monoid.lanes
+            partial = self.partials + (work.row_tile * monoid.parts * columns + column)
+            monoid.store(partial, columns, total, column < columns)
         # A persistent block goes on to another tile, and writes here again.
         barrier(_WRITERS_BARRIER, self.warps.threads)

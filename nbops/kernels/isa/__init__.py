@@ -15,6 +15,7 @@ from nbops.kernels.isa.arithmetic import (
     length,
     like,
     multiply_high,
+    portion,
     registers,
     rsqrt,
     scalar,

@@ -42,6 +42,13 @@ def join(builder: Builder, vectors: tuple[ir.Value, ...]) -> ir.Value:
 
 
 @primitive
+def portion(builder: Builder, vector: ir.Value, first: Value, lanes: int) -> ir.Value:
+    """``lanes`` adjacent lanes, from ``first`` on."""
+    positions = [builder.add(word(first), WORD(lane)) for lane in range(lanes)]
+    return assemble(builder, [builder.extract_element(vector, lane) for lane in positions])
+
+
+@primitive
 def to_float(builder: Builder, vector: ir.Value) -> ir.Value:
     if is_float(vector):
         return vector
