@@ -8,13 +8,14 @@ from nbops import flags
 from nbops.flags import flags_guard, get_flags, set_flags
 
 if TYPE_CHECKING:
-    from nbops import emulator, kernels, ops, passes, testing
+    from nbops import emulator, interop, kernels, nn, ops, passes, testing
     from nbops.autodiff.custom import custom_vjp, define_op
     from nbops.autodiff.functional import grad, hessian, jacobian, value_and_grad, vjp
     from nbops.autodiff.rules import has_custom_vjp
     from nbops.autodiff.state import no_grad
     from nbops.autodiff.tensor import Tensor, tensor
     from nbops.autodiff.tracing import trace
+    from nbops.compiler import compile
     from nbops.compiler.static import to_static
     from nbops.ir import Program, Spec
     from nbops.runtime.arrays import empty_like
@@ -26,6 +27,7 @@ __all__ = [
     "Program",
     "Spec",
     "Tensor",
+    "compile",
     "custom_vjp",
     "define_op",
     "empty_like",
@@ -36,7 +38,9 @@ __all__ = [
     "has_custom_vjp",
     "hessian",
     "jacobian",
+    "interop",
     "kernels",
+    "nn",
     "no_grad",
     "ops",
     "passes",
@@ -51,11 +55,12 @@ __all__ = [
 ]
 
 # Everything loads on first use, so that ``import nbops`` costs next to nothing.
-_SUBMODULES = ("emulator", "errors", "kernels", "ops", "passes", "testing")
+_SUBMODULES = ("emulator", "errors", "interop", "kernels", "nn", "ops", "passes", "testing")
 _HOMES = {
     "Program": "ir",
     "Spec": "ir",
     "Tensor": "autodiff.tensor",
+    "compile": "compiler",
     "custom_vjp": "autodiff.custom",
     "define_op": "autodiff.custom",
     "empty_like": "runtime.arrays",

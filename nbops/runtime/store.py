@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from nbops import flags
 from nbops.errors import NbopsWarning
 
@@ -19,7 +17,16 @@ _unwritable: set[Path] = set()
 
 
 def cache_dir() -> Path:
-    return Path(flags.value("cache_dir") or platformdirs.user_cache_dir("nbops")).expanduser()
+    return Path(flags.value("cache_dir") or _user_cache_dir()).expanduser()
+
+
+def _user_cache_dir() -> str:
+    # A checkout must run uninstalled on GPU images, which often have everything but this.
+    try:
+        import platformdirs
+    except ImportError:
+        return os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nbops")
+    return platformdirs.user_cache_dir("nbops")
 
 
 def digest(value: Any) -> str:
