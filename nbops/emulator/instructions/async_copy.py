@@ -1,4 +1,4 @@
-"""cp.async and its groups. The bytes move at once, but stay marked as in flight until their thread waits."""
+"""cp.async and its groups. Bytes move at once, but count as in flight until their thread waits."""
 
 import numpy as np
 
