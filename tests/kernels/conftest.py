@@ -1,20 +1,37 @@
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from nbops.kernels.backend import backend_for
 from nbops.kernels.cpu import config, launch
+from nbops.runtime.devices import get_device
 
-DEVICES = os.environ.get("NBOPS_TEST_DEVICES", "cpu,emulator,emulator:sm_90").split(",")
-# Small inputs take NumPy's path on cpu, so these run each test again on the native kernels.
-FORCED = ["cpu-tiled", "cpu-winograd"] if "cpu" in DEVICES else []
+# Small inputs take NumPy's path on cpu and mostly the mma.sync loop on sm_90. What follows a dash
+# runs each test again on the kernels that large inputs take.
+EVERY_PATH = [
+    "cpu",
+    "cpu-tiled",
+    "cpu-winograd",
+    "emulator",
+    "emulator:sm_90-wgmma",
+    pytest.param("emulator:sm_90", marks=pytest.mark.sweep),
+]
+CHOSEN = os.environ.get("NBOPS_TEST_DEVICES")
 
 
-@pytest.fixture(params=DEVICES + FORCED)
-def device(request, force_native):
-    name, _, algorithm = request.param.partition("-")
-    if algorithm:
-        force_native(config.CpuConfig(algorithm, rows=30, columns=32, depth=32))
+@pytest.fixture(params=CHOSEN.split(",") if CHOSEN else EVERY_PATH)
+def device(request, force_native, monkeypatch):
+    name, _, path = request.param.partition("-")
+    if path == "wgmma":
+        # So few multiprocessors that each persistent block takes several tiles.
+        hopper = get_device(name)
+        monkeypatch.setattr(hopper, "spec", replace(hopper.spec, sms=3, failed_loops=("mma",)))
+        backend_for(hopper)._prepared.cache_clear()
+        request.addfinalizer(backend_for(hopper)._prepared.cache_clear)
+    elif path:
+        force_native(config.CpuConfig(path, rows=30, columns=32, depth=32))
     return name
 
 

@@ -7,10 +7,9 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "resnet_block.py"
 
 
-def test_a_pretrained_bottleneck_gets_the_gradients_of_pytorch(device):
-    if ":" in device:
-        pytest.skip("once for each kind of device is enough")
-    command = [sys.executable, EXAMPLE, "--device", device]
+@pytest.mark.parametrize("name", ["cpu", "emulator"])
+def test_a_pretrained_bottleneck_gets_the_gradients_of_pytorch(name):
+    command = [sys.executable, EXAMPLE, "--device", name]
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert "conv2.weight" in finished.stdout
