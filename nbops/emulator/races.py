@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # a cell. Folding can hide a race among three or more readers, but never invents one.
 READ_LOG_LENGTH = 256
 TWIN_LOG_LENGTH = 64
+_WORTH_COMPRESSING = 2048
 
 
 class Access:
@@ -176,7 +177,7 @@ class Shadow:
         return self._table(stamps, access).take(access.index, axis=0)
 
     def _racing(self, batch: "Batch", earlier: Array, threads: Array, stamp: int) -> Array:
-        racing = batch.clocks.unordered(earlier, threads, self._origin(batch))
+        racing = _by_runs(batch.clocks.unordered, earlier, threads, self._origin(batch))
         return racing & (earlier & STRONG == 0) if stamp & STRONG else racing
 
     def _fold(self, batch: "Batch", access: Access, stamp: int) -> None:
@@ -209,9 +210,9 @@ class Shadow:
                 )
             hits = self._cells(writers, read)
             if hits.any():
-                readers, columns = np.nonzero(hits)
-                overlap = access.select(hits[readers, columns] - 1)
-                earlier = (read_stamp + read.threads[readers])[:, None]
+                cells = np.flatnonzero(hits)
+                overlap = access.select(hits.take(cells) - 1)
+                earlier = (read_stamp + read.threads[cells // hits.shape[1]])[:, None]
                 racing = self._racing(batch, earlier, overlap.threads[:, None], stamp)
                 if racing.any():
                     self._raise(batch, overlap, racing, earlier, "write", "read")
@@ -277,6 +278,20 @@ class Shadow:
         other = batch.clocks.history.instruction_of(stamp)
         message = f"a {now} of {place}, which was {before} by {who} {why}\n  {before} at {other}"
         raise Violation(kind, message, access.threads[rows])
+
+
+def _by_runs(unordered: Callable[..., Array], earlier: Array, threads: Array, origin: int) -> Array:
+    """Ask once for each run of equal stamps and threads. A tile's copy is a few long runs."""
+    stamps = earlier.ravel()
+    if len(stamps) < _WORTH_COMPRESSING:
+        return unordered(earlier, threads, origin)
+    askers = spread(threads, earlier.shape).ravel()
+    changes = np.flatnonzero((stamps[1:] != stamps[:-1]) | (askers[1:] != askers[:-1]))
+    if 4 * len(changes) > len(stamps):
+        return unordered(earlier, threads, origin)
+    starts = np.concatenate([[0], changes + 1])
+    racing = unordered(stamps[starts], askers[starts], origin)
+    return np.repeat(racing, np.diff(starts, append=len(stamps))).reshape(earlier.shape)
 
 
 def _split_cells(stamps: Array, factor: int) -> Array:

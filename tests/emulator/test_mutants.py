@@ -73,7 +73,7 @@ MUTANTS = [
     (warpgroup.mn_major_offsets, "k // 8 * stride", "k // 8 * 0", MN_MAJOR),
     (warpgroup.multiply, "numbers[2] == 1", "False", MN_MAJOR),
     (warpgroup.multiply, "numbers[-1] == 1", "False", MN_MAJOR),
-    (warpgroup.accumulator_registers, "(4, 2, 6, 0", "(4, 6, 2, 0", WGMMA),
+    (warpgroup.accumulator_registers, "(4, 2, 0, 1, 3)", "(2, 4, 0, 1, 3)", WGMMA),
     (warpgroup._kept, "keep.all()", "True", ["wgmma-discard"]),
     (warpgroup.set_register_count, '== "inc"', '== "dec"', SPECIALIZED),
     (

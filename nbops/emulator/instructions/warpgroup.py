@@ -9,7 +9,7 @@ import numpy as np
 from nbops.emulator.async_proxy import CHUNK, start_reading, swizzled
 from nbops.emulator.batch import Batch
 from nbops.emulator.decoder import Decoder, Reader, Registers, Step, instruction
-from nbops.emulator.dtypes import Array, spread
+from nbops.emulator.dtypes import Array
 from nbops.emulator.faults import Unsupported, Violation
 from nbops.emulator.instructions.matrix import ELEMENT_BYTES, a_fragment, elements
 from nbops.emulator.lanes import WARP, Group, Lanes, Stall
@@ -127,17 +127,18 @@ def _active(lanes: Lanes) -> Array | slice:
 
 
 def accumulator_registers(product: Array) -> Array:
-    """(warpgroups, 64, N) as (registers, warpgroups, 128 threads).
+    """(warpgroups, 64, N) as (pairs of registers, warpgroups, 128 threads, 2).
 
     In warp w, register 4j + 2h + e of lane 4g + q is row 16w + 8h + g, column 8j + 2q + e.
     """
-    split = product.reshape(len(product), 4, 2, 8, -1, 4, 2)
-    return split.transpose(4, 2, 6, 0, 1, 3, 5).reshape(-1, len(product), WARPGROUP)
+    eights = product.view("V32").reshape(len(product), 4, 2, 8, -1)  # 8 columns move as one
+    by_register = np.ascontiguousarray(eights.transpose(4, 2, 0, 1, 3))
+    return by_register.view(np.float32).reshape(-1, len(product), WARPGROUP, 2)
 
 
 def _kept(old: Array, keep: Array) -> Array:
     """The accumulator as scale-d leaves it."""
-    return old if keep.all() else np.where(keep, old, 0)
+    return old if keep.all() else np.where(keep[..., None], old, 0)
 
 
 @instruction("wgmma.mma_async.sync.aligned")
@@ -192,16 +193,16 @@ class _Accumulator:
         batch, lanes = group.batch, group.lanes
         state, active = batch.unit(Warpgroups), _active(lanes)
         old = _kept(self._gather(registers, state, batch), self.keep(registers))
-        old = old.reshape(len(self.slots), -1, WARPGROUP)[:, active]
+        old = old.reshape(len(old), -1, WARPGROUP, 2)[:, active]
         total: Array
         if self.type_name == "f32":
-            total = (product + old.view(np.float32)).view(np.uint32)
+            total = np.add(product, old.view(np.float32), out=product).view(np.uint32)
         else:
             total = product.astype(np.int64) + old.view(np.int32)
             total = total.clip(-(2**31), 2**31 - 1) if self.saturates else total
-        sums = np.zeros((len(self.slots), batch.blocks, batch.width), np.uint32)
-        sums.reshape(len(self.slots), -1, WARPGROUP)[:, active] = total
-        views = list(sums)
+        sums = np.zeros((len(old), batch.blocks, batch.width, 2), np.uint32)
+        sums.reshape(len(old), -1, WARPGROUP, 2)[:, active] = total
+        views = [pair[..., half] for pair in sums for half in (0, 1)]
         for slot, view in zip(self.slots, views, strict=True):
             registers[slot] = view
         if len(state.recent) >= 8:
@@ -222,7 +223,10 @@ class _Accumulator:
         if len(views) == len(values) and all(map(operator.is_, views, values)):
             assert sums is not None
             return sums
-        return np.stack([spread(value, (batch.blocks, batch.width)) for value in values])
+        sums = np.empty((len(values) // 2, batch.blocks, batch.width, 2), np.uint32)
+        for position, value in enumerate(values):
+            sums[position // 2, ..., position % 2] = value
+        return sums
 
 
 def guard_accumulators(step: Step, slots: list[int]) -> Step:
