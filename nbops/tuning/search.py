@@ -21,8 +21,8 @@ _FIRST_REPEATS = 3
 _MOST_REPEATS = 48
 _MOST_UNTIMED_CHECKS = 8
 # Shares of the budget, from its start. The rest is for halving.
-_CANDIDATES_UNTIL = 0.6
-_VARIANTS_UNTIL = 0.75
+_CANDIDATES_UNTIL = 0.7
+_VARIANTS_UNTIL = 0.8
 
 
 class Rejected(NbopsError):
@@ -52,7 +52,7 @@ class Task(abc.ABC):
         """What to time. They are dropped once timed, with any workspace that they hold."""
 
     def set_up(self) -> None:  # noqa: B027
-        """Make the scratch data and the reference, before the budget starts to run."""
+        """Make the scratch data and the reference."""
 
     def compile_job(self, settings: Settings) -> workers.Job | None:
         return None
@@ -72,8 +72,8 @@ def timer_for(device: Device) -> Timer | None:
 def search(task: Task, budget: float, timer: Timer | None, *, afresh: bool = False) -> Result:
     """The stored result, completed if need be within about ``budget`` seconds.
 
-    Without a timer, the result is the first candidate that passes its check. The budget never
-    stops a search before one has.
+    Without a timer, the result is the first candidate that passes its check. The budget starts
+    once one candidate has been timed, as the caller would have had to compile that much anyway.
     """
     result = Result() if afresh else results.load(task.key)
     if result.finished and (result.measured if timer else result.best):
@@ -129,7 +129,10 @@ class _Search:
         waiting = [settings for settings in candidates if not self.is_tried(settings)]
         self.bar.total = self.bar.n + len(waiting)
         with workers.pool() as pool:
-            jobs = [job and pool.submit(job) for job in map(self.task.compile_job, waiting)]
+            wanted = list(map(self.task.compile_job, waiting))
+            if wanted and not self.result.measured:
+                wanted[0] = None  # quicker to compile here than to wait for a worker to start
+            jobs = [job and pool.submit(job) for job in wanted]
             try:
                 for settings, job in zip(waiting, jobs, strict=True):
                     limit = self.seconds_left(share) if self.result.measured else None
@@ -138,6 +141,8 @@ class _Search:
                     if job is None or futures.wait([job], limit).done:
                         self.attempt(settings, _FIRST_REPEATS)
                         self.bar.update()
+                    if limit is None:
+                        self.started = time.monotonic()
             finally:
                 for job in filter(None, jobs):
                     job.cancel()

@@ -19,7 +19,8 @@ from nbops.benchmark.suites.gemm import Shape, square
 from nbops.kernels.search.requests import GemmRequest
 from nbops.kernels.search.tuner import Tuned, Tuner
 
-_BUDGET = 8.0  # seconds for each search
+_BUDGET = 10.0  # seconds for each search
+_QUICK_BUDGET = 1.0
 _FEWEST_TO_CORRELATE = 3
 
 # The first two of each are the quick run's.
@@ -55,7 +56,8 @@ def run(settings: Settings, shape: Shape) -> Row:
         default = kernels.gemm_config(*sizes, settings.dtype, layout, device=settings.device_name)
     found = []
     if settings.timed:
-        tuner = Tuner.of(settings.device_name, None, _BUDGET / (1 + 7 * settings.quick), True)
+        budget = _QUICK_BUDGET if settings.quick else _BUDGET
+        tuner = Tuner.of(settings.device_name, None, budget, afresh=True)
         found = list(tuner.tune(GemmRequest(*sizes, settings.dtype.name, layout)))
     winner = found[0].config if found else default
 

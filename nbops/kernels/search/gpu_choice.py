@@ -102,7 +102,12 @@ class _Choice:
             return None  # a broadcast operand that would be too large as scratch data
         timer = search.timer_for(self.device)
         task = GpuTask(request.rounded_up() if timer else request, product.name, self.device, spec)
-        best = search.search(task, policy.budget(), timer).best
+        try:
+            best = search.search(task, policy.budget(), timer).best
+        except MemoryError:
+            message = f"there is no memory for the scratch data to tune {request}"
+            warnings.warn(f"{message}; the cost model chooses", NbopsWarning, stacklevel=2)
+            return None
         return best and _if_legal(best, product, spec)
 
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -36,15 +37,18 @@ class OfflineFile:
         rows = self._families.get((request.precision, request.layout, request.k, request.n))
         if not rows:
             return None
-        rows = (
-            [row for row in rows if row.origin in (None, here)]
-            or [row for row in rows if row.origin and row.origin.device == here.device]
-            or rows
-        )
+        nearest = min(_distance(row.origin, here) for row in rows)
+        rows = [row for row in rows if _distance(row.origin, here) == nearest]
         sizes = [row.m for row in rows]
         m = min((size for size in sizes if size >= request.m), default=max(sizes))
         duplicates = (row for row in rows if row.m == m)
         return min(duplicates, key=lambda row: row.milliseconds or math.inf)
+
+
+def _distance(origin: Origin | None, here: Origin) -> tuple[bool, bool, bool]:
+    origin = origin or here
+    architectures = [re.findall(r"sm_\d+", place.device) for place in (origin, here)]
+    return architectures[0] != architectures[1], origin.device != here.device, origin != here
 
 
 def read(path: str | os.PathLike[str]) -> OfflineFile:

@@ -23,6 +23,8 @@ _SPELLINGS = {re.sub("_", "", name).lower(): name for name in FIELDS} | {
     "timems": "time",
 }
 _COMMENT = re.compile(r"""[\s,;|"']*(?:#|//)""")
+# Blank, a spreadsheet's empty row, a rule, a Markdown fence, or Excel's hint at the delimiter.
+_NO_CONTENT = re.compile(r"""[\s,;|"'=\-\u200b\x1a]*|\s*```\w*\s*|"?sep=.+""", re.IGNORECASE)
 _SETTING = re.compile(r"nbops (format|device|kernel version)\s*:\s*(.*)", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*")
@@ -78,14 +80,14 @@ class _Parser:
         line, _, note = line.partition("#")
         cells = _cells(line)
         filled = [cell for cell in cells if cell]
-        if not filled or line.strip(_PADDING).lower().startswith("sep="):
+        if _NO_CONTENT.fullmatch(line):
             return
         numbers = sum(bool(_NUMBER.fullmatch(cell) or _GROUPED.fullmatch(cell)) for cell in filled)
+        # A row is mostly numbers, or has a row's length and at least a few.
+        is_row = 2 * numbers > len(filled) or (len(filled) >= len(_OLD_FIELDS) and numbers > 2)
         if not numbers and sum(map(bool, map(_field_named, filled))) > 3:
             self.header, self.header_is_comment = _header(cells), False
-        elif (
-            self.rows or 2 * numbers > len(filled) or len(filled) >= len(_OLD_FIELDS) <= 4 * numbers
-        ):
+        elif self.rows or is_row:
             self.read_row(cells, note.strip(), number)
         else:
             self.title_line = self.title_line or number

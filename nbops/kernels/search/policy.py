@@ -44,7 +44,10 @@ def offline_file() -> "OfflineFile | None":
     from nbops.kernels.search.offline import read
 
     try:
-        return read(path)
+        file = read(path)
     except OSError as error:
         reason = f"FLAGS_{_FILE} names a file that cannot be read ({error.strerror})"
         raise type(error)(error.errno, reason, path) from None
+    if not file.rows:
+        warnings.warn(f"FLAGS_{_FILE}: {path} has no rows", NbopsWarning, stacklevel=2)
+    return file
