@@ -45,6 +45,21 @@ def test_geometries(device, dtype, rng, name):
     check_all_three(rng, GEOMETRIES[name], dtype, device, fenced if "stem" in name else np.asarray)
 
 
+def test_random_geometries(device, dtype, rng):
+    for _ in range(12):
+        taps, stride, dilation = (tuple(rng.integers(1, 5, 2).tolist()) for _ in range(3))
+        padding = tuple(map(tuple, rng.integers(0, 3, (2, 2)).tolist()))
+        reach = (np.array(taps) - 1) * dilation + 1
+        x_shape = (2, *(reach + rng.integers(0, 7, 2)).tolist(), 8)
+        options = {"stride": stride, "padding": padding, "dilation": dilation}
+        check_all_three(rng, (x_shape, (8, 8, *taps), options), dtype, device)
+
+
+def test_a_stride_far_longer_than_the_image(device, dtype, rng):
+    options = {"stride": (100_000, 9), "padding": ((1, 1), (2, 8))}
+    check_all_three(rng, ((2, 4, 3, 8), (8, 8, 3, 3), options), dtype, device)
+
+
 @pytest.mark.parametrize("element", FLOATS, ids=str)
 def test_dtypes(device, rng, element):
     check_all_three(rng, ((1, 5, 6, 8), (8, 8, 3, 3), {"padding": 1}), element, device)

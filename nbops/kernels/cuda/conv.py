@@ -7,7 +7,7 @@ import numpy as np
 from nbops.kernels.cuda.epilogues import Epilogue, lanes_of
 from nbops.kernels.cuda.layouts import Layout, Matrix, Patches
 from nbops.kernels.cuda.phases import GradientPatches, PhaseFilter, PhasePixels
-from nbops.kernels.cuda.plan import Plan, padded
+from nbops.kernels.cuda.plan import INDEX_LIMIT, Plan, padded
 from nbops.kernels.cuda.product import Operand, Product, multiply
 from nbops.kernels.cuda.reduce import Finisher
 from nbops.kernels.cuda.transforms import BatchNormGradient, Transform
@@ -31,6 +31,14 @@ class Convolution:
     """Adds one convolution's launches to a plan."""
 
     def __init__(self, plan: Plan, geometry: ConvGeometry, dtype: np.dtype) -> None:
+        sides = zip((geometry.h, geometry.w), geometry.padding, geometry.stride, strict=True)
+        for size, padding, stride in sides:
+            # A data gradient multiplies a position by a stride, in 32 bits.
+            if (size + sum(padding)) * min(stride, size + padding[0]) >= INDEX_LIMIT:
+                raise ValueError(
+                    f"on a GPU, a padded side times its stride must be below 2**31, got the side "
+                    f"{size} with padding {padding} and stride {stride}"
+                )
         self.plan = plan
         self.dtype = dtype
         self.unpadded = geometry
@@ -80,7 +88,7 @@ class Convolution:
             b=Operand((self._filter(weight),), layouts[1], k_major=False),
             epilogue=epilogue,
             result=layouts[2],
-            batches=conv.stride[0] * conv.stride[1],
+            batches=pixels.y.stride.value * pixels.x.stride.value,
             finisher=finisher,
         )
         multiply(self.plan, product)

@@ -9,7 +9,7 @@ import numpy as np
 from nbops.kernels.cuda.divisor import Divisor
 from nbops.kernels.cuda.layouts import split_pixel
 from nbops.kernels.cuda.monoids import Moments, State, Sums
-from nbops.kernels.cuda.transforms import ReluUnit, relu
+from nbops.kernels.cuda.transforms import ReluUnit
 from nbops.kernels.isa import (
     CHUNK,
     Index,
@@ -24,6 +24,7 @@ from nbops.kernels.isa import (
     load_constant,
     load_words,
     pack,
+    relu,
     scalar,
     store,
     store_words,

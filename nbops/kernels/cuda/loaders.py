@@ -12,11 +12,11 @@ from nbops.kernels.isa import (
     Vector,
     cp_async,
     device_function,
-    has_async_copy,
     length,
     load_shared,
     load_words,
     mbarrier_expect,
+    since_sm80,
     static_range,
     store_shared,
     store_words,
@@ -100,7 +100,7 @@ class Loader(Struct):
 
 @device_function
 def copy(target: Index, source: Pointer, valid: bool, tile: SharedTile) -> None:
-    if has_async_copy():
+    if since_sm80():
         cp_async(target, source, valid)
     else:
         store_words(target, load_words(source, tile.lanes, valid))

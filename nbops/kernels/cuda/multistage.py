@@ -14,9 +14,9 @@ from nbops.kernels.isa import (
     cp_async_commit,
     cp_async_wait,
     device_function,
-    has_async_copy,
     registers,
     shared_memory,
+    since_sm80,
     static_range,
     zeros,
 )
@@ -117,7 +117,7 @@ class MultistageKernel(TiledKernel):
         sums = registers(self.writer.warps.blocks, zeros(self.writer.warps.dtype, 4))
         self.accumulate(sums, self.feed(work))
         # The writer reuses the ring, which copies past the end may still be filling with zeros.
-        if has_async_copy():
+        if since_sm80():
             cp_async_wait(0)
         barrier(0, self.threads)
         self.writer.write(sums, work, shared_memory())
@@ -150,14 +150,14 @@ class MultistageKernel(TiledKernel):
     @device_function
     def fetch(self, feed: Feed, stage: Index, k: Index) -> Index:
         real = feed.start_copies(stage, k, 0)
-        if has_async_copy():
+        if since_sm80():
             cp_async_commit()
         return real
 
     @device_function
     def publish(self, feed: Feed, stage: Index, k: Index, real: Index) -> None:
         """Make the oldest stage readable by all. The same barrier frees the one just read."""
-        if has_async_copy():
+        if since_sm80():
             cp_async_wait(self.in_flight)
         feed.finish_copies(stage, k, real)
         barrier(0, self.threads)

@@ -42,6 +42,9 @@ class PhaseAxis(Struct):
     def of(cls, conv: ConvGeometry, axis: int) -> "PhaseAxis":
         size, stride, dilation = (conv.h, conv.w)[axis], conv.stride[axis], conv.dilation[axis]
         filter_size = (conv.r, conv.s)[axis]
+        # Once only the first window meets the image, a longer stride just adds empty phases.
+        stride = min(stride, size + conv.padding[axis][0])
+        dilation = dilation if filter_size > 1 else 1
         common = math.gcd(stride, dilation)
         step = stride // common
         most = ceil_div(filter_size, step)

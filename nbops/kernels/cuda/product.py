@@ -22,6 +22,8 @@ from nbops.kernels.cuda.warp_specialised import WARPGROUP, WarpSpecialisedKernel
 from nbops.kernels.cuda.writer import Destination, ReducingWriter, TileWriter
 from nbops.runtime.gpu import TensorMap
 
+_LONGEST_SIDE = 2**31 - 2**16  # tiles and prefetches reach past the end, in 32 bits
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -61,6 +63,11 @@ class Product:
 
 def multiply(plan: Plan, product: Product) -> None:
     """Add the launches that compute ``product`` to the plan."""
+    if max(product.m, product.n, product.k) > _LONGEST_SIDE:
+        raise ValueError(
+            f"{product.name} would be a {product.m} x {product.n} x {product.k} product; "
+            f"on a GPU no side may exceed {_LONGEST_SIDE}"
+        )
     add_launches(plan, product, plan.choose(product, plan.spec))
 
 

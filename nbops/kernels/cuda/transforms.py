@@ -12,8 +12,8 @@ from nbops.kernels.isa import (
     device_function,
     fma,
     load_constant,
+    relu,
     static_range,
-    where,
 )
 
 
@@ -54,12 +54,6 @@ class Transform(Struct):
     @device_function
     def apply(self, output: Index, inputs: tuple[Vector, ...], channel: Index) -> Vector:
         raise NotImplementedError
-
-
-@device_function
-def relu(z: Vector) -> Vector:
-    """NaN stays NaN."""
-    return where(z < 0, 0, z)
 
 
 class ReluUnit(Transform):

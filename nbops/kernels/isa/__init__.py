@@ -17,6 +17,7 @@ from nbops.kernels.isa.arithmetic import (
     multiply_high,
     portion,
     registers,
+    relu,
     rsqrt,
     scalar,
     to_float,
@@ -66,8 +67,8 @@ from nbops.kernels.isa.threads import (
     barrier,
     block_count,
     block_index,
-    has_async_copy,
     shuffle_xor,
+    since_sm80,
     sync_warp,
     thread_index,
 )

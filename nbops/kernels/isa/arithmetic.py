@@ -6,6 +6,7 @@ from numba.cuda import cgutils
 
 from nbops.kernels.isa.lowering import Builder, Value, asm, assemble, call, primitive, split, word
 from nbops.kernels.isa.operators import broadcast, is_float, register_at
+from nbops.kernels.isa.threads import since_sm80
 from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
 from nbops.runtime.dtypes import FLOAT32, FLOAT64, accumulator
 
@@ -86,6 +87,19 @@ def fma(builder: Builder, left: Value, right: Value, addend: Value) -> ir.Value:
     if not is_float(addend):
         return builder.add(builder.mul(left, right), addend)
     return _lanewise(builder, ("llvm.fma.f32", "llvm.fma.f64"), left, right, addend)
+
+
+@primitive
+def relu(builder: Builder, vector: ir.Value) -> ir.Value:
+    """NaN stays NaN."""
+    zero = vector.type(None)
+    compare = builder.fcmp_ordered if is_float(vector) else builder.icmp_signed
+    selected = builder.select(compare("<", vector, zero), zero, vector)
+    if vector.type.element != SINGLE:
+        return selected
+    text = "max.NaN.f32 $0, $1, 0f00000000;"
+    lanes = [asm(builder, text, [lane], [SINGLE], pure=True)[0] for lane in split(builder, vector)]
+    return builder.select(since_sm80(builder), assemble(builder, lanes), selected)
 
 
 @primitive

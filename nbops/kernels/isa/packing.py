@@ -5,7 +5,7 @@ from llvmlite import ir
 
 from nbops.kernels.isa.arithmetic import convert, lane_type
 from nbops.kernels.isa.lowering import Builder, asm, assemble, primitive, split
-from nbops.kernels.isa.threads import has_async_copy
+from nbops.kernels.isa.threads import since_sm80
 from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
 from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT64, HALVES, INT8
 
@@ -59,8 +59,7 @@ def _narrow(builder: Builder, low: ir.Value, high: ir.Value, dtype: np.dtype) ->
     else:
         upper = builder.shl(_bfloat16_bits(builder, high), WORD(16))
         separate = builder.or_(_bfloat16_bits(builder, low), upper)
-    # The paired conversions came with cp.async, in sm_80; NVVM drops the form not chosen.
-    return builder.select(has_async_copy(builder), paired, separate)
+    return builder.select(since_sm80(builder), paired, separate)
 
 
 def _bfloat16_bits(builder: Builder, value: ir.Value) -> ir.Value:

@@ -28,8 +28,8 @@ def block_count(builder: Builder) -> ir.Value:
 
 
 @primitive
-def has_async_copy(builder: Builder) -> ir.Value:
-    """Whether the target is sm_80 or later. A constant by the time NVVM generates code."""
+def since_sm80(builder: Builder) -> ir.Value:
+    """Whether the target is sm_80 or later. NVVM drops the code for the other case."""
     query = builder.module.globals.get("nbops_arch_query")
     if query is None:
         text = bytearray(b"__CUDA_ARCH\0")
