@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbops import flags
 
@@ -64,14 +64,14 @@ def run(args: argparse.Namespace) -> int:
     if output is not None:
         _check_output(output, tuner)
     make_requests = _gemm_requests if args.subject == "gemm" else _resnet_requests
-    requests = list(dict.fromkeys(make_requests(args, tuner, dtype)))
+    requests: list[Any] = list(dict.fromkeys(make_requests(args, tuner, dtype)))
 
     with workers.pool():
         for number, request in enumerate(requests, 1):
             count, tuned = f"[{number}/{len(requests)}]", None
             for tuned in tuner.tune(request):
                 print(count, f"{tuned.task.key.problem}: {_describe(tuned)}", flush=True)
-                if output and not tuner.write_row(output, request, tuned):  # type: ignore[arg-type]
+                if output and not tuner.write_row(output, request, tuned):
                     print(count, f"{output} keeps the timed row that it has")
             if tuned is None:
                 print(count, f"{request}: always uses NumPy, so there is nothing to tune")

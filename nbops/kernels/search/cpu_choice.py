@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from nbops.kernels.backend import GemmProblem
@@ -112,7 +112,7 @@ def choose(request: Request, asked: bool, epoch: policy.Epoch) -> CpuConfig | No
             return None
         result = search.search(CpuTask(request.rounded_up()), budget, search.timer_for(CPU))
     best = result.measured
-    return best and replace(CpuConfig(**best.settings), source="measured")
+    return CpuConfig(**best.settings, source="measured") if best else None
 
 
 def _settings_of(config: CpuConfig) -> Settings:

@@ -108,7 +108,7 @@ class _Choice:
             message = f"there is no memory for the scratch data to tune {request}"
             warnings.warn(f"{message}; the cost model chooses", NbopsWarning, stacklevel=2)
             return None
-        return best and _if_legal(best, product, spec)
+        return _if_legal(best, product, spec) if best else None
 
 
 def _if_legal(trial: results.Trial, product: Product, spec: GpuSpec) -> TileConfig | None:

@@ -141,7 +141,7 @@ class GpuTask(Task):
                 yield settings_of(config)
 
     def compile_job(self, settings: Settings) -> Job:
-        arguments = requests.to_json(self.request), asdict(self.spec), self.name, settings
+        arguments = asdict(self.request), asdict(self.spec), self.name, settings
         compiled = settings | {"band": 0, "split_k": settings["split_k"] > 1}
         kind = self.key.problem if self.name != "gemm" else self.key.problem.partition(" M=")[0]
         identity = digest([kind, self.spec.arch, compiled])

@@ -5,6 +5,7 @@ import csv
 import math
 import re
 from dataclasses import replace
+from typing import Any
 
 from nbops.kernels.search.rows import FIELDS, BadField, Origin, Row
 
@@ -22,7 +23,8 @@ _SPELLINGS = {re.sub("_", "", name).lower(): name for name in FIELDS} | {
     "workspace": "workspaceSize",
     "timems": "time",
 }
-_COMMENT = re.compile(r"""[\s,;|"']*(?:#|//)""")
+_HASH = r"#(?!N/A|NAME\?|DIV/0!|[A-Z]+!)"  # a spreadsheet's error value starts no comment
+_COMMENT = re.compile(rf"""[\s,;|"']*(?:{_HASH}|//)""")
 # Blank, a spreadsheet's empty row, a rule, a Markdown fence, or Excel's hint at the delimiter.
 _NO_CONTENT = re.compile(r"""[\s,;|"'=\-\u200b\x1a]*|\s*```\w*\s*|"?sep=.+""", re.IGNORECASE)
 _SETTING = re.compile(r"nbops (format|device|kernel version)\s*:\s*(.*)", re.IGNORECASE)
@@ -77,7 +79,7 @@ class _Parser:
         if comment := _COMMENT.match(line):
             self.read_comment(line[comment.end() :].strip(_PADDING + ",;|"))
             return
-        line, _, note = line.partition("#")
+        line, *notes = [line] if _is_header(line) else re.split(_HASH, line, maxsplit=1)
         cells = _cells(line)
         filled = [cell for cell in cells if cell]
         if _NO_CONTENT.fullmatch(line):
@@ -88,22 +90,21 @@ class _Parser:
         if not numbers and sum(map(bool, map(_field_named, filled))) > 3:
             self.header, self.header_is_comment = _header(cells), False
         elif self.rows or is_row:
-            self.read_row(cells, note.strip(), number)
+            self.read_row(cells, "".join(notes).strip(), number)
         else:
             self.title_line = self.title_line or number
             self.comments.append(line.strip(_PADDING + ",;|"))
 
     def read_comment(self, text: str) -> None:
-        cells = _cells(text)
         if setting := _SETTING.fullmatch(text):
             self.settings[setting[1].lower()] = setting[2]
             if self.settings.get("format", str(FORMAT)) != str(FORMAT):
                 raise ValueError(
                     f"the file has format {setting[2]}, and this nbops reads format {FORMAT}"
                 )
-        elif set(map(_field_named, cells)) >= set(_OLD_FIELDS):
+        elif _is_header(text):
             if self.header is None or self.header_is_comment:
-                self.header, self.header_is_comment = _header(cells), True
+                self.header, self.header_is_comment = _header(_cells(text)), True
         else:
             self.comments.append(text)
 
@@ -114,8 +115,9 @@ class _Parser:
         named = dict(zip(names, cells, strict=False))
         extra = [cell for name, cell in zip(names, cells, strict=False) if cell and not name]
         named.setdefault("workspaceSize", "0")
-        numbers = [_whole_number(name, named[name]) for name in FIELDS[:-1]]
-        row = Row(*numbers, _time(named["time"]))  # type: ignore[call-arg]
+        values: list[Any] = [_whole_number(name, named[name]) for name in FIELDS[:-1]]
+        values.append(_time(named["time"]))
+        row = Row(*values)
         origin = Origin(self.settings["device"], self.settings["kernel version"])
         known = origin if row.is_ours and any(origin) else None
         note = " ".join([*extra, note]).strip()
@@ -163,6 +165,10 @@ def _cells(line: str) -> list[str]:
 
 def _field_named(cell: str) -> str:
     return _SPELLINGS.get(re.sub(r"[\W_]", "", cell).lower(), "")
+
+
+def _is_header(line: str) -> bool:
+    return "algo" in line.lower() and set(map(_field_named, _cells(line))) >= set(_OLD_FIELDS)
 
 
 def _header(cells: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Calls as the search sees them: sizes and options, from which it makes arguments of its own."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -200,15 +200,12 @@ _PARAMETERS = {
 Request = GemmRequest | ConvRequest
 
 
-def to_json(request: Request) -> dict[str, Any]:
-    return asdict(request)
-
-
 def from_json(fields: dict[str, Any]) -> Request:
+    """The inverse of ``dataclasses.asdict``."""
     if "geometry" not in fields:
         return GemmRequest(**fields)
     geometry = ConvGeometry(**with_tuples(fields["geometry"]))
-    return ConvRequest(**with_tuples(fields) | {"geometry": geometry})
+    return ConvRequest(fields["operation"], geometry, fields["precision"], tuple(fields["options"]))
 
 
 def with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:

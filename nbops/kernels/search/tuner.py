@@ -55,7 +55,7 @@ class Tuner:
             assert best is not None  # or the search would have raised
             source = "model" if best.seconds is None else "measured"
             config = self._config_of(best.settings, source)
-            yield Tuned(task, result, config, best.seconds, default and default.seconds)
+            yield Tuned(task, result, config, best.seconds, default.seconds if default else None)
 
     def write_row(self, path: Path, request: GemmRequest, tuned: Tuned) -> bool:
         """False if the file keeps a timed row in preference to a modelled one."""

@@ -42,6 +42,7 @@ VARIANTS = {
     "header": HEADER + PLAIN,
     "reversed upper-case header": edit_cells(HEADER.upper() + PLAIN, reversed),
     "commented header": "# " + edit_cells(HEADER + PLAIN, reversed),
+    "our commented header, reordered": edit_cells("# " + HEADER + PLAIN, reversed),
     "header repeated": HEADER + FIRST + "\n" + HEADER + SECOND,
     "title": "Llama 3.1 8B, tuned 2024-08-01\n\n" + HEADER + PLAIN,
     "title without header": "Best configs (A100)\n" + PLAIN,
@@ -80,7 +81,7 @@ def test_the_file_reads_the_same_however_it_was_saved(variant, encoding):
         *((3, "9990", "algoId"), (3, "9000", "customOption"), (4, "2", "swizzle")),
         *((6, "big", "tile"), (6, "9999", "tile"), (7, "1e99", "splitK_val")),
         *((8, "8", "reductionScheme"), (9, "29", "stages")),
-        *((11, "nan", "time"), (11, "-1", "time"), (11, "", "time")),
+        *((11, "nan", "time"), (11, "-1", "time"), (11, "", "time"), (0, "#N/A", "M")),
     ],
 )
 @pytest.mark.parametrize("above", [FIRST, "# nothing but a comment"])

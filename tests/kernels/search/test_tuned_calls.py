@@ -11,6 +11,7 @@ import pytest
 import nbops
 from nbops import kernels
 from nbops.errors import NbopsWarning
+from nbops.kernels.cuda import first_contact
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.search import cpu_choice, gpu_task, offline
@@ -160,6 +161,19 @@ def test_a_live_search_leaves_the_callers_buffers_alone_and_runs_once(most_launc
     assert launches_of_gemm() == ["gemm", "gemm_reduce"]
     assert len(most_launches_win) == timed > 0
     assert config_for(device="emulator").source == "measured"
+
+
+def test_a_loop_that_failed_on_this_gpu_is_neither_chosen_nor_tried(use_file, monkeypatch):
+    device, hopper = get_device("emulator:sm_90"), TileConfig((128, 64, 64), (8, 1), loop="wgmma")
+    monkeypatch.setattr(device, "is_hardware", True)
+    monkeypatch.setattr(first_contact, "failure_of", lambda _, loop: {"wgmma": "wrong"}.get(loop))
+    use_file(PADDLE, search_budget=0)
+    store(SMALL, hopper, device.spec)
+    assert config_for(target="h100") == hopper
+    assert config_for(device=device.name).loop == "mma"
+    task = gpu_task.GpuTask(SMALL, "gemm", device, device.spec)
+    task.set_up()
+    assert {settings["loop"] for settings in task.candidates()} == {"mma"}
 
 
 def test_a_call_goes_on_if_there_is_no_memory_to_search(monkeypatch):
