@@ -1,8 +1,8 @@
 """Batch normalisation over the last axis.
 
 In training the op takes ``(x, gamma, beta)`` and gives ``(y, mean, biased variance)``. In inference
-it takes ``(x, gamma, beta, mean, variance)`` and gives ``(y,)``. The array implementations allocate
-one array of the size of ``x`` each way, since they carry whole networks on the cpu.
+it takes ``(x, gamma, beta, mean, variance)`` and gives ``(y,)``. Large arrays on the cpu take
+native kernels; the array code holds one temporary of the size of ``x`` at a time.
 """
 
 import math
@@ -17,6 +17,7 @@ from nbops.ir.dtypes import FLOAT64, wide
 from nbops.ops.common import Axes, count_along, float_operand, narrow, same_as_first, spec, widen
 from nbops.ops.creation import filled, identity
 from nbops.ops.functions import RSQRT
+from nbops.ops.native import native_kernels
 from nbops.ops.normalization import epsilon, moments, parameter, through_moments
 from nbops.ops.reductions import total
 from nbops.runtime.devices import Array, Device
@@ -89,16 +90,30 @@ def _centred(x: Array, mean: Array) -> Array:
     return centred
 
 
-def _forward(device: Device, x: Array, *vectors: Array, eps: float) -> list[Array]:
-    dtype = wide(x.dtype)
-    gamma, beta, *given = (narrow(vector, dtype) for vector in vectors)
-    count = math.prod(x.shape[:-1])
-    mean = given[0] if given else _mean(device, _rows(x), dtype)
+def statistics(device: Device, x: Array) -> tuple[Array, Array]:
+    """The mean and the biased variance of each channel."""
+    dtype, rows = wide(x.dtype), _rows(x)
+    if native := native_kernels(device, x):
+        return native.statistics(rows)
+    mean = _mean(device, rows, dtype)
+    centred = _centred(x, mean)
+    return mean, (_column_sums(device, centred, centred) / len(rows)).astype(dtype)
+
+
+def normalise(device: Device, x: Array, mean: Array, scale: Array, bias: Array) -> Array:
+    """``(x - mean) * scale + bias``, with vectors of the type that it is calculated in."""
+    if native := native_kernels(device, x):
+        return native.normalise(_rows(x), mean, scale, bias).reshape(x.shape)
     y = _centred(x, mean)
-    var = given[1] if given else (_column_sums(device, y, y) / count).astype(dtype)
-    y *= gamma / device.xp.sqrt(var + eps)
-    y += beta
-    y = narrow(y, x.dtype).reshape(x.shape)
+    y *= scale
+    y += bias
+    return narrow(y, x.dtype).reshape(x.shape)
+
+
+def _forward(device: Device, x: Array, *vectors: Array, eps: float) -> list[Array]:
+    gamma, beta, *given = (narrow(vector, wide(x.dtype)) for vector in vectors)
+    mean, var = given or statistics(device, x)
+    y = normalise(device, x, mean, gamma / device.xp.sqrt(var + eps), beta)
     return [y] if given else [y, mean, var]
 
 
@@ -117,6 +132,10 @@ def _backward(
     dy = device.xp.zeros(_rows(x).shape, dtype) if g[0] is None else widen(_rows(g[0]))
     inv_std = 1 / device.xp.sqrt(var + attrs["eps"])
     scale = narrow(gamma, dtype) * inv_std
+    is_usual = not given and attrs["wanted"][0] and all(other is None for other in g[1:])
+    if is_usual and (native := native_kernels(device, x)):
+        dx, dgamma, dbeta = native.batch_norm_backward(dy, _rows(x), mean, inv_std, scale)
+        return dx.reshape(x.shape), dgamma, dbeta
     dx = _centred(x, mean)
     dbeta = _column_sums(device, dy).astype(dtype)
     dgamma = (_column_sums(device, dy, dx) * inv_std).astype(dtype)
@@ -146,6 +165,37 @@ BATCH_NORM = define(
     vjp=_vjp,
     grad_kernel=_backward,
     reads="x0 x1 x3 x4 y1 y2",
+)
+
+
+def _scale(gamma: Any, var: Any, *, eps: float, dtype: np.dtype) -> Any:
+    return narrow(gamma, dtype) * call(RSQRT, narrow(var, dtype) + eps)
+
+
+#: What a batch norm with a given variance multiplies by.
+SCALE = define(
+    "batch_norm_scale",
+    lambda gamma, var, *, eps, dtype: spec(var.shape, dtype),
+    decomposition=_scale,
+)
+
+
+def _running_statistics(
+    mean: Any, var: Any, old_mean: Any, old_var: Any, *, count: Any, momentum: float
+) -> Any:
+    new_mean = old_mean * (1 - momentum) + mean * momentum
+    new_var = old_var * (1 - momentum) + var * (momentum * count / (count - 1))
+    return narrow(new_mean, old_mean.dtype), narrow(new_var, old_var.dtype)
+
+
+#: Running statistics, moved towards the mean and the unbiased variance of ``count`` values.
+RUNNING_STATISTICS = define(
+    "running_statistics",
+    lambda mean, var, old_mean, old_var, **attrs: (Spec.of(old_mean), Spec.of(old_var)),
+    decomposition=_running_statistics,
+    bare=True,
+    multiple=True,
+    differentiable=False,
 )
 
 

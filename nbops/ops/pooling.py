@@ -18,6 +18,7 @@ from nbops.ir.dims import Shape
 from nbops.ir.dtypes import wide
 from nbops.ops import windows
 from nbops.ops.common import float_operand, in_float32, masked, narrow, spec, widen
+from nbops.ops.native import native_kernels
 from nbops.runtime.devices import Array, Device
 
 
@@ -63,6 +64,8 @@ def _unpooled_spec(g: Any, *others: Any, window: Window, shape: Shape) -> Spec:
 
 
 def _max_pool(device: Device, x: Array, *, window: Window) -> list[Array]:
+    if window.tap_dtype == np.uint8 and (native := native_kernels(device, x)):
+        return native.max_pool(x, window.pooled(x.shape), *window)
     xp, taps = device.xp, list(window.taps(x.shape))
     y = xp.full(window.pooled(x.shape), -math.inf, x.dtype)
     for outputs, inputs in taps:
@@ -77,6 +80,8 @@ def _max_pool(device: Device, x: Array, *, window: Window) -> list[Array]:
 
 
 def _max_unpool(device: Device, g: Array, won: Array, *, window: Window, shape: Shape) -> Array:
+    if window.tap_dtype == np.uint8 and (native := native_kernels(device, g)):
+        return native.max_unpool(g, won, shape, *window)
     dx = device.xp.zeros(shape, wide(g.dtype))
     for tap, (outputs, inputs) in enumerate(window.taps(shape)):
         dx[inputs] += widen(masked(g[outputs], won[outputs] == tap))

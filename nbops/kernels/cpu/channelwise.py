@@ -1,0 +1,109 @@
+"""Batch norm and max pooling of float32 and float64 channels-last arrays, on the thread pool.
+
+The loops are in ``channel_loops``. Tasks depend on the shapes alone, so results do not change with
+the number of threads.
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from nbops.kernels.cpu import channel_loops, launch
+from nbops.kernels.cpu.native_conv import NativeConv
+from nbops.kernels.cpu.operands import Moments
+from nbops.kernels.cpu.sources import dense
+from nbops.kernels.geometry import Padding, Shape4
+from nbops.kernels.records import PendingGradient
+from nbops.runtime import cpu_jit, threads
+from nbops.runtime.dtypes import FLOAT64
+
+Pair = tuple[int, int]
+
+_ELEMENTS_PER_TASK = 1 << 19  # whole huge pages, so that two threads seldom fault on the same one
+_ELEMENTS_IN_CACHE = 1 << 16  # for a task that reads its rows twice
+
+
+def statistics(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the biased variance of each column."""
+    x = dense(x)
+    blocks = _blocks(len(x), x.shape[1], _ELEMENTS_IN_CACHE)
+    parts = np.zeros((len(blocks), 2, x.shape[1]), FLOAT64)
+    _run("moments", [(x[rows], parts[i], *x[rows].shape) for i, rows in enumerate(blocks)])
+    sizes = np.array([rows.stop - rows.start for rows in blocks])
+    _, mean, squared_deviations = Moments.merged(sizes, parts[:, 0], parts[:, 1])
+    return mean.astype(x.dtype), (squared_deviations / len(x)).astype(x.dtype)
+
+
+def normalise(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """``(x - mean) * scale + bias``."""
+    x, y, vectors = dense(x), launch.empty(x.shape, x.dtype), np.array([mean, scale, bias], x.dtype)
+    _run("normalise", [(x[rows], vectors, y[rows], *x[rows].shape) for rows in _blocks(*x.shape)])
+    return y
+
+
+def batch_norm_backward(
+    dy: np.ndarray, x: np.ndarray, mean: np.ndarray, inv_std: np.ndarray, scale: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """dx, dgamma and dbeta in training mode, where ``scale`` is ``gamma * inv_std``."""
+    dy, x, mean, blocks = dense(dy), dense(x), dense(mean), _blocks(*x.shape)
+    parts = np.zeros((len(blocks), 2, x.shape[1]), FLOAT64)
+    calls = [(dy[rows], x[rows], mean, parts[i], *x[rows].shape) for i, rows in enumerate(blocks)]
+    _run("gradient_sums", calls)
+    dbeta, centred = parts.sum(0)
+    dgamma = centred * inv_std
+    coefficients = np.array([scale, dbeta / len(x), mean, dgamma * inv_std / len(x)], x.dtype)
+    dx = NativeConv.evaluate(PendingGradient(dy, x, coefficients), None)
+    return dx, dgamma.astype(x.dtype), dbeta.astype(x.dtype)
+
+
+def max_pool(
+    x: np.ndarray, shape: Shape4, size: Pair, stride: Pair, padding: Padding
+) -> list[np.ndarray]:
+    """The maxima, of the given shape, and the tap of the window that each came from."""
+    x, y, won = dense(x), launch.empty(shape, x.dtype), np.empty(shape, np.uint8)
+    _pool("max_pool", x, y, won, size, stride, padding)
+    return [y, won]
+
+
+def max_unpool(
+    dy: np.ndarray, won: np.ndarray, shape: Shape4, size: Pair, stride: Pair, padding: Padding
+) -> np.ndarray:
+    dx = launch.empty(shape, dy.dtype)
+    _pool("max_unpool", dx, dense(dy), dense(won), size, stride, padding)
+    return dx
+
+
+def _pool(
+    name: str,
+    large: np.ndarray,
+    small: np.ndarray,
+    won: np.ndarray,
+    size: Pair,
+    stride: Pair,
+    padding: Padding,
+) -> None:
+    (top, _), (left, _) = padding
+    sizes = np.array([*large.shape[1:], *small.shape[1:3], *size, *stride, top, left], np.int64)
+    blocks = _blocks(len(large), large[0].size)
+    _run(name, [(large[at], small[at], won[at], sizes, at.stop - at.start) for at in blocks])
+
+
+def _blocks(count: int, elements_each: int, elements: int = _ELEMENTS_PER_TASK) -> list[slice]:
+    step = max(elements // max(elements_each, 1), 1)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _run(name: str, calls: list[tuple[np.ndarray | int, ...]]) -> None:
+    """Call a loop with each tuple of dense arrays and whole numbers."""
+    types = tuple("int64" if isinstance(x, int) else f"{x.dtype}*" for x in calls[0])
+    loop = _compiled(name, types)
+    addressed = [[x if isinstance(x, int) else x.ctypes.data for x in call] for call in calls]
+    threads.run(lambda arguments: loop(*arguments), addressed)
+
+
+@functools.cache
+def _compiled(name: str, types: tuple[str, ...]) -> Callable[..., None]:
+    source = [name, Path(channel_loops.__file__).read_text("utf-8")]
+    return cpu_jit.load(source, types, lambda: getattr(channel_loops, name))

@@ -1,0 +1,124 @@
+"""The base of layers and models."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+from nbops.autodiff.tensor import Tensor
+from nbops.ir.dtypes import as_dtype, is_float
+from nbops.nn import checkpoints
+from nbops.runtime.devices import get_device
+
+
+class Module:
+    """Its Tensor attributes are its parameters and buffers, and its Module attributes its parts.
+
+    A subclass defines ``forward``. Names are PyTorch's, such as ``layer1.0.conv1.weight``.
+    """
+
+    #: The Tensor attributes that are state, and not parameters.
+    buffer_names: ClassVar[tuple[str, ...]] = ()
+    training = True
+    _is_stand_in = False  # a copy made by functional_call, whose buffers may change in a trace
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = value.values() if isinstance(value, dict) else value
+        if isinstance(value, list | tuple | dict) and any(
+            isinstance(item, Module | Tensor) for item in held
+        ):
+            raise TypeError(
+                f"{name}: modules and Tensors in a {type(value).__name__} would not be trained or "
+                "saved; use nn.Sequential, or give each an attribute"
+            )
+        super().__setattr__(name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    def _modules(self) -> Iterator[tuple[str, "Module"]]:
+        """This module and all inside it, each once, with the prefix of its Tensors' names."""
+        seen, waiting = set(), [("", self)]
+        while waiting:
+            prefix, module = waiting.pop()
+            if id(module) not in seen:
+                seen.add(id(module))
+                yield prefix, module
+                parts = reversed(vars(module).items())
+                waiting += [(f"{prefix}{name}.", x) for name, x in parts if isinstance(x, Module)]
+
+    def _tensors(self, buffers: bool) -> dict[str, Tensor]:
+        """A Tensor that has several names goes by the first."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for prefix, module in self._modules():
+            for name, value in vars(module).items():
+                if isinstance(value, Tensor) and (name in module.buffer_names) == buffers:
+                    found.setdefault(id(value), (prefix + name, value))
+        return dict(found.values())
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The Tensors to train, by name."""
+        return self._tensors(buffers=False)
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The running statistics, by name."""
+        return self._tensors(buffers=True)
+
+    def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The present ``params`` and ``state`` for ``functional_call``, off the tape."""
+        return _detached(self.parameters()), _detached(self.buffers())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The present parameters and buffers together. Training does not change them."""
+        return _detached(self.parameters() | self.buffers())
+
+    def load_state_dict(self, arrays: Mapping[str, Any], *, ignore: Iterable[str] = ()) -> Self:
+        """Copy arrays in by name. If any does not fit, all are listed and nothing changes.
+
+        ``ignore`` names Tensors or whole modules, such as ``"fc"``, to leave as they are.
+        """
+        prefixes = tuple(f"{name}." for name in ([ignore] if isinstance(ignore, str) else ignore))
+
+        def kept(named: Mapping[str, Any]) -> dict[str, Any]:
+            return {
+                name: value
+                for name, value in named.items()
+                if not f"{name}.".startswith(prefixes) and not name.endswith("num_batches_tracked")
+            }
+
+        checkpoints.restore(kept(self.parameters() | self.buffers()), kept(arrays), "the model")
+        return self
+
+    def load(self, source: checkpoints.Source, *, ignore: Iterable[str] = ()) -> Self:
+        """Load a safetensors file, or a hub model such as ``"timm/resnet18.a1_in1k"``."""
+        return self.load_state_dict(checkpoints.load(source), ignore=ignore)
+
+    def save(self, path: checkpoints.Source) -> None:
+        """Write a safetensors file that PyTorch can load too. It is replaced atomically."""
+        checkpoints.save(path, self.state_dict())
+
+    def train(self, mode: bool = True) -> Self:
+        for _, module in self._modules():
+            module.training = bool(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def to(self, device: str | None = None, *, dtype: Any = None) -> Self:
+        """Move and convert the parameters and buffers in place. Their gradients are dropped."""
+        target = None if device is None else get_device(device)
+        if dtype is not None and not is_float(as_dtype(dtype)):
+            raise TypeError(f"dtype must be floating-point, got {as_dtype(dtype)}")
+        for tensor in (self.parameters() | self.buffers()).values():
+            converts = dtype is not None and is_float(tensor.dtype)
+            home, trained = target or tensor._device, tensor.requires_grad
+            array = checkpoints.stored(tensor.numpy(), dtype if converts else tensor.dtype, home)
+            tensor._data, tensor._device, tensor._record = array, home, None
+            tensor.requires_grad = trained
+        return self
+
+
+def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach() for name, tensor in tensors.items()}

@@ -1,0 +1,166 @@
+"""Stochastic gradient descent with momentum, by PyTorch's formulas."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbops import ops
+from nbops.autodiff.dispatch import apply, as_tensor, operand
+from nbops.autodiff.rules import define
+from nbops.autodiff.state import MODE, no_grad
+from nbops.autodiff.tensor import Tensor, tensor
+from nbops.ir import Spec, TraceError
+from nbops.nn import checkpoints
+from nbops.nn.loss_scale import LossScale
+from nbops.ops.common import narrow
+from nbops.runtime.devices import Array, Device
+
+Named = Mapping[str, Any]
+
+
+def _formula(param: Any, grad: Any, velocity: Any, lr: Any, **attrs: float) -> Any:
+    velocity = velocity * attrs["momentum"] + grad
+    if attrs["weight_decay"]:
+        velocity = velocity + param * attrs["weight_decay"]
+    return param - velocity * lr, velocity
+
+
+def _step(
+    device: Device, param: Array, grad: Array, velocity: Array, lr: Array, **attrs: float
+) -> list[Array]:
+    """The formula with no temporaries, and with both results laid out as ``param`` is."""
+    xp, number = device.xp, param.dtype.type
+    new_param, new_velocity = xp.empty_like(param), xp.empty_like(param)
+    xp.multiply(velocity, number(attrs["momentum"]), out=new_velocity)
+    new_velocity += grad
+    if attrs["weight_decay"]:
+        new_velocity += xp.multiply(param, number(attrs["weight_decay"]), out=new_param)
+    xp.multiply(new_velocity, lr, out=new_param)
+    xp.subtract(param, new_param, out=new_param)
+    return [new_param, new_velocity]
+
+
+SGD_STEP = define(
+    "sgd_step",
+    lambda param, *others, **attrs: (Spec.of(param),) * 2,
+    _step,
+    decomposition=_formula,
+    multiple=True,
+)
+
+
+def _checked(name: str, value: float) -> float:
+    if not 0 <= value < np.inf:
+        raise ValueError(f"{name} must be 0 or more, got {value}")
+    return float(value)
+
+
+def _zeros_like(param: Any) -> Tensor:
+    if param.ndim != 4:
+        return ops.zeros_like(param)
+    return ops.zeros_like(ops.transpose(param, (0, 2, 3, 1))).transpose(0, 3, 1, 2)
+
+
+def sgd_update(
+    params: Named,
+    grads: Named,
+    velocity: Named | None,
+    lr: Any,
+    *,
+    momentum: float = 0.0,
+    weight_decay: float = 0.0,
+    where: Any = None,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The parameters and the velocities after one step. A velocity of None is all zeros.
+
+    ``lr`` may be traced. If ``where``, such as ``LossScale``'s ``finite``, is false, nothing moves.
+    """
+    attrs = {
+        "momentum": _checked("momentum", momentum),
+        "weight_decay": _checked("weight_decay", weight_decay),
+    }
+    params = {name: operand(param) for name, param in params.items()}
+    velocity = (
+        {name: _zeros_like(p) for name, p in params.items()} if velocity is None else velocity
+    )
+    checkpoints.check_fit(params, grads, "grads does not fit params")
+    checkpoints.check_fit(params, velocity, "velocity does not fit params")
+    lr = as_tensor(_checked("lr", lr) if isinstance(lr, int | float) else lr)
+    if lr.shape:
+        raise ValueError(f"lr must be one number, got the shape {lr.shape}")
+
+    rates: dict[Any, Tensor] = {}
+    new_params, new_velocity = {}, {}
+    for name, param in params.items():
+        kind = param.dtype, param.device if type(param) is Tensor else "cpu"
+        if kind not in rates:
+            rates[kind] = lr.astype(kind[0]).to(kind[1])
+        grad, old = narrow(grads[name], param.dtype), narrow(velocity[name], param.dtype)
+        moved = apply(SGD_STEP, (param, grad, old, rates[kind]), attrs)
+        if where is not None:
+            moved = ops.where(where, moved[0], param), ops.where(where, moved[1], old)
+        new_params[name], new_velocity[name] = moved
+    return new_params, new_velocity
+
+
+class SGD:
+    """Updates ``params``, such as ``model.parameters()``, in place from their ``.grad``.
+
+    With a ``loss_scale``, call ``backward()`` on ``optimizer.loss_scale.scaled(loss)``. A step
+    whose gradients overflowed is then skipped. ``lr`` may be changed at any time.
+    """
+
+    def __init__(
+        self,
+        params: Mapping[str, Tensor],
+        lr: float,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        *,
+        loss_scale: LossScale | None = None,
+    ) -> None:
+        if not isinstance(params, Mapping) or not all(type(x) is Tensor for x in params.values()):
+            raise TypeError("params must be a dict of Tensors, such as model.parameters()")
+        self.lr, self.momentum = _checked("lr", lr), _checked("momentum", momentum)
+        self.weight_decay = _checked("weight_decay", weight_decay)
+        self.loss_scale = loss_scale
+        self._params = dict(params)
+        self._velocity = {name: _zeros_like(param.detach()) for name, param in params.items()}
+
+    def zero_grad(self) -> None:
+        for param in self._params.values():
+            param.grad = None
+
+    def step(self) -> None:
+        """Parameters that have no gradient stay as they are."""
+        if MODE.get().tracer is not None:
+            raise TraceError.at_user_line("SGD.step cannot be traced; use nn.sgd_update")
+        grads = {name: p.grad for name, p in self._params.items() if p.grad is not None}
+        options: dict[str, Any] = {"momentum": self.momentum, "weight_decay": self.weight_decay}
+        with no_grad():
+            if self.loss_scale is not None:
+                grads, options["where"] = self.loss_scale.unscaled(grads)
+                self.loss_scale = self.loss_scale.updated(options["where"])
+            params = {name: self._params[name] for name in grads}
+            old = {name: self._velocity[name].to(params[name].device) for name in grads}
+            params, velocity = sgd_update(params, grads, old, self.lr, **options)
+            for name, param in params.items():
+                self._params[name]._become(param)
+        self._velocity |= velocity
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The velocities and the loss scale, for ``nn.save``."""
+        state = {f"velocity.{name}": value.detach() for name, value in self._velocity.items()}
+        if self.loss_scale is not None:
+            state["loss_scale.scale"] = tensor(self.loss_scale.scale)
+            state["loss_scale.good_steps"] = tensor(self.loss_scale.good_steps)
+        return state
+
+    def load_state_dict(self, arrays: Named) -> None:
+        state = self.state_dict()
+        checkpoints.restore(state, arrays, "the optimiser")
+        self._velocity = {name: state[f"velocity.{name}"] for name in self._velocity}
+        if self.loss_scale is not None:
+            scale, good_steps = state["loss_scale.scale"], state["loss_scale.good_steps"]
+            self.loss_scale = self.loss_scale._replace(scale=scale, good_steps=good_steps)

@@ -1,0 +1,181 @@
+"""The backward rewrites, and what each device hands from one kernel to the next."""
+
+from nbops.autodiff.rules import gradient_operands
+from nbops.ir import Node, Spec, Value, dims
+from nbops.ops import resunit
+from nbops.ops.arithmetic import ADD
+from nbops.ops.convolution import CONV2D_DGRAD, CONV2D_WGRAD
+from nbops.passes.resunit_fusion.graph import (
+    Graph,
+    Unfusable,
+    fused_node,
+    geometry_of,
+    like,
+    new_node,
+)
+from nbops.passes.resunit_fusion.matching import Backward, Matcher, gradients_of, skips_pixels
+from nbops.passes.resunit_fusion.units import Unit
+from nbops.runtime.devices import CPU
+
+# The cpu packs a gradient once for each block of this many input channels. With several blocks,
+# forming a pending gradient each time moves more bytes than writing it out once.
+_CPU_BLOCK_CHANNELS = 256
+
+
+def fuse(graph: Graph, units: list[Unit]) -> None:
+    matcher, matches = Matcher(graph), []
+    for unit in units:
+        for node in graph.readers(unit.output):
+            if node.name == "relu_grad" and node.inputs[1] is unit.output:
+                try:
+                    matches.append(matcher.match(unit, node))
+                except Unfusable as reason:
+                    graph.skip(node, reason)
+                    _mask_before_unpooling(graph, node)
+    _Emitter(graph, matches).emit()
+
+
+def _mask_before_unpooling(graph: Graph, relu_grad: Node) -> None:
+    """Only a window's maximum has a gradient, so the pooled image serves as the ReLU's mask.
+
+    That is less work, and the ReLU's result need not be saved.
+    """
+    unpooled, activation = relu_grad.inputs
+    pool_grad = graph.producer(unpooled, "max_pool2d_grad")
+    if pool_grad is None or not graph.is_private(unpooled):
+        return
+    gradient, winners = pool_grad.inputs
+    pool = graph.producer(winners, "max_pool2d")
+    if pool is None or pool.inputs[0] is not activation:
+        return
+    attrs = {**relu_grad.attrs, "inputs": (Spec.of(gradient),)}
+    mask = new_node(relu_grad.op, (gradient, pool.outputs[0]), attrs)
+    unpool = pool_grad._replace(inputs=(*mask.outputs, winners), outputs=relu_grad.outputs)
+    graph.replace(pool_grad)
+    graph.replace(relu_grad, mask, unpool)
+
+
+class _Emitter:
+    def __init__(self, graph: Graph, matches: list[Backward]) -> None:
+        self._graph = graph
+        self._matches = matches
+        #: For each input gradient of a norm that is never written, the operands that stand for it.
+        self._pending: dict[Value, dict[str, Value]] = {}
+        #: For each data gradient that is made without its zeros, the value that holds the rest.
+        self._compact: dict[Value, Value] = {}
+
+    def emit(self) -> None:
+        for match in self._matches:
+            self._plan_deferral(match)
+        for match in self._matches:
+            self._emit_fused(match)
+        for node in self._graph.nodes:
+            if (
+                node.name == "conv2d_grad"
+                and not self._graph.is_replaced(node)
+                and (node.inputs[0] in self._pending or node.outputs[0] in self._compact)
+            ):
+                self._emit_conv_grad(node)
+
+    def _plan_deferral(self, match: Backward) -> None:
+        """The kernel defers the input gradients of all its norms, or of none."""
+        gradients = [gradients_of(node)[0] for node in match.norm_grads]
+        if not all(dx is not None and self._is_cheap_to_form(dx) for dx in gradients):
+            return
+        masked = match.relu_grad.outputs[0]
+        for norm, dx in zip(match.unit.norms, gradients, strict=True):
+            coefficients = Value((4, *norm.mean.shape), norm.mean.dtype, masked.device)
+            parts = masked, norm.input, coefficients
+            assert dx is not None
+            self._pending[dx] = dict(zip(resunit.PENDING, parts, strict=True))
+
+    def _is_cheap_to_form(self, gradient: Value) -> bool:
+        """A larger filter would form each element again for each of its taps."""
+        if self._graph.is_returned(gradient):
+            return False
+        for reader in self._graph.readers(gradient):
+            if reader.name != "conv2d_grad" or gradient in reader.inputs[1:]:
+                return False
+            _, channels, *taps = reader.attrs["inputs"][1].shape
+            is_one_block = dims.is_concrete([channels]) and channels <= _CPU_BLOCK_CHANNELS
+            if taps != [1, 1] or (gradient.device is CPU and not is_one_block):
+                return False
+        return True
+
+    def _grad_output(self, conv_grad: Node) -> dict[str, Value]:
+        dy = conv_grad.inputs[0]
+        return dict(self._pending.get(dy) or {"grad_output": dy})
+
+    def _emit_fused(self, match: Backward) -> None:
+        unit, conv_grad, masked = match.unit, match.conv_grad, match.relu_grad.outputs[0]
+        operands = self._grad_output(conv_grad)
+        operands["weight"] = gradient_operands(conv_grad).inputs[1]
+        results, defer = {"weight": conv_grad.outputs[1]}, False
+        for suffix, norm, node in zip(("", "2"), unit.norms, match.norm_grads, strict=False):
+            operands |= {field + suffix: getattr(norm, field) for field in resunit.SAVED}
+            found = dict(zip(("input", "gamma", "beta"), gradients_of(node), strict=True))
+            if pending := self._pending.get(node.outputs[0]):
+                found |= {"input": None, "coefficients": pending["grad_coefficients"]}
+                defer = True
+            results |= {name + suffix: value for name, value in found.items() if value}
+        if unit.residual is not None:
+            operands["residual"] = unit.residual
+        if unit.residual is not None or defer:
+            results["masked"] = masked
+        if unit.add is not None:  # it was written out, and reading it beats forming it from two
+            operands["conv_input"] = unit.output
+
+        attrs = {**geometry_of(conv_grad), "defer": defer}
+        sums = []
+        if match.others:
+            operands["grad_add"], attrs["grad_add_stride"], sums = self._grad_add(match.others)
+        fused = fused_node(resunit.BACKWARD, operands, results, **attrs)
+        self._graph.replace(match.relu_grad, *sums, fused)
+        for node in (conv_grad, *match.sums, *match.norm_grads):
+            self._graph.replace(node)
+        if match.add_grad is not None:
+            self._graph.replace(match.add_grad)
+            for copy in match.add_grad.outputs:
+                self._graph.rename(copy, masked)
+
+    def _grad_add(self, terms: list[Value]) -> tuple[Value, tuple[int, int], list[Node]]:
+        """The terms' total, the stride of its pixels, and the nodes that add it up."""
+        total, *rest = terms
+        source = self._graph.producer(total, "conv2d_grad")
+        if (
+            not rest
+            and total.device is not CPU  # whose kernel would first put the zeros back
+            and source is not None
+            and total is gradients_of(source)[0]
+            and skips_pixels(source)
+            and self._graph.is_private(total)
+        ):
+            shape = (*source.inputs[0].shape[:3], total.shape[3])
+            self._compact[total] = Value(shape, total.dtype, total.device)
+            return self._compact[total], source.attrs["stride"], []
+        sums = []
+        for term in rest:
+            sums.append(Node(ADD, (total, term), (like(total),), {}))
+            (total,) = sums[-1].outputs
+        return total, (1, 1), sums
+
+    def _emit_conv_grad(self, node: Node) -> None:
+        (x, weight), (dx, dw) = gradient_operands(node).inputs, gradients_of(node)
+        dy, geometry, nodes = self._grad_output(node), geometry_of(node), []
+        if dx is not None:
+            stride = (1, 1) if dx in self._compact else geometry["stride"]
+            dx = self._compact.get(dx, dx)
+            attrs = {**geometry, "stride": stride, "input_shape": dx.shape}
+            if "grad_output" in dy:
+                nodes.append(Node(CONV2D_DGRAD, (node.inputs[0], weight), (dx,), attrs))
+            else:
+                operands = {**dy, "weight": weight}
+                nodes.append(fused_node(resunit.DATA_GRADIENT, operands, {"x": dx}, **attrs))
+        if dw is not None:
+            attrs = {**geometry, "weight_shape": dw.shape}
+            if "grad_output" in dy:
+                nodes.append(Node(CONV2D_WGRAD, (x, node.inputs[0]), (dw,), attrs))
+            else:
+                operands = {**dy, "x": x}
+                nodes.append(fused_node(resunit.WEIGHT_GRADIENT, operands, {"weight": dw}, **attrs))
+        self._graph.replace(node, *nodes)

@@ -1,0 +1,111 @@
+"""Finding a unit's backward ops: those of a convolution, the ReLU, the add and the norms."""
+
+from typing import NamedTuple
+
+from nbops.autodiff.rules import gradient_operands
+from nbops.ir import Node, Value
+from nbops.ops.resunit import is_one_by_one
+from nbops.passes.resunit_fusion.graph import Graph, Unfusable
+from nbops.passes.resunit_fusion.units import Norm, Unit
+
+
+class Backward(NamedTuple):
+    """What one ``fused_dconv_drelu_dbn`` replaces."""
+
+    unit: Unit
+    conv_grad: Node
+    others: list[Value]  # the other gradients that reach the ReLU's result
+    sums: list[Node]  # the adds that total them all
+    relu_grad: Node
+    add_grad: Node | None
+    norm_grads: list[Node]
+
+
+def gradients_of(node: Node) -> list[Value | None]:
+    """A backward node's result for each input of the forward op, or None if it is not wanted."""
+    results = iter(node.outputs)
+    return [next(results) if is_wanted else None for is_wanted in node.attrs["wanted"]]
+
+
+def skips_pixels(conv_grad: Node) -> bool:
+    """Whether the data gradient is zero but at every stride-th row and column."""
+    attrs = conv_grad.attrs
+    return attrs["stride"] != (1, 1) and is_one_by_one(attrs["inputs"][1].shape, attrs["padding"])
+
+
+class Matcher:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        # For each value, the position of the latest weight gradient that it depends on.
+        self._follows: dict[Value, int] = {}
+        for node in graph.nodes:
+            latest = max([self._follows.get(value, -1) for value in node.inputs], default=-1)
+            self._follows.update(dict.fromkeys(node.outputs, latest))
+            if node.name == "conv2d_grad" and node.attrs["wanted"][1]:
+                self._follows[node.outputs[-1]] = graph.position(node)
+
+    def match(self, unit: Unit, relu_grad: Node) -> Backward:
+        if not all(norm.is_training for norm in unit.norms):
+            raise Unfusable("its batch norm is in inference mode")
+        terms, sums = self._terms(relu_grad.inputs[0])
+        conv_grad = self._conv_grad(unit, terms)
+        others = [term for term in terms if term is not conv_grad.outputs[0]]
+        # The fused op gives the weight gradient only once it has these, so they must not need it.
+        if any(self._follows.get(term, -1) >= self._graph.position(conv_grad) for term in others):
+            raise Unfusable("its gradient depends on a weight gradient")
+        add_grad, norm_grads = self._after_relu(unit, relu_grad.outputs[0])
+        return Backward(unit, conv_grad, others, sums, relu_grad, add_grad, norm_grads)
+
+    def _terms(self, total: Value) -> tuple[list[Value], list[Node]]:
+        """The values that add up to ``total``, and the adds, whose results nothing else needs."""
+        terms, sums, waiting = [], [], [total]
+        while waiting:
+            value = waiting.pop()
+            add = self._graph.producer(value, "add") if self._graph.is_private(value) else None
+            if add is not None and all(part.shape == value.shape for part in add.inputs):
+                sums.append(add)
+                waiting += reversed(add.inputs)
+            else:
+                terms.append(value)
+        return terms, sums
+
+    def _conv_grad(self, unit: Unit, terms: list[Value]) -> Node:
+        found = []
+        reason = "its gradient does not come from a convolution"
+        for term in terms:
+            node = self._graph.producer(term, "conv2d_grad")
+            if node is None or term is not gradients_of(node)[0]:
+                continue
+            if not self._graph.is_private(term):
+                reason = "the convolution's data gradient is used elsewhere"
+            elif not node.attrs["wanted"][1]:
+                reason = "the convolution's weight needs no gradient"
+            elif gradient_operands(node).inputs[0] is unit.output:
+                found.append(node)
+        if not found:
+            raise Unfusable(reason)
+        return min(found, key=skips_pixels)
+
+    def _after_relu(self, unit: Unit, masked: Value) -> tuple[Node | None, list[Node]]:
+        graph, copies, add_grad = self._graph, [masked], None
+        if unit.add is not None and graph.is_private(masked):
+            (reader,) = graph.readers(masked)
+            if reader.name == "add_grad" and all(y.shape == masked.shape for y in reader.outputs):
+                add_grad, copies = reader, list(reader.outputs)
+        readers = [reader for copy in copies for reader in graph.readers(copy)]
+        norm_grads = [_norm_grad(norm, readers, copies) for norm in unit.norms]
+        is_seen = len(readers) > len(norm_grads) or any(map(graph.is_returned, copies))
+        if is_seen and unit.residual is None:
+            raise Unfusable("its result is used elsewhere")
+        return add_grad, norm_grads
+
+
+def _norm_grad(norm: Norm, readers: list[Node], cotangents: list[Value]) -> Node:
+    for node in readers:
+        if node.name == "batch_norm_grad":
+            g, y, *_ = gradient_operands(node)
+            if g[0] in cotangents and y[1:] == [norm.mean, norm.var]:
+                if any(node.attrs["given"][1:]):
+                    raise Unfusable("the batch statistics have gradients of their own")
+                return node
+    raise Unfusable("its result does not go straight to the backward of its batch norm")

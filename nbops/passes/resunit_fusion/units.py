@@ -1,0 +1,66 @@
+"""Finding the units of a forward pass: ReLUs of a batch norm, alone or in a sum."""
+
+from typing import NamedTuple
+
+from nbops.ir import Node, Value
+from nbops.ir.dtypes import wide
+from nbops.passes.resunit_fusion.graph import Graph, Unfusable, like
+
+
+class Norm:
+    """A ``batch_norm`` node, with the two further vectors that the kernels hand each other."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.input, self.gamma, self.beta, *given = node.inputs
+        self.output = node.outputs[0]
+        self.is_training = not given
+        self.mean, self.var = given or node.outputs[1:]
+        self.inv_std = Value(self.input.shape[-1:], wide(self.input.dtype), self.input.device)
+        self.scale = like(self.inv_std)
+
+
+class Unit(NamedTuple):
+    """``relu(norm)``, ``relu(norm + residual)`` or ``relu(norm + norm2)``."""
+
+    relu: Node
+    norms: tuple[Norm, ...]
+    add: Node | None = None
+    residual: Value | None = None
+
+    @property
+    def output(self) -> Value:
+        return self.relu.outputs[0]
+
+
+def find_units(graph: Graph) -> list[Unit]:
+    found: dict[Value, Unit] = {}
+    for node in graph.nodes:
+        if node.name == "batch_norm":
+            try:
+                unit = _unit_of(graph, node)
+                found.setdefault(unit.output, unit)  # a dual unit is found from both its norms
+            except Unfusable as reason:
+                graph.skip(node, reason)
+    return list(found.values())
+
+
+def _unit_of(graph: Graph, node: Node) -> Unit:
+    norm = Norm(node)
+    if norm.input.ndim != 4:
+        raise Unfusable("its input is not a batch of NHWC images")
+    reader = graph.only_reader(norm.output, "its result")
+    if reader.name == "relu":
+        return Unit(reader, (norm,))
+    if reader.name != "add":
+        raise Unfusable(f"its result goes to {reader.name}, not to a ReLU")
+    (other,) = (value for value in reader.inputs if value is not norm.output)
+    if other.shape != norm.output.shape:
+        raise Unfusable("the add after it broadcasts")
+    relu = graph.only_reader(reader.outputs[0], "the sum after it")
+    if relu.name != "relu":
+        raise Unfusable(f"the sum after it goes to {relu.name}, not to a ReLU")
+    second = graph.producer(other, "batch_norm")
+    if second is not None and graph.is_private(other):
+        return Unit(relu, (norm, Norm(second)), reader)
+    return Unit(relu, (norm,), reader, other)
