@@ -7,12 +7,14 @@ import argparse
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbops import flags
 
 if TYPE_CHECKING:
+    from nbops.benchmark.resnet50_layers import Layer
     from nbops.kernels.search.requests import ConvRequest, GemmRequest
     from nbops.kernels.search.tuner import Tuned, Tuner
 
@@ -131,14 +133,26 @@ def _resnet_requests(
     for layer in chosen:
         prologue = ("prologue",) if layer.mode == "plain" else ()
         yield ConvRequest("conv_bn", layer.geometry, dtype, prologue)
-        if layer.mode is None:
-            yield ConvRequest("conv2d_wgrad", layer.geometry, dtype)
-            if layer.name != "conv1":  # the images need no gradient
-                yield ConvRequest("conv2d_dgrad", layer.geometry, dtype)
-            continue
+        for request in _backward_requests(layer, dtype):
+            yield request
+            # A compiled model lets a 1x1 layer form its output's gradient as it loads.
+            if layer.geometry.r == 1 and tuner.spec is not None:
+                yield replace(request, options=tuple(sorted([*request.options, "pending"])))
+
+
+def _backward_requests(layer: "Layer", dtype: str) -> Iterator["ConvRequest"]:
+    from nbops.kernels.search.requests import ConvRequest
+
+    geometry = layer.geometry
+    if layer.mode is not None:
         joined = {"shortcut": ["residual", "conv_input"], "dual": ["bn2", "conv_input"]}
         options = joined.get(layer.mode, []) + ["grad_add"] * layer.grad_add
-        yield ConvRequest("fused_backward", layer.geometry, dtype, tuple(sorted(options)))
+        yield ConvRequest("fused_backward", geometry, dtype, tuple(sorted(options)))
+        return
+    yield ConvRequest("conv2d_wgrad", geometry, dtype)
+    if geometry.r == 1:  # not the stem, as the images need no gradient
+        without_zeros = replace(geometry, h=geometry.p, w=geometry.q, stride=(1, 1))
+        yield ConvRequest("conv2d_dgrad", without_zeros, dtype)
 
 
 def _positive(text: str) -> int:
