@@ -12,6 +12,7 @@ TOOLS = (
     "nvidia-cuda-nvrtc",
     "nvidia-cuda-nvrtc-cu12",
 )
+_TOO_NEW = re.compile(r"Unsupported \.version \S+ current version is '([\d.]+)'")
 _HEADER = re.compile(r"^\.(version|target|address_size).*\n", re.MULTILINE)
 
 
@@ -32,6 +33,11 @@ def assemble(name: str, ptx: str, arch: str) -> tuple[bytes, str]:
         linker = core.Linker(core.ObjectCode.from_ptx(ptx.encode()), options=linker_options)
         return bytes(linker.link("cubin").code), linker.get_info_log()
     except Exception as error:  # cuda.core raises each back end's own type
+        # An NVVM newer than nvJitLink labels the same instructions with a later PTX version.
+        if (newest := _TOO_NEW.search(str(error))) and f".version {newest[1]}" not in ptx:
+            return assemble(
+                name, re.sub(r"\.version \S+", f".version {newest[1]}", ptx, count=1), arch
+            )
         raise CompileError(f"kernel {name} does not assemble for {arch}: {error}") from error
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import struct
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +22,9 @@ from nbops.runtime.profiling import record_launch
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # in CUfunction_attribute
 _ALREADY_CURRENT = contextlib.nullcontext()
+_TENSOR_MAP_BYTES = 128
+_MAP_TYPES = {1: 0, 2: 1}  # CUtensorMapDataType's UINT8 and UINT16: the engine only moves bytes
+_MAP_SWIZZLES = {32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 _POINTER = struct.Struct("<Q")
 
 
@@ -36,6 +40,17 @@ def count() -> int:
 def current_index() -> int:
     _require_gpu(0)
     return _cupy().cuda.runtime.getDevice()
+
+
+@contextlib.contextmanager
+def on_stream(stream: Any) -> Iterator[Any]:
+    """``with stream``, except that CuPy's own would forget an earlier ``other.use()``."""
+    before = _cupy().cuda.get_current_stream()
+    try:
+        with stream:
+            yield stream
+    finally:
+        before.use()
 
 
 def _cupy() -> ModuleType:
@@ -65,6 +80,7 @@ class CudaDevice(GpuDevice):
         self.index = index
         self.xp = _cupy()
         self.spec = _spec(self.xp.cuda.runtime.getDeviceProperties(index))
+        self.driver_version = self.xp.cuda.runtime.driverGetVersion()
         self._functions: dict[Code, Any] = {}
 
     def activate(self) -> contextlib.AbstractContextManager[Any]:
@@ -74,7 +90,13 @@ class CudaDevice(GpuDevice):
 
     @contextlib.contextmanager
     def side_stream(self) -> Iterator[None]:
-        with self.activate(), self.xp.cuda.Stream(non_blocking=True):
+        pool = self.xp.get_default_memory_pool()  # the caller's allocator may serve its stream
+        cuda = self.xp.cuda
+        with (
+            self.activate(),
+            cuda.using_allocator(pool.malloc),
+            on_stream(cuda.Stream(non_blocking=True)),
+        ):
             yield
 
     def asarray(self, array: Any) -> Array:
@@ -185,7 +207,7 @@ class _PackedArguments:
         for start, tensor_map in self._maps:
             array = arrays[tensor_map.array.position]
             encoded = _encode(tensor_map, array.data.ptr, array.itemsize)
-            struct.pack_into("128s", self._memory, start, encoded)
+            struct.pack_into(f"{_TENSOR_MAP_BYTES}s", self._memory, start, encoded)
 
 
 def _bytes(scalar: Any, parameter: Parameter) -> bytes:
@@ -196,24 +218,28 @@ def _bytes(scalar: Any, parameter: Parameter) -> bytes:
 
 @functools.lru_cache(4096)
 def _encode(tensor_map: TensorMap, address: int, itemsize: int) -> bytes:
-    """The copy engine only moves bytes, so an unsigned type of the right size serves any dtype."""
-    driver = import_extra("cuda.bindings.driver", "cu13")
+    """cuTensorMapEncodeTiled, which CuPy lacks and cuda.bindings gives a misaligned buffer."""
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     rank = len(tensor_map.shape)
-    status, encoded = driver.cuTensorMapEncodeTiled(
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+    longs, words = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    start = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
+    status = driver.cuTensorMapEncodeTiled(
+        ctypes.byref(memory, start),
+        _MAP_TYPES[itemsize],
         rank,
-        address,
-        [driver.cuuint64_t(size) for size in tensor_map.shape],
-        [driver.cuuint64_t(stride) for stride in tensor_map.strides],
-        [driver.cuuint32_t(size) for size in tensor_map.box],
-        [driver.cuuint32_t(1)] * rank,
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.swizzle}B"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ctypes.c_void_p(address),
+        longs(*tensor_map.shape),
+        longs(*tensor_map.strides),
+        words(*tensor_map.box),
+        words(*[1] * rank),  # element strides
+        0,  # no interleave
+        _MAP_SWIZZLES[tensor_map.swizzle],
+        2,  # fetch into L2 by 128 bytes
+        0,  # zeros past the edges
     )
-    if status != driver.CUresult.CUDA_SUCCESS:
+    if status:
         raise DeviceError(
-            f"the driver refused a tensor map for {tensor_map.array.name}: {status!r}"
+            f"the driver refused a tensor map of {tensor_map.array.name}: error {status}"
         )
-    return ctypes.string_at(encoded.getPtr(), 128)
+    return memory.raw[start : start + _TENSOR_MAP_BYTES]

@@ -48,6 +48,7 @@ class Launch:
 class GpuDevice(Device, abc.ABC):
     spec: GpuSpec
     is_hardware = False
+    driver_version = 0
 
     def side_stream(self) -> contextlib.AbstractContextManager[Any]:
         """For work of our own, which must neither wait for the caller's nor join its graph."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from nbops.errors import DeviceError
+from nbops.runtime.cuda_device import on_stream
 from nbops.runtime.devices import CPU, Device, get_device
 
 Calls = Sequence[Callable[[], object]]
@@ -142,7 +143,7 @@ def _timing_stream(device: Device) -> Iterator[Any]:
     synchronize()
     with contextlib.ExitStack() as entered:
         entered.callback(synchronize)
-        stream = entered.enter_context(_capturable_stream(device))
+        stream = entered.enter_context(on_stream(_capturable_stream(device)))
         torch = sys.modules.get("torch")
         if torch is not None and torch.cuda.is_initialized():
             same = torch.cuda.ExternalStream(stream.ptr, stream.device_id)

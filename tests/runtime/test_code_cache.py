@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import nbops
-from nbops.errors import NbopsWarning
-from nbops.runtime.code import cached_code, source_hash
+from nbops.errors import CompileError, NbopsWarning
+from nbops.runtime.code import Code, cached_code, source_hash
 from nbops.runtime.fingerprint import fingerprint
 from nbops.runtime.store import Store
 
@@ -87,3 +87,10 @@ def test_a_fingerprint_follows_what_numba_would_freeze():
 
     assert define() == define()
     assert len({define(), define(slope=2), define(table=(1, 3)), define(helper="-x")}) == 4
+
+
+def test_ptx_labelled_newer_than_the_linker_still_assembles():
+    ptx = ".version 99.0\n.target sm_80\n.address_size 64\n.visible .entry k() { ret; }"
+    assert Code("k", "sm_80", ptx).cubin.startswith(b"\x7fELF")
+    with pytest.raises(CompileError, match="does not assemble"):
+        _ = Code("k", "sm_80", ptx.replace("ret;", "nonsense;")).cubin

@@ -20,6 +20,7 @@ from nbops.kernels.cuda.plan import Plan, Prepared
 from nbops.runtime import cuda_device
 from nbops.runtime.devices import get_device, has_gpu
 from nbops.runtime.dtypes import FLOAT16
+from nbops.runtime.gpu import Address, TensorMap
 
 H100 = {
     "name": b"NVIDIA H100 80GB HBM3",
@@ -40,6 +41,7 @@ class FakeCupy:
             runtime=SimpleNamespace(
                 getDeviceCount=lambda: 1,
                 getDevice=lambda: 0,
+                driverGetVersion=lambda: 13000,
                 setDevice=lambda index: None,
                 getDeviceProperties=lambda index: properties,
             ),
@@ -114,6 +116,33 @@ def test_each_call_launches_on_its_own_arrays_and_the_current_stream(monkeypatch
         assert (profile.launches[0].device, profile.launches[0].report) == ("cuda:0", None)
 
 
+def test_a_tensor_map_is_encoded_in_aligned_memory_with_the_drivers_codes(monkeypatch):
+    from cuda.bindings import driver
+
+    calls = []
+
+    def encode(target, kind, rank, address, shape, strides, box, steps, *codes):
+        where = ctypes.cast(target, ctypes.c_void_p).value
+        ctypes.memmove(where, bytes(range(128)), 128)
+        sizes = list(shape), list(strides)[: rank - 1], list(box), list(steps)
+        calls.append((where % 64, kind, address.value, *sizes, *codes))
+        return 0
+
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(cuTensorMapEncodeTiled=encode))
+    tensor_map = TensorMap(Address(0, "a"), (72, 40, 1), (144, 5760), (64, 32, 1), 128)
+    assert cuda_device._encode.__wrapped__(tensor_map, 1 << 40, 2) == bytes(range(128))
+    assert calls == [
+        (
+            *(0, driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 1 << 40),
+            *([72, 40, 1], [144, 5760], [64, 32, 1], [1, 1, 1]),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    ]
+
+
 def test_limits_come_from_the_device_and_rates_from_its_nearest_kin(monkeypatch):
     _, device = fake_gpu(monkeypatch, name=b"NVIDIA H200", multiProcessorCount=66)
     assert (device.spec.arch, device.spec.sms) == ("sm_90", 66)
@@ -139,6 +168,7 @@ def test_an_absent_gpu_is_an_error_that_offers_the_other_devices():
         *("driver.launchKernel", "driver.funcSetAttribute", "get_current_stream"),
         *("function.Module.load", "function.Module.get_function", "function.Function.ptr"),
         *("runtime.getDeviceProperties", "runtime.setDevice", "Stream.synchronize"),
+        *("runtime.driverGetVersion", "using_allocator", "Stream.use", "UnownedMemory"),
     ],
 )
 def test_cupy_has_the_calls_that_we_make(name):

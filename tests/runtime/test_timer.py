@@ -58,6 +58,11 @@ def test_nothing_to_time_is_refused(calls, repeats, words):
         timer.measure("cpu", calls, repeats=repeats)
 
 
+@pytest.fixture(autouse=True)
+def streams_of_the_fake(monkeypatch):
+    monkeypatch.setattr(timer, "on_stream", lambda stream: stream)
+
+
 class FakeGpu(Device):
     """CuPy's streams, events and graphs, over a clock that a launch advances."""
 

@@ -67,6 +67,11 @@ class Epilogue(Struct):
         return lanes_of(self.dtype)
 
     @property
+    def row_bytes(self) -> int:
+        """How much of a row a warp finishes at once: a whole cache line."""
+        return 128
+
+    @property
     def monoid(self) -> Sums | None:
         """How to combine, down each column, what ``finish`` returns."""
         return None
@@ -183,6 +188,11 @@ class ReluBackward(Epilogue):
     @property
     def parts(self) -> int:
         return 1 + len(self.unit.affines)
+
+    @property
+    def row_bytes(self) -> int:
+        """Beside two batch norms' vectors, there are registers to fetch only half as much."""
+        return 128 // len(self.unit.affines)
 
     @property
     def monoid(self) -> Sums:

@@ -1,12 +1,14 @@
 """A main loop becomes a default on a real GPU only after a known-answer check there.
 
 The kernels are developed on an emulator. If a GPU disagrees with it, calls fall back to the next
-loop down instead of returning wrong results. The verdict is stored per GPU and kernel version.
+loop down instead of returning wrong results. The verdict is stored per GPU, driver and kernel
+version.
 """
 
 import functools
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,8 @@ from nbops.kernels.cuda.kernel import kernel_version
 from nbops.kernels.cuda.plan import Chooser, Plan, Prepared
 from nbops.kernels.cuda.product import Product
 from nbops.kernels.geometry import ConvGeometry
+from nbops.runtime import assembler, cuda_device
+from nbops.runtime.code import source_hash
 from nbops.runtime.compiler import installed_versions
 from nbops.runtime.dtypes import FLOAT16
 from nbops.runtime.gpu import GpuDevice
@@ -29,6 +33,7 @@ from nbops.runtime.store import Store
 VERDICTS = Store("first-contact", version=1)
 
 _PATIENCE = 20_000_000  # nanoseconds: thousands of times a healthy wait
+_KERNEL_FAULTS = (700, *range(714, 720))  # CUDA's codes for a bad address or instruction
 _CONFIGS = {
     "wgmma": TileConfig((128, 256, 64), (8, 1), stages=3, loop="wgmma"),
     "mma": TileConfig((64, 64, 32), (2, 2), stages=3, loop="mma"),
@@ -53,11 +58,19 @@ def checked(device: GpuDevice, choose: Chooser) -> Chooser:
 
 @functools.cache
 def failure_of(device: GpuDevice, loop: str) -> str | None:
-    key = [device.spec.name, device.spec.arch, loop, kernel_version(), installed_versions()]
+    tools = installed_versions() | installed_versions(assembler.TOOLS)
+    sources = kernel_version(), source_hash(Path(assembler.__file__), Path(cuda_device.__file__))
+    key = [device.spec.name, device.spec.arch, device.driver_version, loop, sources, tools]
     verdict = VERDICTS.get(key)
     if verdict is None:
-        verdict = {"failure": _run_checks(device, _CONFIGS[loop])}
-        VERDICTS.put(key, verdict)
+        try:
+            # Twice: another process taking the GPU for a while can outlast a wait's patience.
+            verdict = {"failure": _run_checks(device, loop) and _run_checks(device, loop)}
+            VERDICTS.put(key, verdict)
+        except RuntimeError as error:
+            verdict = {"failure": str(error)}
+            if getattr(error, "status", None) in _KERNEL_FAULTS:  # any other may pass
+                VERDICTS.put(key, verdict)
     if verdict["failure"]:
         message = (
             f"the {loop} main loop failed its known-answer check on {device.spec.name} "
@@ -67,20 +80,16 @@ def failure_of(device: GpuDevice, loop: str) -> str | None:
     return verdict["failure"]
 
 
-def _run_checks(device: GpuDevice, config: TileConfig) -> str | None:
+def _run_checks(device: GpuDevice, loop: str) -> str | None:
     """Small integers make every sum exact. Both problems are ragged and go round the ring."""
     random = np.random.default_rng(0)
     for name, problem in (("GEMM", _gemm), ("weight gradient", _weight_gradient)):
-        plan = Plan(device.spec, lambda *_: config, patience=_PATIENCE)
+        plan = Plan(device.spec, lambda *_: _CONFIGS[loop], patience=_PATIENCE)
         result, reference = problem(plan)
         inputs = [random.integers(-2, 3, view.shape).astype(FLOAT16) for view in plan.inputs]
         prepared = Prepared(device, plan, result)
         with device.side_stream():
-            sent = [device.asarray(array) for array in inputs]
-            try:
-                found = device.to_numpy(prepared(sent))
-            except RuntimeError as error:  # the driver's
-                return f"{name}: {error}"
+            found = device.to_numpy(prepared([device.asarray(array) for array in inputs]))
         wrong = np.count_nonzero(found != reference(*(x.astype(np.int32) for x in inputs)))
         if wrong:
             return f"{name}: {wrong} of {found.size} values are wrong"

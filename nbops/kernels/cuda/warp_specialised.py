@@ -4,6 +4,7 @@ Blocks are persistent and the ring runs on from tile to tile, so the next tile's
 one's epilogue. Each stage has a ``full`` barrier for consumers and an ``empty`` one for producers.
 """
 
+from nbops.kernels.cuda.epilogues import ReluBackward
 from nbops.kernels.cuda.loaders import Loader, TransformingLoader
 from nbops.kernels.cuda.multistage import Feed, TiledKernel, push
 from nbops.kernels.cuda.shared_tile import WIDEST_SWIZZLE, SharedTile
@@ -93,7 +94,7 @@ class WarpSpecialisedKernel(TiledKernel):
 
     @property
     def trades_registers(self) -> bool:
-        return 4 * self.writer.warps.blocks > 64
+        return 4 * self.writer.warps.blocks > 64 or isinstance(self.writer.epilogue, ReluBackward)
 
     @property
     def consumer_registers(self) -> int:

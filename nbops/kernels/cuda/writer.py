@@ -61,8 +61,8 @@ class TileWriter(Struct):
 
     @property
     def slab_columns(self) -> int:
-        """Wide enough for a warp to store whole 128-byte lines."""
-        return min(self.warps.width, max(8 * self.epilogue.lanes, NARROWEST_SLAB))
+        wanted = self.epilogue.row_bytes // self.epilogue.dtype.itemsize
+        return min(self.warps.width, max(wanted, NARROWEST_SLAB))
 
     @property
     def itemsize(self) -> int:

@@ -12,6 +12,7 @@ from nbops.kernels.cuda import space
 from nbops.kernels.cuda.config import LOOPS, TileConfig
 from nbops.kernels.cuda.layouts import Matrix
 from nbops.kernels.cuda.product import Product
+from nbops.kernels.cuda.shared_tile import WIDEST_SWIZZLE
 from nbops.kernels.isa import CHUNK
 from nbops.runtime.dtypes import FLOAT64, accumulator
 from nbops.runtime.gpu_specs import REGISTERS_PER_SM, GpuSpec
@@ -35,6 +36,8 @@ _PER_PATCH_CHUNK = 8
 _PER_TRANSFORMED_ELEMENT = 4.5
 _PER_STORED_ELEMENT = 3
 _PER_REDUCED_ELEMENT = 12
+
+# Registers per thread are fitted to what ptxas uses; bench/machine_code.py checks for spills.
 _MOST_REGISTERS = 255
 
 
@@ -112,18 +115,34 @@ class _Model:
         self.resident = np.clip(capacity, 1, self.per_sm)
 
     def _blocks_per_sm(self) -> np.ndarray:
-        """Registers are estimated from the sums, two sets of fragments, addresses and fusion."""
-        product, spec, threads = self.product, self.spec, 32 * self.warps
+        spec, threads = self.spec, 32 * self.warps
         sums = self.area * self.sum_size / 4 / threads
-        fragments = (self.tile_m / self.warps_m + self.tile_n / self.warps_n) / 2
-        fused = 40 * (product.finisher is not None)
-        fused += sum(24 * len(side.data) for side, _ in self.sides if side.transform)
-        registers = sums + fragments + 40 + fused
+        registers = sums + np.maximum(self._loop_registers(), self._epilogue_registers())
         by_shared = spec.shared_per_block // (self.stages * self.stage_bytes)
         by_registers = (registers <= _MOST_REGISTERS) * REGISTERS_PER_SM // (threads * registers)
+
         # wgmma's block takes the whole register file. With 128 sums, it has no room for fusion.
-        by_registers = np.where(self.specialised, (sums <= 64) | (fused == 0), by_registers)
+        fused = any(side.transform for side, _ in self.sides) or self.product.finisher is not None
+        by_registers = np.where(self.specialised, (sums <= 64) | (not fused), by_registers)
         return np.minimum.reduce([by_shared, by_registers, spec.threads_per_sm // threads])
+
+    def _loop_registers(self) -> np.ndarray:
+        """Beside the sums: two sets of fragments, and what the loaders keep from step to step."""
+        registers = (self.tile_m / self.warps_m + self.tile_n / self.warps_n) / 2 + 24
+        for side, elements in self.sides:
+            chunks = elements * self.itemsize / CHUNK / (32 * self.warps)
+            registers += chunks * (1 if isinstance(side.layout, Matrix) else 3)
+            if side.transform:  # three or four coefficients for each of a chunk's 8 channels
+                row_bytes = elements / len(side.data) / self.tile_k * self.itemsize
+                panels = 2 if side.k_major else np.ceil(row_bytes / WIDEST_SWIZZLE)
+                registers += 8 + (16 + 8 * len(side.data)) * panels
+        return registers
+
+    def _epilogue_registers(self) -> int:
+        """Beside the sums: inputs on their way, and each batch norm's vectors and totals."""
+        if self.product.finisher is None:
+            return 40
+        return 128 + 12 * len(self.fetched)
 
     def on_chip_seconds(self) -> np.ndarray:
         """A block is busy or it waits, and waits overlap only with the other resident blocks."""
@@ -210,8 +229,9 @@ class _Model:
                 real * stored * (1 + len(self.fetched)) / _L2_BYTES_PER_CLOCK,
             ]
         )
-        # A warp finishes 16 rows by up to 64 columns at a time, and waits for each slab's inputs.
-        slabs = self.tile_m / self.warps_m / 16 * np.ceil(self.tile_n / self.warps_n / 64)
+        # A warp finishes 16 short rows at a time, and waits for each slab's inputs.
+        width = product.epilogue.row_bytes / product.epilogue.dtype.itemsize
+        slabs = self.tile_m / self.warps_m / 16 * np.ceil(self.tile_n / self.warps_n / width)
         return clocks / self.clock + slabs * _LATENCY * bool(self.fetched)
 
     def dram_bytes(self) -> np.ndarray:
