@@ -18,5 +18,6 @@ SUITES = {
     "gemm": Suite(f"{__name__}.gemm", is_default=True, weight=4),
     "fused": Suite(f"{__name__}.fused", is_default=True, weight=10),
     "conv": Suite(f"{__name__}.conv", is_default=False, weight=6),
+    "resnet50": Suite(f"{__name__}.resnet50", is_default=False, weight=14),
     "tuning": Suite(f"{__name__}.tuning", is_default=False, weight=14),
 }

@@ -30,8 +30,8 @@ def fuse(graph: Graph, units: list[Unit]) -> None:
                 try:
                     matches.append(matcher.match(unit, node))
                 except Unfusable as reason:
-                    graph.skip(node, reason)
                     _mask_before_unpooling(graph, node)
+                    graph.skip(node, reason)
     _Emitter(graph, matches).emit()
 
 

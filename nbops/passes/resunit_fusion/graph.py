@@ -67,6 +67,7 @@ class Graph:
     def replace(self, node: Node, *nodes: Node) -> None:
         """Put ``nodes`` in its place. Other new nodes may make the values that it made."""
         self._replacements[id(node)] = nodes
+        self._reasons.pop(id(node), None)
 
     def is_replaced(self, node: Node) -> bool:
         return id(node) in self._replacements
@@ -81,7 +82,7 @@ class Graph:
         return [
             Skipped(self.position(node), node.name, self._reasons[id(node)])
             for node in self.nodes
-            if id(node) in self._reasons and not self.is_replaced(node)
+            if id(node) in self._reasons
         ]
 
     def edited(self) -> Program:

@@ -1,0 +1,187 @@
+"""A ResNet-50 training step, fused against unfused
+
+Forward, loss, backward and SGD with momentum are one program, with and without ``fuse_resunit``.
+16-bit types train float32 weights, and float16 scales its loss. The error is the distance between
+the two programs' gradients. Saved bytes are what the forward hands to the backward, weights aside.
+"""
+
+import functools
+import math
+import tracemalloc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import nbops
+from nbops import nn, ops, passes
+from nbops.benchmark import reference
+from nbops.benchmark.contest import Case, Settings
+from nbops.benchmark.resnet50_layers import layers
+from nbops.benchmark.results import OURS, Row
+from nbops.runtime import timer
+from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, accumulator
+
+LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 1e-4
+FIRST_LOSS_SCALE = 1024.0  # low enough that the first step is not skipped
+IMAGE_SIZE = 224
+PASSES = {OURS: [passes.fuse_resunit], "unfused": []}
+
+# Rounding flips some ReLUs, which moves a gradient by about the square root of the precision.
+_TOLERANCE = {FLOAT16: 0.3, BFLOAT16: 0.7, FLOAT32: 2e-2, FLOAT64: 1e-8}
+_QUICK_SHAPE = 2, 64
+_LAST_GAMMA = 0.2  # at 1, an untrained network of this depth amplifies rounding errors to order 1
+
+
+class Trainer:
+    """Holds what one training step hands to the next."""
+
+    def __init__(self, model: nn.Module, variant: str, images: Any, labels: Any) -> None:
+        self._model, self._batch = model, (images, labels)
+        self._step = nbops.to_static(self._pure_step, PASSES[variant])
+        self.params, self.state = model.snapshot()
+        self.velocity = {name: param * 0 for name, param in self.params.items()}
+        self.loss_scale = None
+        if images.dtype == FLOAT16:
+            start = np.float32(FIRST_LOSS_SCALE), np.int64(0)
+            self.loss_scale = nn.LossScale(*(nbops.tensor(x, device=images.device) for x in start))
+
+    def step(self) -> None:
+        carried = self._step(self.params, self.state, self.velocity, self.loss_scale, *self._batch)
+        self.params, self.state, self.velocity, self.loss_scale = carried
+
+    def _pure_step(
+        self, params: Any, state: Any, velocity: Any, loss_scale: Any, images: Any, labels: Any
+    ) -> Any:
+        def loss_of(params: Any) -> Any:
+            logits, new_state = nn.functional_call(self._model, params, state, images)
+            loss = ops.cross_entropy(logits, labels)
+            return loss if loss_scale is None else loss_scale.scaled(loss), new_state
+
+        grads, new_state = nbops.grad(loss_of, has_aux=True)(params)
+        options: dict[str, Any] = {"momentum": MOMENTUM, "weight_decay": WEIGHT_DECAY}
+        if loss_scale is not None:
+            grads, options["where"] = loss_scale.unscaled(grads)
+            loss_scale = loss_scale.updated(options["where"])
+        params, velocity = nn.sgd_update(params, grads, velocity, LR, **options)
+        return params, new_state, velocity, loss_scale
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    if settings.on_emulator:  # it would spend minutes compiling
+        return
+    batch, size = _QUICK_SHAPE if settings.quick else (128 if settings.on_gpu else 16, IMAGE_SIZE)
+    shape = settings.batch or batch, size, size, 3
+    if settings.on_gpu and not settings.timed:
+        for stage in range(1, 5):
+            for variant in PASSES:
+                compile_stage = functools.partial(_compile_stage, settings, shape, stage, variant)
+                yield Case(f"layer{stage}, {variant}", compile_stage)
+    yield Case("x".join(map(str, shape)), functools.partial(run, settings, shape))
+
+
+def make_model(settings: Settings) -> nn.ResNet:
+    model = nn.resnet50(rng=0)
+    with nbops.no_grad():
+        for name, param in model.parameters().items():
+            if name.endswith("bn3.weight"):
+                param *= _LAST_GAMMA
+    return model.to(settings.device_name, dtype=accumulator(settings.dtype))
+
+
+def make_batch(settings: Settings, shape: tuple[int, ...]) -> tuple[nbops.Tensor, nbops.Tensor]:
+    rng, device = np.random.default_rng(0), settings.device_name
+    images = nbops.tensor(settings.random(rng, shape), device=device)
+    return images, nbops.tensor(rng.integers(0, 10, shape[0]), device=device)
+
+
+def run(settings: Settings, shape: tuple[int, ...]) -> Row:
+    model, batch = make_model(settings), make_batch(settings, shape)
+    trainers = {variant: Trainer(model, variant, *batch) for variant in PASSES}
+    row = Row(flops=_flops(shape))
+    row.errors[OURS] = error = reference.relative_error(*map(_first_gradient, trainers.values()))
+    if not error <= _TOLERANCE[settings.dtype]:
+        row.failures.append(f"{OURS}: error {error:.2g}, over {_TOLERANCE[settings.dtype]:g}")
+    elif settings.timed:
+        calls = {variant: [trainer.step] for variant, trainer in trainers.items()}
+        # The check of the labels waits for the GPU, so a step cannot be captured as a graph.
+        row.timings = timer.measure_interleaved(settings.device, calls, repeats=5, capture=False)
+    for variant, trainer in trainers.items():
+        prefix = "" if variant == OURS else f"{variant} "
+        if variant in row.timings:
+            row.facts[f"{prefix}images/s"] = shape[0] / row.timings[variant].seconds
+        row.facts[f"{prefix}peak MB"] = _peak_bytes(settings, trainer) / 1e6
+        row.facts[f"{prefix}saved MB"] = saved_bytes(model, variant, batch[0]) / 1e6
+    return row
+
+
+def saved_bytes(model: nn.Module, variant: str, images: Any) -> int:
+    """Counted in the programs, which do not run. ``images`` may be a Spec."""
+    static = nbops.to_static(lambda *args: nn.functional_call(model, *args)[0], PASSES[variant])
+    arguments = model.parameters(), model.buffers(), images
+    forward = static.program(*arguments)
+    weights = set(forward.inputs[: len(arguments[0])])
+    for node in forward.nodes:
+        if node.name == "transpose" and node.inputs[0] in weights:  # a view, which takes no memory
+            weights.update(node.outputs)
+    *saved, _cotangent = static.program(*arguments, backward=True).inputs
+    return _nbytes([value for value in saved if value not in weights])
+
+
+def _first_gradient(trainer: Trainer) -> np.ndarray:
+    trainer.step()
+    return np.concatenate([velocity.numpy().ravel() for velocity in trainer.velocity.values()])
+
+
+def _nbytes(arrays: Any) -> int:
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
+
+def _flops(shape: tuple[int, ...]) -> int:
+    """Of the convolutions: three products each, but the images need no gradient."""
+    stem, *others = (layer.geometry.flops for layer in layers(shape[0]))
+    return (2 * stem + 3 * sum(others)) * shape[1] * shape[2] // IMAGE_SIZE**2
+
+
+def _peak_bytes(settings: Settings, trainer: Trainer) -> int:
+    """The weights and velocities that a step starts with, and the most that it allocates."""
+    watch = _peak_on_gpu if settings.on_gpu else _peak_on_host
+    return _nbytes([*trainer.params.values(), *trainer.velocity.values()]) + watch(trainer.step)
+
+
+def _peak_on_host(call: Callable[[], None]) -> int:
+    tracemalloc.start()  # NumPy reports its arrays to it
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def _peak_on_gpu(call: Callable[[], None]) -> int:
+    import cupy
+
+    pool = cupy.get_default_memory_pool()
+    used = [pool.used_bytes()]
+
+    def allocate(size: int) -> Any:
+        memory = pool.malloc(size)
+        used.append(pool.used_bytes())
+        return memory
+
+    with cupy.cuda.using_allocator(allocate):
+        call()
+    return max(used) - used[0]
+
+
+def _compile_stage(settings: Settings, shape: tuple[int, ...], stage: int, variant: str) -> Row:
+    """Run one stage, from the block before it, so that several processes can compile at once."""
+    model, (batch, height, width, _) = make_model(settings), shape
+    if stage == 1:
+        start = [model.conv1, model.bn1, nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    else:
+        start = [getattr(model, f"layer{stage - 1}")[-1]]
+        shape = batch, height >> stage, width >> stage, 64 << stage
+    part = nn.Sequential(*start, getattr(model, f"layer{stage}"), nn.GlobalAvgPool2d())
+    Trainer(part, variant, *make_batch(settings, shape)).step()
+    return Row()

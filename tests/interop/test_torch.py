@@ -1,0 +1,187 @@
+"""Swapped blocks against the blocks that they replace."""
+
+import copy
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import nbops
+from nbops.interop.torch import fuse_residual_blocks, library
+from nbops.interop.torch.swap import FusedBlock
+from tests.nn import torch_resnet
+
+
+def models(bottleneck=True, depths=(3, 2)):
+    torch.manual_seed(0)
+    plain = torch_resnet.ResNet(depths, 5, bottleneck, width=4).double()
+    for module in plain.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            nn.init.normal_(module.weight), nn.init.normal_(module.bias)
+    return plain, fuse_residual_blocks(copy.deepcopy(plain))
+
+
+def step(model, run=None, batch=3):
+    """Everything that a forward and a backward give or change."""
+    generator = torch.Generator().manual_seed(1)
+    images = torch.randn(batch, 3, 21, 18, generator=generator).to(model.fc.weight.dtype)
+    model.zero_grad()
+    logits = (model if run is None else run)(images)
+    nn.functional.cross_entropy(logits.double(), torch.arange(batch)).backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    return logits, gradients, model.state_dict()
+
+
+def assert_same(found, wanted):
+    torch.testing.assert_close(found, wanted, rtol=1e-8, atol=1e-10)
+
+
+def launches(model):
+    with nbops.profile() as profile:
+        step(model)
+    return Counter(launch.name for launch in profile.launches)
+
+
+@pytest.mark.parametrize("bottleneck", [False, True])
+def test_training_and_inference_are_unchanged(bottleneck):
+    plain, fused = models(bottleneck)
+    assert list(fused.state_dict()) == list(plain.state_dict())
+    for training in (True, True, False):
+        assert_same(step(fused.train(training)), step(plain.train(training)))
+
+
+def test_the_parameters_stay_the_same_objects_and_blocks_fuse_across_their_ends():
+    plain, _ = models()
+    before = list(map(id, plain.parameters()))
+    assert fuse_residual_blocks(fuse_residual_blocks(plain)) is plain
+    assert list(map(id, plain.parameters())) == before
+    counts = launches(plain)
+    assert counts["fused_scale_bias_relu_conv_bn"] == 5 * 3 + 2
+    assert counts["fused_dconv_drelu_dbn"] == 5 * 2 + 3  # two inside each block, three between
+    assert not launches(plain.eval())
+
+
+def test_frozen_and_hooked_layers_keep_their_meaning():
+    seen = []
+    plain, fused = models()
+    for model in (plain, fused):
+        model.layer1[1].bn2.eval()
+        model.layer1[0].conv1.weight.requires_grad_(False)
+        model.layer2[0].conv2.register_forward_hook(lambda module, x, y: y * 2 + y**2)
+        model.layer2[1].register_forward_hook(lambda module, x, y: seen.append(y))
+    assert_same(step(fused), step(plain))
+    assert_same(*seen)
+
+
+class Gated(torch_resnet.BasicBlock):
+    def forward(self, x):
+        return self.relu(self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x))))) * 0.5 + x)
+
+
+class Dropping(torch_resnet.BasicBlock):
+    def forward(self, x):
+        return super().forward(x * 2 if self.training else x)
+
+
+class Renamed(nn.Module):
+    """As timm writes them, with an Identity for each option that is off."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch_resnet.conv(4, 4, 3), nn.Conv2d(4, 4, 3, 1, 2, 2, bias=False)
+        self.m, self.n = nn.BatchNorm2d(4, 1e-3, 0.3), nn.BatchNorm2d(4)
+        self.off = nn.Identity()
+
+    def forward(self, x):
+        return torch.add(x, self.n(self.b(self.off(self.m(self.a(x))).relu()))).relu()
+
+
+def test_blocks_are_known_by_what_they_do():
+    grouped = torch_resnet.BasicBlock(4, 4, 1)
+    grouped.conv2 = nn.Conv2d(4, 4, 3, padding=1, groups=2, bias=False)
+    for other in (Gated(4, 4, 1), Dropping(4, 4, 1), grouped, nn.Linear(2, 2)):
+        with pytest.raises(ValueError, match="no residual block"):
+            fuse_residual_blocks(other)
+    plain = Renamed().double()
+    fused = fuse_residual_blocks(copy.deepcopy(plain))
+    assert isinstance(fused, FusedBlock)
+    x = torch.randn(2, 4, 5, 6).double()
+    assert_same((fused(x), fused.state_dict()), (plain(x), plain.state_dict()))
+
+
+def test_autocast_keeps_float32_weights():
+    plain, fused = models(depths=(2,))
+    wanted = step(plain)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        logits, gradients, _ = step(fused.float())
+    assert logits.dtype == torch.bfloat16
+    assert {gradient.dtype for gradient in gradients.values()} == {torch.float32}
+    assert (logits - wanted).norm() < 5e-2 * wanted.norm()
+
+
+def test_a_second_derivative_is_refused():
+    _, fused = models(depths=(1,))
+    x = torch.randn(2, 3, 16, 16).double().requires_grad_()
+    (gradient,) = torch.autograd.grad(fused(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"autograd formula|once_differentiable"):
+        gradient.square().sum().backward()
+
+
+def test_the_kernels_read_torchs_memory(monkeypatch):
+    kernel, addresses = nbops.kernels.fused_scale_bias_relu_conv_bn, []
+
+    def spy(x, weight, *others, **options):
+        addresses.append((x.data_ptr(), weight.data_ptr()))
+        return kernel(x, weight, *others, **options)
+
+    monkeypatch.setattr(nbops.kernels, "fused_scale_bias_relu_conv_bn", spy)
+    block = fuse_residual_blocks(torch_resnet.BasicBlock(4, 4, 1))
+    x = torch.randn(2, 4, 5, 6).contiguous(memory_format=torch.channels_last)
+    assert block(x).is_contiguous(memory_format=torch.channels_last)
+    assert addresses[0] == (x.data_ptr(), block.conv1.weight.data_ptr())
+
+
+@pytest.mark.parametrize("count", [1, 4, 5, 8])
+def test_the_ops_pass_torchs_own_checks(count):
+    def leaf(*shape):
+        return torch.randn(*shape).requires_grad_()
+
+    branches = [t for _ in "12" for t in (leaf(2, 5, 4, 3), torch.rand(5, 3), leaf(3), leaf(3))]
+    vectors = [torch.rand(6) for _ in range(3)]
+    operands = branches[:count], leaf(6, 3, 3, 3), *vectors, [2, 1, 1, 1, 1, 1], 1e-5, 0.1
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    torch.library.opcheck(library.conv_bn, operands, test_utils=checks)
+    if count > 1:
+        torch.library.opcheck(library.add_relu, operands[:1], test_utils=checks)
+
+
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
+)
+def test_torch_compile_takes_the_whole_model_as_one_graph(backend):
+    plain, fused = models(bottleneck=False, depths=(2, 1))
+    compiled = torch.compile(fused, backend=backend, fullgraph=True)
+    for batch in (3, 4):  # the second makes the batch symbolic
+        with nbops.profile() as profile:
+            assert_same(step(fused, compiled, batch), step(plain, batch=batch))
+        assert "fused_dconv_drelu_dbn" in {launch.name for launch in profile.launches}
+
+
+def test_two_processes_under_distributed_data_parallel(tmp_path):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "tests.interop.ddp_worker"]
+    options = {"cwd": Path(__file__).parents[2], "env": environment, "stdout": subprocess.PIPE}
+    workers = [subprocess.Popen([*command, rank, tmp_path / "meet"], **options) for rank in "01"]
+    try:
+        sums = [worker.communicate(timeout=150)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert [worker.returncode for worker in workers] == [0, 0]
+    assert float(sums[0]) == float(sums[1])
