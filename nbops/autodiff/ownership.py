@@ -5,7 +5,7 @@ into anything that lasts, and ours go out read-only or as copies.
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,25 @@ def unshared(result: Array, borrowed: Borrowed) -> Array:
         if device_of(array) is device and device.xp.may_share_memory(result, array):
             return snapshot(result)
     return result
+
+
+def all_unshared(results: Sequence[Array], borrowed: Borrowed) -> list[Array]:
+    """``unshared`` for many results, without comparing each with every one of the arrays."""
+    owners = {id(_owner(array)) for array in borrowed.values()}
+    return [
+        result if _owns_memory(owner) and id(owner) not in owners else unshared(result, borrowed)
+        for result, owner in zip(results, map(_owner, results), strict=True)
+    ]
+
+
+def _owner(array: Array) -> Any:
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return array
+
+
+def _owns_memory(owner: Any) -> bool:
+    return hasattr(owner, "flags") and owner.flags.owndata
 
 
 def read_only(array: Array) -> Array:

@@ -1,1 +1,5 @@
-"""``to_static``: tracing a function once for each signature, and running the program instead."""
+"""``to_static`` and ``compile``: tracing a function once, and running a program in its place."""
+
+from nbops.compiler.compiled import compile
+
+__all__ = ["compile"]

@@ -19,6 +19,7 @@ from nbops.runtime.devices import CPU, Array, Device
 
 #: Maps a program's inputs to its outputs. It changes no input and no earlier result.
 Executable = Callable[[Sequence[Array]], Sequence[Array]]
+Recompute = Callable[[Sequence[Node], set[Value], set[Value]], Sequence[Node]]
 
 
 class Pipeline(NamedTuple):
@@ -28,18 +29,27 @@ class Pipeline(NamedTuple):
     transform: Callable[[Program], Program]
     #: Makes a transformed program, or one half of it, runnable.
     build: Callable[[Program], Executable] = lambda program: program.interpreter
+    #: Passes that must not see across the split. They run on each half, before ``build``.
+    lower: Callable[[Program], Program] = lambda program: program
+    #: Picks the forward nodes that the backward may run again, instead of saving their results.
+    #: It is given the forward nodes, the values that exist anyway, and those that the backward reads.
+    recompute: Recompute = lambda forward, kept, read: ()
 
 
 class Step:
     """A transformed program, built when it first runs."""
 
     def __init__(self, program: Program, pipeline: Pipeline) -> None:
-        self.program = program
-        self._build = pipeline.build
+        self.transformed = program
+        self._pipeline = pipeline
+
+    @cached_property
+    def program(self) -> Program:
+        return self._pipeline.lower(self.transformed)
 
     @cached_property
     def run(self) -> Executable:
-        return self._build(self.program)
+        return self._pipeline.build(self.program)
 
 
 class Training(NamedTuple):
@@ -69,11 +79,14 @@ class Staged:
     def inference(self) -> Step:
         return Step(self.pipeline.transform(self.program), self.pipeline)
 
+    def joint(self, wanted: Mask) -> tuple[Program, Mask, Mask]:
+        return _joint(self.program, wanted, self._last_given)
+
     def training(self, wanted: Mask) -> Training:
         key = wanted, self._last_given
         if key not in self._trainings:
-            joint, differentiable, given = _joint(self.program, *key)
-            halves = _split(self.pipeline.transform(joint), self.program)
+            joint, differentiable, given = self.joint(wanted)
+            halves = _split(self.pipeline.transform(joint), self.program, self.pipeline.recompute)
             forward, backward = (Step(half, self.pipeline) for half in halves)
             self._trainings[key] = Training(forward, backward, differentiable, given)
             self._trainings.setdefault((wanted, given), self._trainings[key])
@@ -100,7 +113,7 @@ class Staged:
         parents, levels = followers(tensors, floor)
         if not levels:
             results = self.inference.run(arrays)
-            return self._outputs([ownership.unshared(result, borrowed) for result in results])
+            return self._outputs(ownership.all_unshared(results, borrowed))
 
         arrays = [ownership.snapshot(array) if id(array) in borrowed else array for array in arrays]
         wanted = tuple([parent is not None for parent in parents])
@@ -181,7 +194,7 @@ def _joint(program: Program, wanted: Mask, expected: Mask) -> tuple[Program, Mas
     return tracer.finish(outputs), differentiable, given
 
 
-def _split(joint: Program, original: Program) -> tuple[Program, Program]:
+def _split(joint: Program, original: Program, recompute: Recompute) -> tuple[Program, Program]:
     """The nodes that the outputs need, and the rest."""
     input_count, output_count = len(original.inputs), len(original.outputs)
     inputs, cotangents = joint.inputs[:input_count], joint.inputs[input_count:]
@@ -189,6 +202,9 @@ def _split(joint: Program, original: Program) -> tuple[Program, Program]:
     forward, _ = needed_nodes(joint.nodes, outputs)
     done = set(map(id, forward))
     backward, read = needed_nodes([node for node in joint.nodes if id(node) not in done], gradients)
+    again = recompute(forward, {*inputs, *joint.constants, *outputs}, read)
+    backward, read = needed_nodes([*again, *backward], gradients)
+    read -= {value for node in again for value in node.outputs}
 
     available = (*inputs, *(value for node in forward for value in node.outputs))
     residuals = tuple(value for value in available if value in read)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from nbops import flags
 from nbops.autodiff import tracing
+from nbops.autodiff.rules import Mask
 from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
 from nbops.compiler.guards import guards
-from nbops.compiler.staging import Pipeline, Staged
+from nbops.compiler.staging import Pipeline, Staged, Step
 from nbops.ir import Program, Spec, Value, trees
 from nbops.ir.dtypes import is_float
 from nbops.ir.execution import input_array, is_dynamic
@@ -76,16 +77,19 @@ class StaticFunction:
 
         If no Tensor requires a gradient, the backward program is that for all the float arrays.
         """
-        leaves, trace = self._lookup(args, kwargs)
+        return self._step(*self._lookup(args, kwargs), backward)[0].program
+
+    def _step(self, leaves: list[Any], trace: Trace, backward: bool) -> tuple[Step, Mask]:
+        """What would run, and which of the inputs' gradients are wanted."""
         operands = leaves + trace.captured
         wanted = tuple(type(x) is Tensor and bool(x._levels()) for x in operands)
         if not any(wanted):
             if not backward:
-                return trace.staged.inference.program
+                return trace.staged.inference, wanted
             inputs = trace.staged.program.inputs
             wanted = tuple(is_float(value.dtype) and not value.weak for value in inputs)
         training = trace.staged.training(wanted)
-        return (training.backward if backward else training.forward).program
+        return training.backward if backward else training.forward, wanted
 
     def _lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Trace]:
         leaves, tree = trees.flatten((*args, kwargs) if kwargs else args, is_dynamic)

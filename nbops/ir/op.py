@@ -47,6 +47,8 @@ class Op:
     gradient_of: "Op | None" = None
     #: The op's entry in the VJP table, an ``autodiff.rules.Rule``.
     rule: Any = None
+    #: Attributes that a printed program leaves out.
+    hidden: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

@@ -1,6 +1,6 @@
 """The text of a program."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from nbops.ir.program import Node, Program
 
 
-def format_program(program: "Program") -> str:
+def format_program(program: "Program", notes: Mapping[Value, str] | None = None) -> str:
+    """``notes`` are put after the types of their values."""
     names: dict[Value, str] = {}
 
     def declare(values: Iterable[Value]) -> str:
@@ -20,7 +21,8 @@ def format_program(program: "Program") -> str:
         for value in values:
             names[value] = f"%{len(names)}"
             place = "" if value.device is CPU else f"@{value.device.name}"
-            declared.append(f"{names[value]}: {describe(value)}{place}")
+            note = f" {notes[value]}" if notes and value in notes else ""
+            declared.append(f"{names[value]}: {describe(value)}{place}{note}")
         return ", ".join(declared)
 
     def mention(values: Iterable[Value]) -> list[str]:
@@ -39,7 +41,7 @@ def format_program(program: "Program") -> str:
 
 def _attributes(node: "Node") -> list[str]:
     # These two only say how a backward op's operands are packed.
-    hidden = ("given", "inputs") if node.op.gradient_of else ()
+    hidden = ("given", "inputs") if node.op.gradient_of else node.op.hidden
     return [f"{name}={_literal(value)}" for name, value in node.attrs.items() if name not in hidden]
 
 

@@ -1,0 +1,1 @@
+"""From a kernel's description to Numba source, and the vector types that source uses."""

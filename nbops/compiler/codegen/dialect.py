@@ -1,0 +1,252 @@
+"""The functions that generated source calls, as far as they are the same on a CPU and a GPU.
+
+Each takes an ``IRBuilder`` and then its operands: a Python int for a literal, a ``Vector``, a
+``Window``, a tuple, or an LLVM scalar. ``binding`` makes them callable from Numba code.
+"""
+
+import abc
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from nbops.compiler.codegen import vectors
+from nbops.compiler.codegen.table import DTYPES, Place, axis_entry, operand_entry
+from nbops.compiler.codegen.vectors import (
+    BIT,
+    BYTE,
+    DOUBLE,
+    HALF_WORD,
+    LONG,
+    SINGLE,
+    WORD,
+    Builder,
+    Vector,
+    where,
+)
+
+_STORED = dict(zip(DTYPES, (BYTE, WORD, LONG, HALF_WORD, HALF_WORD, SINGLE, DOUBLE), strict=True))
+_HELD = _STORED | {"bool": BIT, "float16": SINGLE, "bfloat16": SINGLE}
+_SIZES = dict(zip(DTYPES, (1, 4, 8, 2, 2, 4, 8), strict=True))
+
+_ELEMENTWISE: dict[str, Callable[..., Vector]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "abs": operator.abs,
+    "sign": vectors.sign,
+    "maximum": vectors.maximum,
+    "minimum": vectors.minimum,
+    "where": where,
+    "equal": Vector.equals,
+    "not_equal": Vector.differs,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+}
+
+
+class Form(NamedTuple):
+    """What is known of a window when it is compiled."""
+
+    dtype: str
+    lanes: int
+    strided: bool = False
+
+    @property
+    def itemsize(self) -> int:
+        return _SIZES[self.dtype]
+
+    @property
+    def stored(self) -> ir.VectorType:
+        return ir.VectorType(_STORED[self.dtype], self.lanes)
+
+
+class Window(NamedTuple):
+    """One operand's part of a tile, as rows and columns."""
+
+    form: Form
+    address: ir.Value
+    row_stride: ir.Value
+    column_stride: ir.Value
+
+    def step(self) -> ir.Value:
+        return self.column_stride if self.form.strided else LONG(self.form.itemsize)
+
+    def at(self, builder: Builder, row: Any, column: Any) -> ir.Value:
+        down = builder.mul(long(row), self.row_stride)
+        return builder.add(self.address, builder.add(down, builder.mul(long(column), self.step())))
+
+
+def long(value: Any) -> ir.Value:
+    return LONG(value) if isinstance(value, int) else value
+
+
+def smaller(builder: Builder, a: Any, b: Any) -> ir.Value:
+    return builder.select(builder.icmp_signed("<", long(a), long(b)), long(a), long(b))
+
+
+def choose(builder: Builder, condition: ir.Value, yes: Callable, no: Callable) -> Any:
+    """The vector, if any, from whichever of two emitters the condition picks at run time."""
+    results = []
+    with builder.if_else(condition) as branches:
+        for branch, emit in zip(branches, (yes, no), strict=True):
+            with branch:
+                results.append((emit(), builder.block))
+    if results[0][0] is None:
+        return None
+    joined = builder.phi(results[0][0].value.type)
+    for vector, block in results:
+        joined.add_incoming(vector.value, block)
+    return Vector(builder, joined)
+
+
+def live_lanes(builder: Builder, live: Any, lanes: int) -> Vector:
+    count = Vector.of(builder, [builder.trunc(smaller(builder, live, lanes), WORD)])
+    return Vector(builder, ir.VectorType(WORD, lanes)(list(range(lanes)))) < count
+
+
+class Dialect(abc.ABC):
+    exported: tuple[str, ...] = (
+        *("locate", "extent", "window", "strided_window", "number", "constant"),
+        *("load", "store", "cast", "rounded", "only_live", "least"),
+    )
+
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """By the names that generated source uses."""
+        math = self.mathematics()
+        math["rsqrt"] = lambda x: 1 / math["sqrt"](x)
+        math["sigmoid"] = lambda x: 1 / (1 + math["exp"](-x))
+        math |= _ELEMENTWISE
+        found = {name: _without_builder(function) for name, function in math.items()}
+        folds = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+        found |= {f"fold_{name}": self._folder(math[step]) for name, step in folds.items()}
+        return found | {name: getattr(self, name) for name in self.exported}
+
+    def _folder(self, combine: Callable[..., Vector]) -> Callable[..., Vector]:
+        def fold(builder: Builder, x: Vector, team: int = 1) -> Vector:
+            while x.lanes % 2 == 0:
+                half = x.lanes // 2
+                x = combine(x.picked(range(half)), x.picked(range(half, 2 * half)))
+            result = x.picked([0])
+            for lane in range(1, x.lanes):
+                result = combine(result, x.picked([lane]))
+            return self.fold_team(result, combine, team) if team > 1 else result
+
+        return fold
+
+    def fold_team(self, x: Vector, combine: Callable[..., Vector], team: int) -> Vector:
+        raise NotImplementedError("only a GPU has teams of threads")
+
+    @abc.abstractmethod
+    def mathematics(self) -> dict[str, Callable[..., Vector]]: ...
+
+    @abc.abstractmethod
+    def entry(self, builder: Builder, table: Any, position: int) -> ir.Value: ...
+
+    @abc.abstractmethod
+    def read(self, builder: Builder, window: Window, address: ir.Value, live: Any) -> Vector:
+        """The first ``live`` elements as they are stored, or all if that is None."""
+
+    @abc.abstractmethod
+    def write(self, window: Window, address: ir.Value, live: Any, stored: Vector) -> None: ...
+
+    @abc.abstractmethod
+    def widen(self, stored: Vector, dtype: str) -> Vector:
+        """The bits of 16-bit floats as float32."""
+
+    @abc.abstractmethod
+    def narrow(self, x: Vector, dtype: str) -> Vector: ...
+
+    def quotient(self, builder: Builder, tile: ir.Value, count: ir.Value) -> ir.Value:
+        """Tiles are counted in 32 bits, which divide much faster."""
+        return builder.zext(builder.udiv(*(builder.trunc(x, WORD) for x in (tile, count))), LONG)
+
+    def locate(self, builder: Builder, table: Any, tile: ir.Value, rank: int) -> tuple:
+        """A tile's coordinates."""
+        coordinates = []
+        for axis in range(rank - 1, 0, -1):
+            count = self.entry(builder, table, axis_entry(axis, "tiles"))
+            rest = self.quotient(builder, tile, count)
+            coordinates.append(builder.sub(tile, builder.mul(rest, count)))
+            tile = rest
+        return (tile, *coordinates[::-1])
+
+    def extent(self, builder: Builder, table: Any, at: tuple, axis: int) -> ir.Value:
+        size, per_tile = (
+            self.entry(builder, table, axis_entry(axis, field)) for field in ("size", "per_tile")
+        )
+        return smaller(builder, per_tile, builder.sub(size, builder.mul(at[axis], per_tile)))
+
+    def least(self, builder: Builder, a: Any, b: Any) -> ir.Value:
+        return smaller(builder, a, b)
+
+    def window(
+        self, builder: Builder, table: Any, at: tuple, operand: int, dtype: int, lanes: int
+    ) -> Window:
+        first, fields = operand_entry(len(at), operand), len(Place._fields)
+        entries = [self.entry(builder, table, first + k) for k in range(fields + len(at))]
+        address = builder.add(entries[0], entries[1])
+        for coordinate, stride in zip(at, entries[fields:], strict=True):
+            address = builder.add(address, builder.mul(coordinate, stride))
+        return Window(Form(DTYPES[dtype], lanes), address, *entries[2:fields])
+
+    def strided_window(self, builder: Builder, *arguments: Any) -> Window:
+        window = self.window(builder, *arguments)
+        return window._replace(form=window.form._replace(strided=True))
+
+    def number(self, builder: Builder, table: Any, at: tuple, operand: int, dtype: int) -> Vector:
+        """A value that depends on the sizes."""
+        bits = Vector.of(builder, [self.entry(builder, table, operand_entry(len(at), operand) + 1)])
+        element = _HELD[DTYPES[dtype]]
+        if element == SINGLE:
+            bits = bits.converted("trunc", WORD)
+        return vectors.cast(bits, element) if isinstance(element, ir.IntType) else bits.as_float()
+
+    def constant(self, builder: Builder, value: Any, dtype: int, lanes: int = 1) -> Vector:
+        scalar = Vector.of(builder, [long(value)])
+        return vectors.cast(scalar, _HELD[DTYPES[dtype]]).spread(lanes)
+
+    def cast(self, builder: Builder, x: Vector, dtype: int) -> Vector:
+        return vectors.cast(x, _HELD[DTYPES[dtype]])
+
+    def rounded(self, builder: Builder, x: Vector, dtype: int) -> Vector:
+        return self.widen(self.narrow(x, DTYPES[dtype]), DTYPES[dtype])
+
+    def only_live(self, builder: Builder, x: Vector, live: ir.Value, rest: Vector) -> Vector:
+        """``x`` in the first ``live`` lanes, and ``rest`` in the others."""
+        return where(live_lanes(builder, live, rest.lanes), x, rest)
+
+    def load(
+        self, builder: Builder, window: Window, row: Any, column: Any = 0, live: Any = None
+    ) -> Vector:
+        stored = self.read(builder, window, window.at(builder, row, column), live)
+        if window.form.itemsize == 2:
+            return self.widen(stored, window.form.dtype)
+        return vectors.cast(stored, _HELD[window.form.dtype])
+
+    def store(
+        self,
+        builder: Builder,
+        x: Vector,
+        window: Window,
+        row: Any,
+        column: Any = 0,
+        live: Any = None,
+    ) -> None:
+        form = window.form
+        x = vectors.cast(x, _HELD[form.dtype]).spread(form.lanes)
+        is_half = form.itemsize == 2
+        stored = self.narrow(x, form.dtype) if is_half else vectors.cast(x, form.stored.element)
+        self.write(window, window.at(builder, row, column), live, stored)
+
+
+def _without_builder(function: Callable[..., Vector]) -> Callable[..., Vector]:
+    return lambda builder, *operands: function(*operands)

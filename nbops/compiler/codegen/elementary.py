@@ -1,0 +1,142 @@
+"""exp, log, tanh and erf on CPU vectors: branch-free, and within a few units in the last place.
+
+Every comparison is written so that NaN takes the side that keeps it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbops.compiler.codegen.vectors import DOUBLE, WORD, Vector, where
+
+# ln 2 in two parts. The first is short enough that its product with any exponent is exact.
+_LN2_SINGLE = (355 / 512, -2.1219444005469057e-4)
+_LN2_DOUBLE = (0.6931471803691238, 1.9082149292705877e-10)
+
+# erf(x) / x as a ratio of polynomials in x**2, fitted for least relative error on [0, 3.92].
+_ERF_ABOVE = (1.128379146, 0.1904072902, 0.05274883661, 3.765653675e-3, 2.848837891e-4)
+_ERF_ABOVE += (2.050083945e-6,)
+_ERF_BELOW = (1.0, 0.5020768081, 0.1141094564, 0.0149692897, 1.162544873e-3, 3.809173637e-5)
+_ERF_SATURATES = 3.92
+# -log(erfc(x)) / x as a polynomial in x / 3 - 1, interpolated at Chebyshev nodes on [0, 6].
+# fmt: off
+_LOG_ERFC = (
+    3.5734543473270377, 2.7302993416761967, 0.14188331472752458, -0.07517628856742685,
+    0.03863690674077019, -0.018735843901939813, 0.008266968651474988, -0.0030797944691515473,
+    0.0007410409209991451, 0.00015241546266160522, -0.0003779869554760222, 0.00034056038893481275,
+    -0.00023243520036136475, 0.00013196838725593624, -6.176070652944597e-05, 2.096679986966316e-05,
+    -1.411786322222258e-06, -5.8232568533457765e-06, 7.3120451374410824e-06, -5.639120419416872e-06,
+    2.3412672705344054e-06, -1.0223793070786904e-06, 2.213125758288617e-06, -1.2445008491141967e-06,
+    -1.7965239988495458e-06, 1.4316489438562959e-06, 1.1866966097472841e-06, -9.380059150981121e-07,
+    -7.380674823487907e-07, 5.894675233578397e-07, 1.9244830849067166e-07, -1.8555781812843968e-07,
+    -1.3394348677372125e-08, 2.0149153662549714e-08,
+)
+# fmt: on
+
+
+class _Format(NamedTuple):
+    mantissa: int
+    bias: int
+    ln2: tuple[float, float]
+    exp_degree: int  # of Taylor's series, for |r| <= ln(2) / 2
+    log_terms: int  # of the series for atanh, for |s| <= 0.172
+    underflow: float  # exp is 0 below this,
+    overflow: float  # and infinite at this
+
+
+_SINGLE = _Format(23, 127, _LN2_SINGLE, 7, 4, -104.0, 89.0)
+_DOUBLE = _Format(52, 1023, _LN2_DOUBLE, 13, 10, -746.0, 710.0)
+
+
+def _format(x: Vector) -> _Format:
+    return _DOUBLE if x.element == DOUBLE else _SINGLE
+
+
+def _fma(a: Vector, b: Vector | float, c: Vector | float) -> Vector:
+    return a.intrinsic("fmuladd", b, c)
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    result = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = _fma(result, x, coefficient)
+    return result
+
+
+def _at_most(x: Vector, limit: float) -> Vector:
+    return where(x > limit, limit, x)
+
+
+def _power_of_two(n: Vector, form: _Format) -> Vector:
+    return ((n + form.bias) << form.mantissa).as_float()
+
+
+def _reduced(x: Vector) -> tuple[Vector, Vector]:
+    """``n`` and ``q`` with ``exp(x) == 2**n * (1 + q)``."""
+    form = _format(x)
+    rounder = x.like(3 << (form.mantissa - 1))  # adding it leaves a whole number in the low bits
+    shifted = _fma(x, 1 / math.log(2), rounder)
+    n = shifted - rounder
+    r = _fma(n, -form.ln2[1], _fma(n, -form.ln2[0], x))
+    series = [1 / math.factorial(k) for k in range(2, form.exp_degree + 1)]
+    return shifted.bits() - rounder.bits(), _fma(r * r, _polynomial(r, series), r)
+
+
+def exp(x: Vector) -> Vector:
+    form = _format(x)
+    vanishes = x < form.underflow  # set aside, as underflow is slow and masked rows are common
+    n, q = _reduced(where(vanishes, 0, _at_most(x, form.overflow)))
+    half = n >> 1  # 2**n itself may be out of range
+    scale = _power_of_two(half, form)
+    return where(vanishes, 0, _fma(q, scale, scale) * _power_of_two(n - half, form))
+
+
+def _half_expm1(x: Vector) -> Vector:
+    n, q = _reduced(x)
+    scale = _power_of_two(n - 1, _format(x))
+    return _fma(scale, q, scale - 0.5)
+
+
+def expm1(x: Vector) -> Vector:
+    bounded = where(x < -40, -40, _at_most(x, _format(x).overflow))
+    return where(abs(x) < 2.0**-60, x, 2 * _half_expm1(bounded))
+
+
+def tanh(x: Vector) -> Vector:
+    half = _half_expm1(2 * _at_most(abs(x), 20))
+    return (half / (half + 1)).intrinsic("copysign", x)
+
+
+def log(x: Vector) -> Vector:
+    form = _format(x)
+    is_tiny = x < 2.0 ** (1 - form.bias)
+    normal = where(is_tiny, x * 2.0**form.mantissa, x).bits()
+    exponent = (normal - x.like(math.sqrt(0.5)).bits()) >> form.mantissa
+    f = (normal - (exponent << form.mantissa)).as_float() - 1
+    narrow = exponent.converted("trunc", WORD) if form is _DOUBLE else exponent
+    n = narrow.converted("sitofp", x.element) - where(is_tiny, x.like(form.mantissa), 0)
+    s = f / (2 + f)
+    square = s * s
+    series = _polynomial(square, [2 / (2 * k + 3) for k in range(form.log_terms)])
+    correction = _fma(s, _fma(square, series, -f), n * form.ln2[1])  # as 2 s == f - s f
+    result = _fma(n, form.ln2[0], f + correction)
+    special = where(x < 0, math.nan, where(x.equals(0), -math.inf, x))
+    return where((x > 0) & (x < math.inf), result, special)
+
+
+def log1p(x: Vector) -> Vector:
+    rounded = 1 + x
+    lost = where((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
+    return where(x.equals(0), x, log(rounded) + lost)
+
+
+def erf(x: Vector) -> Vector:
+    size = abs(x)
+    if x.element == DOUBLE:
+        size = _at_most(size, 6)
+        result = 2 * _half_expm1(-size * _polynomial(_fma(size, 1 / 3, -1), _LOG_ERFC))
+    else:
+        square = size * size
+        ratio = size * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+        result = where(size >= _ERF_SATURATES, 1, _at_most(ratio, 1))
+    return result.intrinsic("copysign", x)

@@ -1,0 +1,395 @@
+"""Writing a kernel's Python source. Only op names and numbers go into it, never a user's text.
+
+A kernel works on one tile at a time, of rows and columns, with vectors along the columns. One of
+the two is the outer loop. The other is *swept*, once for each reduction that later ops wait for.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbops.compiler.fusion import rules
+from nbops.compiler.fusion.kernel import REDUCTIONS, Instruction
+from nbops.ir.dtypes import FLOAT32, FLOAT64, is_float
+
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_WORTH_STASHING = 8  # the cost above which a later sweep loads a value instead of computing it
+_PLAIN = ("load", "constant", "number", "round", "cast")
+
+
+class Operand(NamedTuple):
+    dtype: np.dtype
+    columns: str  # "adjacent", "strided", or "same" if it does not vary along them
+    has_rows: bool
+
+
+class Result(NamedTuple):
+    """For a reduction that is not folded, the operand lacks those of the two axes that it sums."""
+
+    instruction: int
+    operand: Operand
+
+
+class Nest(NamedTuple):
+    """A kernel's description with its loops chosen. Equal nests give equal source."""
+
+    instructions: tuple[Instruction, ...]
+    folds: frozenset[int]  # the reductions over the swept axis that finish in the kernel
+    reads: tuple[Operand, ...]
+    results: tuple[Result, ...]
+    rank: int  # of a tile's coordinates
+    lanes: int
+    team: int  # the threads that share a tile, or 0 on the CPU
+    by_columns: bool  # whether the columns are the outer loop
+    single_trip: bool  # whether one step covers a tile's columns
+    whole: bool  # whether every vector is full
+    precise: bool  # whether folded float32 sums are long enough to need float64
+
+
+class Source(NamedTuple):
+    name: str
+    text: str
+    threads: int = 0  # in a GPU's block
+    teams: int = 0  # in a GPU's block
+    stashes: int = 0  # rows of scratch memory, of 8 bytes for each column
+
+
+def dtype_name(dtype: np.dtype) -> str:
+    return dtype.name.upper()
+
+
+def expression(instruction: Instruction, arguments: Sequence[str]) -> str:
+    op, dtype, _, detail = instruction
+    if op == "constant":
+        return f"constant({int(detail == 'True') if dtype.kind == 'b' else detail}, {dtype_name(dtype)})"
+    if op in ("cast", "round"):
+        function, target = ("cast", dtype) if op == "cast" else ("rounded", detail)
+        return f"{function}({arguments[0]}, {dtype_name(target)})"
+    return f" {_INFIX[op]} ".join(arguments) if op in _INFIX else f"{op}({', '.join(arguments)})"
+
+
+def _neutral(op: str, dtype: np.dtype) -> str:
+    if op in ("sum", "prod"):
+        return str(int(op == "prod"))
+    if is_float(dtype):
+        return "-inf" if op == "max" else "inf"
+    return str(np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max)
+
+
+class Lines:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 0
+
+    def add(self, *lines: str) -> None:
+        self._lines += ["    " * self._depth + line for line in lines]
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.add(header)
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    @contextlib.contextmanager
+    def cpu_kernel(self, name: str, rank: int) -> Iterator[None]:
+        with self.block(f"def {name}(table, first, last, scratch):"):
+            self.add("if first == last:", "    announce(table)")
+            with self.block("for tile in range(first, last):"):
+                self._locate(rank)
+                yield
+
+    @contextlib.contextmanager
+    def gpu_kernel(self, name: str, rank: int, team: int, threads: int) -> Iterator[None]:
+        with self.block(f"def {name}(table):"):
+            self.add(f"tile = team_index({team}, {threads})", f"member = team_member({team})")
+            with self.block("if tile < table[0]:"):
+                self._locate(rank)
+                yield
+
+    def _locate(self, rank: int) -> None:
+        self.add(f"at = locate(table, tile, {rank})")
+        self.add(
+            f"height = extent(table, at, {rank - 2})", f"width = extent(table, at, {rank - 1})"
+        )
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines) + "\n"
+
+
+@functools.lru_cache(4096)
+def fused_source(nest: Nest) -> Source:
+    ops = [each.op for each in nest.instructions if each.op not in _PLAIN]
+    notable = sorted(dict.fromkeys(ops), key=lambda op: -rules.cost(op) - 8 * (op in REDUCTIONS))
+    name = "_".join(["fused", *(notable[:3] or ["copy"])])
+    writer = _Writer(nest)
+    threads = nest.team if nest.team > 32 else 128 if nest.team else 0
+    with (
+        writer.lines.gpu_kernel(name, nest.rank, nest.team, threads)
+        if nest.team
+        else writer.lines.cpu_kernel(name, nest.rank)
+    ):
+        writer.write_tile()
+    teams = threads // max(nest.team, 1)
+    return Source(name, str(writer.lines), threads, teams, len(writer.stashes))
+
+
+_TILE, _OUTER, _SWEEP = range(3)  # how deep in the loops a value must be computed
+
+
+def _sums_each_row(partial: Result) -> bool:
+    return partial.operand.has_rows and partial.operand.columns == "same"
+
+
+class _Writer:
+    def __init__(self, nest: Nest) -> None:
+        self.nest, self.instructions, self.lines = nest, nest.instructions, Lines()
+        self.live = "" if nest.whole else ", live"
+        self.levels: list[int] = []
+        self.stages: list[int] = []  # how many sweeps must finish before it can be computed
+        for index, instruction in enumerate(nest.instructions):
+            self._classify(index, instruction)
+        self.names: dict[int, str] = {}
+        self.sweeps = 1 + max([0, *self.stages])
+        self.stashes: dict[int, int] = {}  # the sweep that saves each
+        self._costs: dict[
+            int, tuple[int, int]
+        ] = {}  # the first sweep to compute each, and its cost
+        self.computed = [self._plan_sweep(stage) for stage in range(self.sweeps)]
+
+    def _classify(self, index: int, instruction: Instruction) -> None:
+        level = max([_TILE, *(self.levels[each] for each in instruction.arguments)])
+        if instruction.op == "load":
+            level = self._level_of(self.nest.reads[instruction.detail])
+        is_fold = index in self.nest.folds
+        self.levels.append(_OUTER if is_fold else level)
+        self.stages.append(max([0, *(self.stages[x] for x in instruction.arguments)]) + is_fold)
+
+    def _level_of(self, operand: Operand) -> int:
+        varies = operand.has_rows, operand.columns != "same"
+        outer, swept = varies[::-1] if self.nest.by_columns else varies
+        return _SWEEP if swept else _OUTER if outer else _TILE
+
+    def _is_reduction(self, index: int) -> bool:
+        return self.instructions[index].op in REDUCTIONS
+
+    def _reductions(self, stage: int) -> list[int]:
+        """Those that a sweep feeds."""
+        return [
+            index
+            for index, each in enumerate(self.instructions)
+            if each.op in REDUCTIONS and self.stages[each.arguments[0]] == stage
+        ]
+
+    def _stores(self, stage: int, swept: bool) -> list[int]:
+        return [
+            position
+            for position, (index, operand) in enumerate(self.nest.results)
+            if (index in self.nest.folds or not self._is_reduction(index))
+            and self.stages[index] == stage
+            and (self._level_of(operand) == _SWEEP) == swept
+        ]
+
+    def _plan_sweep(self, stage: int) -> list[int]:
+        """What the sweep computes. On the CPU, earlier sweeps save what would be costly."""
+        needed = {self.instructions[index].arguments[0] for index in self._reductions(stage)}
+        needed |= {self.nest.results[at].instruction for at in self._stores(stage, swept=True)}
+        may_stash = not (self.nest.team or self.nest.by_columns or self.nest.single_trip)
+        found = []
+        for index in range(len(self.instructions) - 1, -1, -1):
+            if index in needed and self.levels[index] == _SWEEP:
+                found.append(index)
+                first, cost = self._costs.get(index, (stage, 0))
+                if may_stash and cost > _WORTH_STASHING:
+                    self.stashes[index] = first
+                else:
+                    needed.update(self.instructions[index].arguments)
+        for index in reversed(found):
+            op, _, arguments, _ = self.instructions[index]
+            below = sum(self._costs[each][1] for each in set(arguments) if each in self._costs)
+            self._costs.setdefault(index, (stage, rules.cost(op) + below))
+        return found[::-1]
+
+    def write_tile(self) -> None:
+        nest, lines = self.nest, self.lines
+        self._open_windows()
+        self._define(index for index, level in enumerate(self.levels) if level == _TILE)
+        if nest.single_trip:
+            lines.add(f"column = {self._first_column()}")
+            self._count_live()
+        lasting = [result for result in nest.results if self._outlasts_rows(result)]
+        for result in lasting:
+            self._start_partial(result)
+        with self._columns() if nest.by_columns else lines.block("for row in range(height):"):
+            for stage in range(self.sweeps):
+                self._write_stage(stage)
+        for result in lasting:
+            if not self._is_in_memory(result):
+                self._store_partial(result, "0")
+
+    def _open_windows(self) -> None:
+        nest = self.nest
+        named = [(f"x{k}", operand) for k, operand in enumerate(nest.reads)]
+        named += [(f"y{k}", result.operand) for k, result in enumerate(nest.results)]
+        for position, (name, operand) in enumerate(named):
+            function = "strided_window" if operand.columns == "strided" else "window"
+            form = f"{dtype_name(operand.dtype)}, {1 if operand.columns == 'same' else nest.lanes}"
+            self.lines.add(f"{name} = {function}(table, at, {position}, {form})")
+        for position, index in enumerate(self.stashes):
+            start = f"(width + {nest.lanes}) * {8 * position}" if position else "0"
+            form = f"{dtype_name(self.instructions[index].dtype)}, {nest.lanes}"
+            self.lines.add(f"saved{index} = spare(scratch, {start}, {form})")
+
+    def _first_column(self) -> str:
+        return f"member * {self.nest.lanes}" if self.nest.team else "0"
+
+    def _count_live(self) -> None:
+        if self.live:
+            self.lines.add("live = width - column")
+
+    @contextlib.contextmanager
+    def _columns(self) -> Iterator[None]:
+        if self.nest.single_trip:
+            yield
+            return
+        step = self.nest.lanes * max(self.nest.team, 1)
+        with self.lines.block(f"for column in range({self._first_column()}, width, {step}):"):
+            self._count_live()
+            yield
+
+    def _place(self, operand: Operand, row: str = "row", storing: bool = False) -> str:
+        row = row if operand.has_rows else "0"
+        if operand.columns != "same":
+            return f"{row}, column{self.live}"
+        return f"{row}, 0, 1 - member" if storing and self.nest.team > 1 else row
+
+    def _define(self, indices: Iterable[int], suffix: str = "") -> None:
+        for index in indices:
+            op, dtype, arguments, detail = instruction = self.instructions[index]
+            if op in REDUCTIONS:
+                continue
+            if op == "load":
+                text = f"load(x{detail}, {self._place(self.nest.reads[detail])})"
+            elif op == "number":
+                position = len(self.nest.reads) + len(self.nest.results) + detail
+                text = f"number(table, at, {position}, {dtype_name(dtype)})"
+            else:
+                text = expression(instruction, [self.names[each] for each in arguments])
+            self._assign(index, text, suffix)
+
+    def _assign(self, index: int, text: str, suffix: str = "") -> None:
+        self.names[index] = f"v{index}{suffix}"
+        self.lines.add(f"{self.names[index]} = {text}")
+
+    def _write_stage(self, stage: int) -> None:
+        places = enumerate(zip(self.levels, self.stages, strict=True))
+        self._define(index for index, place in places if place == (_OUTER, stage))
+        self._store(self._stores(stage, swept=False))
+        reductions, stores = self._reductions(stage), self._stores(stage, swept=True)
+        partials = {
+            result.instruction: result
+            for result in self.nest.results
+            if result.instruction in reductions and result.instruction not in self.nest.folds
+        }
+        per_row = [k for k in reductions if k not in partials or _sums_each_row(partials[k])]
+        for index in per_row:
+            self._start_total(index)
+        if reductions or stores:
+            rows = self.lines.block("for row in range(height):")
+            with rows if self.nest.by_columns else self._columns():
+                self._compute_sweep(stage)
+                for index in reductions:
+                    self._accumulate(index, partials.get(index))
+                self._store(stores)
+        for index in per_row:
+            if index in partials:
+                self._store_partial(partials[index], "row")
+            else:
+                self._assign(index, self._finished(index, across_lanes=not self.nest.by_columns))
+
+    def _compute_sweep(self, stage: int) -> None:
+        in_registers = self.nest.single_trip and not self.nest.by_columns
+        for index in self.computed[stage]:
+            if in_registers and index in self.names:
+                continue
+            suffix = f"_{stage}" if index in self.names else ""
+            if self.stashes.get(index, stage) < stage:
+                self._assign(index, f"load(saved{index}, 0, column)", suffix)
+                continue
+            self._define([index], suffix)
+            if index in self.stashes:
+                self.lines.add(f"store({self.names[index]}, saved{index}, 0, column)")
+
+    def _store(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            index, operand = self.nest.results[position]
+            place = self._place(operand, storing=True)
+            self.lines.add(f"store({self.names[index]}, y{position}, {place})")
+
+    def _outlasts_rows(self, result: Result) -> bool:
+        is_partial = self._is_reduction(result.instruction)
+        return (
+            is_partial and result.instruction not in self.nest.folds and not result.operand.has_rows
+        )
+
+    def _is_in_memory(self, result: Result) -> bool:
+        """Totals for all of a tile's columns do not fit in registers."""
+        operand = result.operand
+        return operand.columns != "same" and not operand.has_rows and not self.nest.single_trip
+
+    def _total_dtype(self, index: int) -> np.dtype:
+        op, dtype, *_ = self.instructions[index]
+        is_long = self.nest.precise and index in self.nest.folds
+        return FLOAT64 if is_long and op == "sum" and dtype == FLOAT32 else dtype
+
+    def _neutral(self, index: int) -> str:
+        dtype = self._total_dtype(index)
+        neutral = _neutral(self.instructions[index].op, dtype)
+        return f"constant({neutral}, {dtype_name(dtype)}, {self.nest.lanes})"
+
+    def _start_total(self, index: int) -> None:
+        self.lines.add(f"total{index} = {self._neutral(index)}")
+
+    def _window_of(self, result: Result) -> str:
+        return f"y{self.nest.results.index(result)}"
+
+    def _start_partial(self, result: Result) -> None:
+        if not self._is_in_memory(result):
+            self._start_total(result.instruction)
+            return
+        with self._columns():
+            place = f"{self._window_of(result)}, {self._place(result.operand)}"
+            self.lines.add(f"store({self._neutral(result.instruction)}, {place})")
+
+    def _accumulate(self, index: int, partial: Result | None) -> None:
+        op, dtype, (argument,), _ = self.instructions[index]
+        term, total = self.names[argument], f"total{index}"
+        combiner = Instruction(_COMBINERS[op], dtype)
+        if partial is not None and partial.operand.columns != "same":
+            place = f"{self._window_of(partial)}, {self._place(partial.operand)}"
+            if self._is_in_memory(partial):
+                term = expression(combiner, [f"load({place})", term])
+            if self._is_in_memory(partial) or partial.operand.has_rows:
+                self.lines.add(f"store({term}, {place})")
+                return
+        if self._total_dtype(index) != dtype:
+            term = f"cast({term}, FLOAT64)"
+        across_lanes = partial.operand.columns == "same" if partial else not self.nest.by_columns
+        if self.live and across_lanes:
+            term = f"only_live({term}, live, {self._neutral(index)})"
+        self.lines.add(f"{total} = {expression(combiner, [total, term])}")
+
+    def _finished(self, index: int, across_lanes: bool) -> str:
+        op, dtype, *_ = self.instructions[index]
+        team = f", {self.nest.team}" if self.nest.team else ""
+        text = f"fold_{op}(total{index}{team})" if across_lanes else f"total{index}"
+        return text if self._total_dtype(index) == dtype else f"cast({text}, {dtype_name(dtype)})"
+
+    def _store_partial(self, result: Result, row: str) -> None:
+        total = self._finished(result.instruction, across_lanes=result.operand.columns == "same")
+        place = self._place(result.operand, row, storing=True)
+        self.lines.add(f"store({total}, {self._window_of(result)}, {place})")

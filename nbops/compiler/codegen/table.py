@@ -1,0 +1,40 @@
+"""The table of 64-bit integers that is all a generated kernel is told.
+
+It holds the number of tiles; then an ``Axis`` for each coordinate of a tile; then for each operand
+a ``Place`` and its stride along each coordinate. Distances are in bytes.
+"""
+
+from typing import NamedTuple
+
+#: Generated source names a dtype in capitals, which stands for its position here.
+DTYPES = ("bool", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+
+
+class Axis(NamedTuple):
+    tiles: int
+    size: int
+    per_tile: int
+
+    @classmethod
+    def cut(cls, size: int, per_tile: int) -> "Axis":
+        return cls(-(-size // per_tile), size, per_tile)
+
+    @classmethod
+    def whole(cls, size: int) -> "Axis":
+        """One tile, even if it is empty."""
+        return cls(1, size, size)
+
+
+class Place(NamedTuple):
+    buffer: int  # replaced by its address before each launch; negative for a number
+    offset: int  # or a number's bits
+    row_stride: int
+    column_stride: int
+
+
+def axis_entry(axis: int, field: str) -> int:
+    return 1 + axis * len(Axis._fields) + Axis._fields.index(field)
+
+
+def operand_entry(rank: int, operand: int) -> int:
+    return axis_entry(rank, "tiles") + operand * (len(Place._fields) + rank)

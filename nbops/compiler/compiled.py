@@ -1,0 +1,73 @@
+"""``compile``: the one pipeline from a traced function to fused kernels."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbops import flags, passes
+from nbops.compiler import epilogues
+from nbops.compiler.execution.executor import Executor
+from nbops.compiler.execution.memory import MemoryPlan
+from nbops.compiler.fusion.fusing import group
+from nbops.compiler.recompute import recomputed
+from nbops.compiler.staging import Pipeline
+from nbops.compiler.static import StaticFunction, apply_passes
+from nbops.ir import Program, Spec, dims
+from nbops.passes.simplification import simplify
+
+
+def _decompose(program: Program) -> Program:
+    """Activations go last, once those that follow a product have been absorbed by it."""
+    program = simplify(passes.decompose(program, blacklist=epilogues.COMPOSITES))
+    program = epilogues.expand_degenerate_products(program)
+    program = epilogues.fuse_epilogues(program, flags.blacklist("prim_forward_blacklist"))
+    return passes.decompose(program)
+
+
+_WHOLE_PROGRAM_STAGES = {
+    "decompose": _decompose,
+    "simplify": simplify,
+}
+_PIPELINE = Pipeline(
+    transform=functools.partial(apply_passes, passes=tuple(_WHOLE_PROGRAM_STAGES.values())),
+    recompute=recomputed,
+    lower=group,
+    build=Executor,
+)
+
+
+class CompiledFunction(StaticFunction):
+    def stages(self, *args: Any, backward: bool = False, **kwargs: Any) -> dict[str, Any]:
+        """What ``program`` is after each stage, by the stage's name. Each can be printed.
+
+        Where a gradient is required, the stages before ``"group"`` hold forward and backward.
+        """
+        leaves, trace = self._lookup(args, kwargs)
+        step, wanted = self._step(leaves, trace, backward)
+        program = trace.staged.joint(wanted)[0] if any(wanted) else trace.staged.program
+        found: dict[str, Any] = {"trace": program}
+        for name, stage in _WHOLE_PROGRAM_STAGES.items():
+            found[name] = program = stage(program)
+        found["group"] = step.program
+        found["plan memory"] = str(MemoryPlan(step.program))
+        found["generate code"] = self.source(*args, backward=backward, **kwargs)
+        return found
+
+    def source(self, *args: Any, backward: bool = False, **kwargs: Any) -> str:
+        """The Python source of the generated kernels, for contiguous arguments. Nothing is compiled."""
+        leaves, trace = self._lookup(args, kwargs)
+        sizes = {}
+        for value, leaf in zip(trace.staged.program.inputs, leaves, strict=False):
+            for declared, size in zip(value.shape, getattr(leaf, "shape", ()), strict=False):
+                for name in dims.symbols_of([declared]):
+                    sizes[name] = size if type(size) is int else 1
+        return Executor(self._step(leaves, trace, backward)[0].program).source(sizes)
+
+
+def compile(f: Callable[..., Any], specs: Spec | Sequence[Any] | None = None) -> CompiledFunction:
+    """``f``, decomposed into primitives and fused into generated kernels.
+
+    ``specs`` has a ``Spec``, a nest of them or None for each leading argument. A size that a Spec
+    names is symbolic, and one compile serves all its values. Otherwise this is as ``to_static``.
+    """
+    return CompiledFunction(f, _PIPELINE, specs)

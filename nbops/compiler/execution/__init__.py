@@ -1,0 +1,1 @@
+"""Running a grouped program: buffers, tiles and launches."""

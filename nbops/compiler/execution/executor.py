@@ -1,0 +1,179 @@
+"""Running a grouped program: generated code for its segments, ordinary ops for the rest."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbops import flags
+from nbops.compiler.execution.layouts import keeps_axes
+from nbops.compiler.execution.memory import MemoryPlan, Segment
+from nbops.compiler.execution.planning import Plan
+from nbops.compiler.fusion import rules
+from nbops.ir import Node, Program, Value, dims
+from nbops.ir.execution import check_results, device_of_node, resolve_attrs, run_op
+from nbops.runtime.devices import CPU, Array, Device
+from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.graphs import Replayer
+
+_PLANS_KEPT = 256  # for each segment
+# These read an index on the host or move data, which waits for the GPU and cannot be captured.
+_WAITING = ("gather", "index_add", "take_along_axis", "scatter_add", "to_device")
+
+Run = Callable[[Sequence[Array], dims.Sizes], Sequence[Array]]
+
+
+class _Step(NamedTuple):
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    run: Run
+    launches: int = 0
+    captured_on: Any = None  # the GPU on which it may be part of a graph
+
+
+def _remembered(cache: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
+    found = cache.get(key)
+    if found is None:
+        if len(cache) >= _PLANS_KEPT:
+            cache.clear()
+        found = cache[key] = make()
+    return found
+
+
+class Executor:
+    """Maps a program's inputs to its outputs. It changes no input and no earlier result."""
+
+    def __init__(self, program: Program) -> None:
+        self._signature = program.signature
+        checked = flags.value("cinn_check_jit_instruction_shape")
+        self._plan = MemoryPlan(program, apart=checked)
+        steps = [_step(each, checked) for each in self._plan.steps]
+        steps = _with_graphs(steps, program)
+        self._run = _sequence(program.inputs, steps, program.outputs, program.constants)
+        self._sizes: dict[Any, dims.Sizes] = {}
+
+    def __call__(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        key = tuple([(array.shape, array.dtype) for array in arrays])
+        sizes = _remembered(self._sizes, key, lambda: self._signature.bind(arrays))
+        with np.errstate(all="ignore"):
+            return self._run(arrays, sizes)
+
+    def source(self, sizes: dims.Sizes) -> str:
+        segments = [step for step in self._plan.steps if isinstance(step, Segment)]
+        tasks = [task for segment in segments for task in Plan(segment, sizes, None).tasks]
+        return "\n\n".join(dict.fromkeys(task.source.text for task in tasks))
+
+
+def _sequence(
+    inputs: Sequence[Value],
+    steps: Sequence[_Step],
+    outputs: Sequence[Value],
+    constants: Mapping[Value, Array],
+) -> Run:
+    """The steps in order. Each array is dropped after its last use."""
+    used, schedule = set(outputs), []
+    for step in reversed(steps):
+        last_used = tuple({*step.inputs, *step.outputs} - used)
+        used.update(last_used)
+        schedule.append((step, last_used))
+    schedule.reverse()
+
+    def run(arrays: Sequence[Array], sizes: dims.Sizes) -> list[Array]:
+        held = {**constants, **dict(zip(inputs, arrays, strict=True))}
+        for step, last_used in schedule:
+            results = step.run([held[value] for value in step.inputs], sizes)
+            held.update(zip(step.outputs, results, strict=True))
+            del results
+            for value in last_used:
+                del held[value]
+        return [held[value] for value in outputs]
+
+    return run
+
+
+def _step(part: Segment | Node, checked: bool) -> _Step:
+    nodes = part.nodes if isinstance(part, Segment) else (part,)
+    device = device_of_node(nodes[0])
+    run = _SegmentRun(part) if isinstance(part, Segment) else _op_run(part, device)
+    if checked or not nodes[0].op.builtin:
+        run = _checking(nodes[0], run)
+    may_capture = getattr(device, "is_hardware", False) and not checked
+    may_capture &= all(node.op.builtin and not node.name.startswith(_WAITING) for node in nodes)
+    launches = sum(node.name not in rules.VIEWS for node in nodes)
+    return _Step(part.inputs, part.outputs, run, launches, device if may_capture else None)
+
+
+def _op_run(node: Node, device: Device) -> Run:
+    resolved: dict[Any, Any] = {}
+
+    def run(arrays: Sequence[Array], sizes: dims.Sizes) -> Sequence[Array]:
+        attrs = _remembered(
+            resolved, tuple(sizes.values()), lambda: resolve_attrs(node.attrs, sizes)
+        )
+        return run_op(node.op, device, arrays, attrs)
+
+    return run
+
+
+def _checking(node: Node, run: Run) -> Run:
+    def checked(arrays: Sequence[Array], sizes: dims.Sizes) -> Sequence[Array]:
+        results = run(arrays, sizes)
+        check_results(node, results, sizes)
+        return results
+
+    return checked
+
+
+class _SegmentRun:
+    """Plans once for each set of sizes and strides. A new plan rarely needs new code."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._runners: dict[Any, Any] = {}
+        reshaped = {n.inputs[0] for n in segment.nodes if n.name == "reshape" and not keeps_axes(n)}
+        for node in reversed(segment.nodes):
+            if node.name == "reshape" and node.outputs[0] in reshaped:
+                reshaped.add(node.inputs[0])
+        self._dense = [k for k, value in enumerate(segment.inputs) if value in reshaped]
+
+    def __call__(self, arrays: Sequence[Array], sizes: dims.Sizes) -> Sequence[Array]:
+        arrays = list(arrays)
+        for position in self._dense:
+            if not arrays[position].flags.c_contiguous:
+                with self._segment.device.activate():
+                    arrays[position] = arrays[position].copy(order="C")
+        key = *sizes.values(), *[(array.shape, array.strides, array.dtype) for array in arrays]
+        return _remembered(self._runners, key, lambda: self._runner(arrays, sizes))(arrays)
+
+    def _runner(self, arrays: Sequence[Array], sizes: dims.Sizes) -> Any:
+        plan, device = Plan(self._segment, sizes, arrays), self._segment.device
+        if device is CPU:
+            from nbops.compiler.execution.cpu_runner import CpuRunner
+
+            return CpuRunner(plan, len(arrays))
+        from nbops.compiler.execution.gpu_runner import GpuRunner
+
+        assert isinstance(device, GpuDevice)
+        return GpuRunner(plan, device)
+
+
+def _with_graphs(steps: Sequence[_Step], program: Program) -> list[_Step]:
+    """With each run of steps that can be captured as one step, which replays a graph."""
+    last_read = {value: position for position, step in enumerate(steps) for value in step.inputs}
+    last_read |= dict.fromkeys(program.outputs, len(steps))
+    joined, end = [], 0
+    for device, alike in groupby(steps, lambda step: step.captured_on):
+        run = list(alike)
+        end += len(run)
+        if device is None:
+            joined += run
+            continue
+        made = dict.fromkeys(chain.from_iterable(step.outputs for step in run))
+        read = dict.fromkeys(chain.from_iterable(step.inputs for step in run))
+        inputs = tuple(x for x in read if x not in made and x not in program.constants)
+        outputs = tuple(value for value in made if last_read.get(value, 0) >= end)
+        function = _sequence(inputs, run, outputs, program.constants)
+        launches = sum(step.launches for step in run)
+        joined.append(_Step(inputs, outputs, Replayer(device, function, launches)))
+    return joined

@@ -1,0 +1,70 @@
+"""Running a plan on ``cuda`` or ``emulator``."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nbops.compiler import codegen
+from nbops.compiler.codegen.source import Source
+from nbops.compiler.execution.planning import Plan
+from nbops.compiler.execution.tasks import Task
+from nbops.kernels.cuda.kernel import kernel_version
+from nbops.runtime import compiler
+from nbops.runtime.code import Code, cached_code, source_hash
+from nbops.runtime.devices import Array
+from nbops.runtime.gpu import Address, Argument, GpuDevice, Launch, Launcher
+
+_TILE_LIMIT = 2**31
+_WARP = 32
+
+
+@functools.cache
+def _code(source: Source, entries: int, arch: str) -> Code:
+    def generate() -> str:
+        from numba.cuda import types
+
+        from nbops.compiler.codegen.gpu_dialect import binding
+
+        function = binding().function(source.name, source.text)
+        table = types.UniTuple(types.int64, entries)
+        return compiler.compile_ptx(
+            source.name, function, [table], arch, launch_bounds=(source.threads,)
+        )
+
+    identity = [source.text, entries, source_hash(Path(codegen.__file__).parent), kernel_version()]
+    return cached_code(source.name, arch, identity, generate)
+
+
+def _prepare(device: GpuDevice, task: Task) -> Launcher | None:
+    if task.tiles >= _TILE_LIMIT:
+        raise ValueError(f"a fused op must have fewer than 2**31 rows on {device.name}; split it")
+    source = task.source
+    arguments: list[Argument] = [*task.table()]
+    for position, (entry, buffer) in enumerate(task.buffers()):
+        arguments[entry] = Address(buffer, f"operand {position}")
+    code = _code(source, len(arguments), device.spec.arch)
+    if not task.tiles:
+        return None
+    grid, shared_bytes = (-(-task.tiles // source.teams),), 8 * (source.threads // _WARP)
+    return device.prepare(Launch(code, grid, (source.threads,), shared_bytes, tuple(arguments)))
+
+
+class GpuRunner:
+    """CuPy's pool hands the same memory out again from call to call."""
+
+    def __init__(self, plan: Plan, device: GpuDevice) -> None:
+        self._device, self._outputs, self._workspace = device, plan.outputs, plan.workspace
+        self._launchers = [each for task in plan.tasks if (each := _prepare(device, task))]
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        device = self._device
+        with device.activate():
+            outputs = [device.empty(shape, dtype) for shape, dtype, _ in self._outputs]
+            workspace = [device.empty((size,), np.uint8) for size in self._workspace]
+            arrays = [*inputs, *outputs, *workspace]
+            for launch in self._launchers:
+                launch(arrays)
+        pairs = zip(outputs, self._outputs, strict=True)
+        return [array if axes is None else array.transpose(axes) for array, (*_, axes) in pairs]

@@ -1,0 +1,79 @@
+"""Host memory that is used again once nothing refers to it, so that a step takes no page faults.
+
+Every view of an array refers to the array that owns the memory. So when the pool alone refers to a
+block, no earlier result lies in it.
+"""
+
+import math
+import os
+import sys
+import threading
+
+import numpy as np
+
+_SMALLEST = 1 << 15  # bytes; malloc keeps smaller blocks mapped anyway
+_MOST_BYTES = 1 << 30  # tracked, whether in use or not; the longest unused sizes are dropped first
+_MOST_OF_A_SIZE = 64
+_PAGE = 4096
+_SKEW = 5 * 64  # arrays at equal offsets in their pages would compete for the same cache sets
+
+
+def _references(blocks: list[np.ndarray], position: int) -> int:
+    return sys.getrefcount(blocks[position])
+
+
+_UNUSED = _references([np.empty(0)], 0)
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.blocks: dict[int, list[np.ndarray]] = {}  # by size, with the latest used last
+        self.bytes = 0
+
+    def take(self, size: int) -> tuple[np.ndarray, int]:
+        """A block that nothing else uses, and its place among those of its size."""
+        with self.lock:
+            blocks = self.blocks[size] = self.blocks.pop(size, [])
+            for position in range(len(blocks)):
+                if _references(blocks, position) == _UNUSED:
+                    return blocks[position], position
+            block = np.empty(size, np.uint8)
+            if len(blocks) == _MOST_OF_A_SIZE:
+                self.bytes -= blocks.pop(0).size
+            blocks.append(block)
+            self.bytes += size
+            while self.bytes > _MOST_BYTES:
+                self.bytes -= sum(map(len, self.blocks.pop(next(iter(self.blocks)))))
+            return block, len(blocks) - 1
+
+
+_pool = _Pool()
+
+
+def address(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like ``numpy.empty``. A large array starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST:
+        return np.empty(shape, dtype)
+    step = 1 << (size.bit_length() - 4)  # sizes within an eighth of each other share blocks
+    block, position = _pool.take(-(-size // step) * step + _PAGE)
+    return np.ndarray(shape, dtype, block, (position * _SKEW - address(block)) % _PAGE)
+
+
+def skewed(offset: int) -> int:
+    """Where to start the next of several buffers in one array."""
+    return -(-offset // 64) * 64 + _SKEW
+
+
+def _start_afresh() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

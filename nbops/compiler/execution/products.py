@@ -1,0 +1,86 @@
+"""Cutting a thin matrix product into tiles for the CPU."""
+
+import math
+from collections.abc import Sequence
+
+from nbops.compiler.codegen.product import BLOCK_ROWS, PANEL_DEPTH, product_source
+from nbops.compiler.codegen.table import Axis, Place
+from nbops.compiler.epilogues import epilogue_kernel
+from nbops.compiler.execution.layouts import Layout
+from nbops.compiler.execution.tasks import Operand, Task
+from nbops.compiler.execution.tile_shapes import cpu_lanes
+from nbops.compiler.execution.tiling import Tiler
+from nbops.ir import Node, dims
+
+_TILE_ROWS = 16 * BLOCK_ROWS  # over which the packing of a panel is spread
+_TILE_COLUMNS = 256
+_DEEP = 4 * PANEL_DEPTH  # from here on, a small result is summed in parts by several threads
+_SMALL_RESULT = 1 << 15
+_MOST_PARTS = 64
+_LANES_PER_WORK = 2  # a multiply-add costs less than an elementwise op
+
+
+def product_tasks(tiler: Tiler, node: Node, inputs: Sequence[Layout], c: Layout) -> list[Task]:
+    a, b, *bias = inputs
+    batch, (rows, columns), depth = c.shape[:-2], c.shape[-2:], a.shape[-1]
+    if a.shape[-2] != rows or b.shape[-2:] != (depth, columns):
+        raise ValueError(f"a product of shape {c.shape} was given {a.shape} and {b.shape}")
+    a, b = a.broadcast((*batch, rows, depth)), b.broadcast((*batch, depth, columns))
+    result, parts, after = c, Axis.whole(depth), []
+    if _is_summed_in_parts(node):
+        parts = Axis.cut(depth, PANEL_DEPTH * max(2, -(-depth // (PANEL_DEPTH * _MOST_PARTS))))
+        partials = tiler.temporary((parts.tiles, math.prod(c.shape)), c.dtype)
+        result, after = c._replace(buffer=partials.buffer), tiler.finish("sum", partials, c, False)
+    between_parts = math.prod(c.shape) * c.dtype.itemsize
+
+    # Each loop is a size and the strides of a, b and c. Rows absorb a batch that shares b.
+    loops = [(size, a.strides[k], b.strides[k], c.strides[k]) for k, size in enumerate(batch)]
+    loops = _merged([*loops, (rows, a.strides[-2], 0, c.strides[-2])])
+    rows, a_row, _, c_row = loops.pop()
+    loops = [(1, 0, 0, 0)] * (2 - len(loops)) + loops  # so that most products share one kernel
+    axes = [Axis.cut(loop[0], 1) for loop in loops]
+    axes += [parts, Axis.cut(rows, _TILE_ROWS), Axis.cut(columns, _TILE_COLUMNS)]
+
+    def operand(layout: Layout, which: int, within: Sequence[int], tile: Sequence[int]) -> Operand:
+        strides = [loop[which] if which else 0 for loop in loops]
+        return Operand(Place(layout.buffer, layout.offset, *within), [*strides, *tile])
+
+    a_step, (b_row, b_step), c_step = a.strides[-1], b.strides[-2:], c.dtype.itemsize
+    operands = [
+        operand(a, 1, (a_row, a_step), (a_step * parts.per_tile, a_row * _TILE_ROWS, 0)),
+        operand(b, 2, (b_row, b_step), (b_row * parts.per_tile, 0, b_step * _TILE_COLUMNS)),
+        operand(
+            result, 3, (c_row, c_step), (between_parts, c_row * _TILE_ROWS, c_step * _TILE_COLUMNS)
+        ),
+        *(operand(x, 0, (0, x.strides[-1]), (0, 0, x.strides[-1] * _TILE_COLUMNS)) for x in bias),
+    ]
+    lanes = _lanes(node)
+    epilogue = (
+        epilogue_kernel(node.attrs["activation"], bool(bias), c.dtype) if node.attrs else None
+    )
+    code = product_source(c.dtype, lanes, len(axes), epilogue)
+    work = math.prod(c.shape) * depth // _LANES_PER_WORK
+    return [Task(code, axes, operands, work, PANEL_DEPTH * lanes * c.dtype.itemsize), *after]
+
+
+def _lanes(node: Node) -> int:
+    result = node.outputs[0]
+    lanes, columns = cpu_lanes(result.dtype.itemsize), result.shape[-1]
+    if type(columns) is int and columns <= lanes:
+        return max(lanes // 2, 2) if 2 * columns <= lanes else lanes
+    return 2 * lanes
+
+
+def _is_summed_in_parts(node: Node) -> bool:
+    depth, shape = node.inputs[0].shape[-1], node.outputs[0].shape
+    is_small = dims.is_concrete(shape) and math.prod(shape) <= _SMALL_RESULT
+    return is_small and not node.attrs and (type(depth) is not int or depth >= _DEEP)
+
+
+def _merged(loops: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    merged: list[tuple[int, ...]] = []
+    for size, *strides in loops:
+        if merged and list(merged[-1][1:]) == [stride * (size or 1) for stride in strides]:
+            size *= merged.pop()[0]
+        merged.append((size, *strides))
+    return merged

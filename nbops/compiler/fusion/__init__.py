@@ -1,0 +1,1 @@
+"""Gathering primitives into groups, and describing each group as one kernel."""
