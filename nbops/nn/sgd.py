@@ -11,6 +11,7 @@ from nbops.autodiff.rules import define
 from nbops.autodiff.state import MODE, no_grad
 from nbops.autodiff.tensor import Tensor, tensor
 from nbops.ir import Spec, TraceError
+from nbops.ir.dtypes import BOOL
 from nbops.nn import checkpoints
 from nbops.nn.loss_scale import LossScale
 from nbops.ops.common import narrow
@@ -19,15 +20,24 @@ from nbops.runtime.devices import Array, Device
 Named = Mapping[str, Any]
 
 
-def _formula(param: Any, grad: Any, velocity: Any, lr: Any, **attrs: float) -> Any:
-    velocity = velocity * attrs["momentum"] + grad
+def _formula(param: Any, grad: Any, velocity: Any, lr: Any, *where: Any, **attrs: float) -> Any:
+    new_velocity = velocity * attrs["momentum"] + grad
     if attrs["weight_decay"]:
-        velocity = velocity + param * attrs["weight_decay"]
-    return param - velocity * lr, velocity
+        new_velocity = new_velocity + param * attrs["weight_decay"]
+    new_param = param - new_velocity * lr
+    if where:
+        return ops.where(where[0], new_param, param), ops.where(where[0], new_velocity, velocity)
+    return new_param, new_velocity
 
 
 def _step(
-    device: Device, param: Array, grad: Array, velocity: Array, lr: Array, **attrs: float
+    device: Device,
+    param: Array,
+    grad: Array,
+    velocity: Array,
+    lr: Array,
+    *where: Array,
+    **attrs: float,
 ) -> list[Array]:
     """The formula with no temporaries, and with both results laid out as ``param`` is."""
     xp, number = device.xp, param.dtype.type
@@ -38,6 +48,10 @@ def _step(
         new_velocity += xp.multiply(param, number(attrs["weight_decay"]), out=new_param)
     xp.multiply(new_velocity, lr, out=new_param)
     xp.subtract(param, new_param, out=new_param)
+    if where:
+        skipped = ~where[0]
+        xp.copyto(new_param, param, where=skipped)
+        xp.copyto(new_velocity, velocity, where=skipped)
     return [new_param, new_velocity]
 
 
@@ -87,8 +101,9 @@ def sgd_update(
     checkpoints.check_fit(params, grads, "grads does not fit params")
     checkpoints.check_fit(params, velocity, "velocity does not fit params")
     lr = as_tensor(_checked("lr", lr) if isinstance(lr, int | float) else lr)
-    if lr.shape:
-        raise ValueError(f"lr must be one number, got the shape {lr.shape}")
+    condition = [] if where is None else [narrow(as_tensor(where), BOOL)]
+    if any(scalar.shape for scalar in (lr, *condition)):
+        raise ValueError("lr and where must each be one value, with no dimensions")
 
     rates: dict[Any, Tensor] = {}
     new_params, new_velocity = {}, {}
@@ -97,10 +112,8 @@ def sgd_update(
         if kind not in rates:
             rates[kind] = lr.astype(kind[0]).to(kind[1])
         grad, old = narrow(grads[name], param.dtype), narrow(velocity[name], param.dtype)
-        moved = apply(SGD_STEP, (param, grad, old, rates[kind]), attrs)
-        if where is not None:
-            moved = ops.where(where, moved[0], param), ops.where(where, moved[1], old)
-        new_params[name], new_velocity[name] = moved
+        operands = param, grad, old, rates[kind], *condition
+        new_params[name], new_velocity[name] = apply(SGD_STEP, operands, attrs)
     return new_params, new_velocity
 
 

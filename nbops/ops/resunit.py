@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import nbops
 from nbops.autodiff.rules import define
 from nbops.ir import Op, Spec
 from nbops.ir.dims import Shape
@@ -26,6 +25,12 @@ PENDING = ("grad_masked", "grad_norm_input", "grad_coefficients")
 #: Operands that are the fields of a ``SavedBatchNorm``. A second one's end in "2".
 SAVED = ("input", "mean", "inv_std", "gamma", "beta")
 _STATISTICS = ("mean", "var", "inv_std", "scale", "running_mean", "running_var")
+
+
+def _kernels() -> Any:
+    from nbops import kernels  # late, so that to_static does not wait for it
+
+    return kernels
 
 
 def _define(name: str, infer: Callable[..., Named], run: Callable[..., Named]) -> Op:
@@ -65,7 +70,7 @@ def _conv_bn_specs(given: Named, *, eps: float, momentum: float, **geometry: Any
 def _conv_bn(device: Device, given: Named, **attrs: Any) -> Named:
     # The kernel does not read beta, and any vector will do for running statistics that go unused.
     unused = dict.fromkeys(("beta", "running_mean", "running_var"), given["gamma"])
-    kernel = nbops.kernels.fused_scale_bias_relu_conv_bn
+    kernel = _kernels().fused_scale_bias_relu_conv_bn
     return kernel(**{**unused, **given}, **attrs, device=device.name)._asdict()
 
 
@@ -73,7 +78,7 @@ CONV_BN = _define("fused_scale_bias_relu_conv_bn", _conv_bn_specs, _conv_bn)
 
 
 def _add_relu(device: Device, given: Named) -> Named:
-    return {"output": nbops.kernels.fused_scale_bias_add_relu(**given, device=device.name)}
+    return {"output": _kernels().fused_scale_bias_add_relu(**given, device=device.name)}
 
 
 ADD_RELU = _define("fused_scale_bias_add_relu", lambda given: {"output": given["x1"]}, _add_relu)
@@ -92,7 +97,7 @@ def _folded(device: Device, given: Named, *, relu: bool, **geometry: Any) -> Nam
     x, weight, scale = given["x"], given["weight"], given["scale"]
     mean, bias = (narrow(given[name], scale.dtype) for name in ("mean", "bias"))
     if is_one_by_one(weight.shape, geometry["padding"]) and geometry["stride"] == (1, 1):
-        y = nbops.kernels.gemm(
+        y = _kernels().gemm(
             x.reshape(math.prod(x.shape[:3]), x.shape[3]),
             weight[:, :, 0, 0].T,
             scale_b=scale,
@@ -101,7 +106,7 @@ def _folded(device: Device, given: Named, *, relu: bool, **geometry: Any) -> Nam
             device=device.name,
         )
         return {"output": y.reshape(*x.shape[:3], len(weight))}
-    y = nbops.kernels.conv2d(x, weight, **geometry, device=device.name)
+    y = _kernels().conv2d(x, weight, **geometry, device=device.name)
     if relu:
         return _add_relu(device, {"x1": y, "mean1": mean, "scale1": scale, "bias1": bias})
     return {"output": batch_statistics.normalise(device, y, mean, scale, bias)}
@@ -114,7 +119,7 @@ FOLDED_CONV = _define("fused_conv_scale_bias", _folded_specs, _folded)
 def _grad_output(given: Named) -> Any:
     if "grad_output" in given:
         return given["grad_output"]
-    return nbops.kernels.PendingGradient(*[given[name] for name in PENDING])
+    return _kernels().PendingGradient(*[given[name] for name in PENDING])
 
 
 def _backward_specs(given: Named, **attrs: Any) -> Named:
@@ -125,22 +130,26 @@ def _backward_specs(given: Named, **attrs: Any) -> Named:
 
 def _backward(device: Device, given: Named, *, defer: bool, **attrs: Any) -> Named:
     norms = {
-        suffix: nbops.kernels.SavedBatchNorm(*[given[field + suffix] for field in SAVED])
+        suffix: _kernels().SavedBatchNorm(*[given[field + suffix] for field in SAVED])
         for suffix in ("", "2")
         if "input" + suffix in given
     }
-    found = nbops.kernels.fused_dconv_drelu_dbn(
-        _grad_output(given),
-        given["weight"],
-        norms[""],
-        bn2=norms.get("2"),
-        residual=given.get("residual"),
-        grad_add=given.get("grad_add"),
-        conv_input=given.get("conv_input"),
-        defer=defer,
-        device=device.name,
-        **attrs,
-    )._asdict()
+    found = (
+        _kernels()
+        .fused_dconv_drelu_dbn(
+            _grad_output(given),
+            given["weight"],
+            norms[""],
+            bn2=norms.get("2"),
+            residual=given.get("residual"),
+            grad_add=given.get("grad_add"),
+            conv_input=given.get("conv_input"),
+            defer=defer,
+            device=device.name,
+            **attrs,
+        )
+        ._asdict()
+    )
     found["masked"] = found["input"].masked if defer else found["residual"]
     for suffix in norms:
         for name in ("gamma" + suffix, "beta" + suffix):
@@ -157,12 +166,12 @@ BACKWARD = _define("fused_dconv_drelu_dbn", _backward_specs, _backward)
 
 def _data_gradient(device: Device, given: Named, **attrs: Any) -> Named:
     dy, weight = _grad_output(given), given["weight"]
-    return {"x": nbops.kernels.conv2d_dgrad(dy, weight, **attrs, device=device.name)}
+    return {"x": _kernels().conv2d_dgrad(dy, weight, **attrs, device=device.name)}
 
 
 def _weight_gradient(device: Device, given: Named, **attrs: Any) -> Named:
     x, dy = given["x"], _grad_output(given)
-    return {"weight": nbops.kernels.conv2d_wgrad(x, dy, **attrs, device=device.name)}
+    return {"weight": _kernels().conv2d_wgrad(x, dy, **attrs, device=device.name)}
 
 
 #: ``conv2d_dgrad`` and ``conv2d_wgrad`` of a pending gradient.

@@ -119,6 +119,24 @@ def test_loss_scaling_rescues_small_gradients_and_skips_overflows():
     assert (weight, state["velocity.weight"], state["loss_scale.scale"]) == (0, 0, 2**49)
 
 
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_a_step_with_a_nan_gradient_moves_nothing(device, decomposed):
+    def step(params, grads, scale):
+        grads, finite = scale.unscaled(grads)
+        return nn.sgd_update(params, grads, params, 0.5, momentum=0.5, where=finite)
+
+    def named(a, b):
+        return {"a": nbops.tensor(a, device=device), "b": nbops.tensor(b, device=device)}
+
+    static, scale = nbops.to_static(step), nn.LossScale(np.float32(4))
+    with nbops.flags_guard({"prim_all": decomposed}):
+        moved = static(named([2.0], [4.0]), named([4.0], [8.0]), scale)
+        stayed = static(named([2.0], [4.0]), named([4.0], [np.nan]), scale)
+    assert [x.item() for part in moved for x in part.values()] == [1, 2, 2, 4]
+    assert [x.item() for part in stayed for x in part.values()] == [2, 4, 2, 4]
+
+
 def test_running_statistics():
     norm = nn.BatchNorm(1)
     norm(np.array([[1.0], [5.0]], np.float32))

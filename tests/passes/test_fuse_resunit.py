@@ -11,10 +11,18 @@ import nbops
 from nbops import nn, ops, passes
 from nbops.benchmark.resnet50_layers import layers
 from nbops.benchmark.suites.resnet50 import saved_bytes
+from nbops.passes.resunit_fusion import backward as backward_rewrites
 
 CONV_BN, ADD_RELU = "fused_scale_bias_relu_conv_bn", "fused_scale_bias_add_relu"
 BACKWARD = "fused_dconv_drelu_dbn"
 C = 4
+
+
+@pytest.fixture(params=["as on cpu", "as on a GPU"])
+def either_way(request, monkeypatch):
+    """The cpu's kernels take pending and subsampled gradients too, and check them in float64."""
+    if request.param == "as on a GPU":
+        monkeypatch.setattr(backward_rewrites, "saves_traffic", lambda device: True)
 
 
 def operands(batch=3):
@@ -60,6 +68,12 @@ def dual(p, x):
 def dual_and_add(p, x):
     y = ops.relu(layer(p, "a", x) + layer(p, "b", x))
     return ops.relu(layer(p, "d", y, 2) + layer(p, "c", y, 2))
+
+
+def two_blocks(p, x):
+    y = ops.relu(layer(p, "b", x) + x)
+    z = ops.relu(layer(p, "a", y, 2))
+    return conv(p, "c", ops.relu(layer(p, "e", z) + layer(p, "d", y, 2)))
 
 
 def plain_and_adds(p, x):
@@ -139,6 +153,7 @@ NETWORKS = [
     (shortcut_first, 1, None),
     (dual, 1, None),
     (dual_and_add, 1, "does not come from a convolution"),
+    (two_blocks, 3, None),
     (plain_and_adds, 1, None),
     (pre_activation, 1, None),
     (conv_result_reused, 1, None),
@@ -188,7 +203,7 @@ def leaves(nest):
 
 
 @pytest.mark.parametrize(("network", "backwards", "reason"), NETWORKS)
-def test_a_traced_step_keeps_its_values_at_every_batch_size(network, backwards, reason):
+def test_a_traced_step_keeps_its_values_at_every_batch_size(network, backwards, reason, either_way):
     params, x = operands()
     program = nbops.trace(training(network), params, nbops.Spec(("n", *x.shape[1:]), "float64"))
     skipped = []
@@ -206,7 +221,7 @@ def test_a_traced_step_keeps_its_values_at_every_batch_size(network, backwards, 
 
 @each_network
 @pytest.mark.parametrize("wanted", ["", "gamma", "beta"])
-def test_backward_through_a_static_function(network, wanted):
+def test_backward_through_a_static_function(network, wanted, either_way):
     def gradients(function):
         arrays, x = operands()
         p = {
@@ -221,7 +236,7 @@ def test_backward_through_a_static_function(network, wanted):
 
 
 @pytest.mark.parametrize("network", [plain, shortcut, dual_and_add, pooled])
-def test_second_derivatives(network):
+def test_second_derivatives(network, either_way):
     def second(first):
         return nbops.grad(lambda p, x: loss_of(tuple(first(p, x).values())), (0, 1))
 

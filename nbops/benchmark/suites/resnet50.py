@@ -43,8 +43,8 @@ class Trainer:
         self.velocity = {name: param * 0 for name, param in self.params.items()}
         self.loss_scale = None
         if images.dtype == FLOAT16:
-            start = np.float32(FIRST_LOSS_SCALE), np.int64(0)
-            self.loss_scale = nn.LossScale(*(nbops.tensor(x, device=images.device) for x in start))
+            scale = nbops.tensor(FIRST_LOSS_SCALE, "float32", images.device)
+            self.loss_scale = nn.LossScale(scale, nbops.tensor(0, device=images.device))
 
     def step(self) -> None:
         carried = self._step(self.params, self.state, self.velocity, self.loss_scale, *self._batch)

@@ -108,16 +108,17 @@ def conv_bn(
     momentum: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The convolution of the branches, its statistics, and the ReLU of a sum, or else nothing."""
-    x, prologue = branches[0], {}
+    x = branches[0]
+    prologue: dict[str, Any] = {}
     activation = x.new_empty(0)
     if len(branches) == _NORM:
         prologue = _affine(branches)
     elif len(branches) > 1:
         x = activation = add_relu(branches)
-    vectors = gamma, gamma, running_mean, running_var  # the kernel does not read beta
+    operands = x, weight, gamma, gamma, running_mean, running_var  # the kernel does not read beta
     with torch.no_grad():
         found = kernels.fused_scale_bias_relu_conv_bn(
-            x, weight, *vectors, **prologue, **_geometry(geometry), eps=eps, momentum=momentum
+            *operands, **prologue, **_geometry(geometry), eps=eps, momentum=momentum
         )
     statistics = torch.stack([getattr(found, row) for row in STATISTICS])
     return found.output.contiguous(), statistics, activation

@@ -1,7 +1,7 @@
 """The backward rewrites, and what each device hands from one kernel to the next."""
 
 from nbops.autodiff.rules import gradient_operands
-from nbops.ir import Node, Spec, Value, dims
+from nbops.ir import Node, Spec, Value
 from nbops.ops import resunit
 from nbops.ops.arithmetic import ADD
 from nbops.ops.convolution import CONV2D_DGRAD, CONV2D_WGRAD
@@ -15,11 +15,16 @@ from nbops.passes.resunit_fusion.graph import (
 )
 from nbops.passes.resunit_fusion.matching import Backward, Matcher, gradients_of, skips_pixels
 from nbops.passes.resunit_fusion.units import Unit
-from nbops.runtime.devices import CPU
+from nbops.runtime.devices import CPU, Device
 
-# The cpu packs a gradient once for each block of this many input channels. With several blocks,
-# forming a pending gradient each time moves more bytes than writing it out once.
-_CPU_BLOCK_CHANNELS = 256
+
+def saves_traffic(device: Device) -> bool:
+    """Whether pending and subsampled gradients pay on the device.
+
+    The cpu would form a pending gradient again for each block that it packs, which costs more than
+    writing it once, and would put a subsampled one's zeros back.
+    """
+    return device is not CPU
 
 
 def fuse(graph: Graph, units: list[Unit]) -> None:
@@ -91,16 +96,14 @@ class _Emitter:
 
     def _is_cheap_to_form(self, gradient: Value) -> bool:
         """A larger filter would form each element again for each of its taps."""
-        if self._graph.is_returned(gradient):
+        if self._graph.is_returned(gradient) or not saves_traffic(gradient.device):
             return False
-        for reader in self._graph.readers(gradient):
-            if reader.name != "conv2d_grad" or gradient in reader.inputs[1:]:
-                return False
-            _, channels, *taps = reader.attrs["inputs"][1].shape
-            is_one_block = dims.is_concrete([channels]) and channels <= _CPU_BLOCK_CHANNELS
-            if taps != [1, 1] or (gradient.device is CPU and not is_one_block):
-                return False
-        return True
+        return all(
+            reader.name == "conv2d_grad"
+            and gradient not in reader.inputs[1:]
+            and reader.attrs["inputs"][1].shape[2:] == (1, 1)
+            for reader in self._graph.readers(gradient)
+        )
 
     def _grad_output(self, conv_grad: Node) -> dict[str, Value]:
         dy = conv_grad.inputs[0]
@@ -126,7 +129,7 @@ class _Emitter:
             operands["conv_input"] = unit.output
 
         attrs = {**geometry_of(conv_grad), "defer": defer}
-        sums = []
+        sums: list[Node] = []
         if match.others:
             operands["grad_add"], attrs["grad_add_stride"], sums = self._grad_add(match.others)
         fused = fused_node(resunit.BACKWARD, operands, results, **attrs)
@@ -144,7 +147,7 @@ class _Emitter:
         source = self._graph.producer(total, "conv2d_grad")
         if (
             not rest
-            and total.device is not CPU  # whose kernel would first put the zeros back
+            and saves_traffic(total.device)
             and source is not None
             and total is gradients_of(source)[0]
             and skips_pixels(source)

@@ -1,0 +1,35 @@
+"""The ResNet-50 suite reports both programs, and fails a fused backward that is wrong."""
+
+import functools
+
+import pytest
+
+from nbops import kernels, nn
+from nbops.benchmark.contest import Settings
+from nbops.benchmark.suites import resnet50
+
+SHAPE = 4, 64, 64, 3
+
+
+@pytest.fixture(autouse=True)
+def narrow_network(monkeypatch):
+    narrow = functools.partial(nn.ResNet, (2, 1), 10, bottleneck=True, width=4)
+    monkeypatch.setattr(nn, "resnet50", narrow)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_speed_and_memory_are_reported_for_both(dtype):
+    row = resnet50.run(Settings("cpu", dtype_name=dtype), SHAPE)
+    assert not row.failures
+    assert {"images/s", "unfused images/s"} <= row.facts.keys()
+    assert 0 < row.facts["saved MB"] < row.facts["unfused saved MB"] < row.facts["unfused peak MB"]
+
+
+def test_a_wrong_backward_fails(monkeypatch):
+    kernel = kernels.fused_dconv_drelu_dbn
+
+    def spoiled(*args, **options):
+        return kernel(*args, **options | {"grad_add": None})
+
+    monkeypatch.setattr(kernels, "fused_dconv_drelu_dbn", spoiled)
+    assert resnet50.run(Settings("cpu", timed=False), SHAPE).failures
