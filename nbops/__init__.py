@@ -8,7 +8,7 @@ from nbops import flags
 from nbops.flags import flags_guard, get_flags, set_flags
 
 if TYPE_CHECKING:
-    from nbops import emulator, interop, kernels, nn, ops, passes, testing
+    from nbops import benchmark, emulator, interop, isa, kernels, nn, ops, passes, testing
     from nbops.autodiff.custom import custom_vjp, define_op
     from nbops.autodiff.functional import grad, hessian, jacobian, value_and_grad, vjp
     from nbops.autodiff.rules import has_custom_vjp
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from nbops.compiler import compile
     from nbops.compiler.static import to_static
     from nbops.ir import Program, Spec
+    from nbops.prototyping.autotune import autotune
+    from nbops.prototyping.kernel import kernel
     from nbops.runtime.arrays import empty_like
     from nbops.runtime.profiling import profile
 
@@ -27,6 +29,8 @@ __all__ = [
     "Program",
     "Spec",
     "Tensor",
+    "autotune",
+    "benchmark",
     "compile",
     "custom_vjp",
     "define_op",
@@ -37,8 +41,10 @@ __all__ = [
     "grad",
     "has_custom_vjp",
     "hessian",
-    "jacobian",
     "interop",
+    "isa",
+    "jacobian",
+    "kernel",
     "kernels",
     "nn",
     "no_grad",
@@ -55,11 +61,23 @@ __all__ = [
 ]
 
 # Everything loads on first use, so that ``import nbops`` costs next to nothing.
-_SUBMODULES = ("emulator", "errors", "interop", "kernels", "nn", "ops", "passes", "testing")
+_SUBMODULES = (
+    "benchmark",
+    "emulator",
+    "errors",
+    "interop",
+    "isa",
+    "kernels",
+    "nn",
+    "ops",
+    "passes",
+    "testing",
+)
 _HOMES = {
     "Program": "ir",
     "Spec": "ir",
     "Tensor": "autodiff.tensor",
+    "autotune": "prototyping.autotune",
     "compile": "compiler",
     "custom_vjp": "autodiff.custom",
     "define_op": "autodiff.custom",
@@ -68,6 +86,7 @@ _HOMES = {
     "has_custom_vjp": "autodiff.rules",
     "hessian": "autodiff.functional",
     "jacobian": "autodiff.functional",
+    "kernel": "prototyping.kernel",
     "no_grad": "autodiff.state",
     "profile": "runtime.profiling",
     "tensor": "autodiff.tensor",

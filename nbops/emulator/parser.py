@@ -55,6 +55,7 @@ class Module:
 
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.S)
 _FILE = re.compile(r'\.file\s+(\d+)\s+"([^"]*)"(?:\s+"([^"]*)")?')
+_ESCAPE = re.compile(rb"\\(?:([0-3][0-7]{2})|(\\))")
 _TOP_LEVEL = re.compile(
     r"""\s*(?:
       \.(?P<directive>version|target|address_size|file)\b(?P<value>[^\n]*)
@@ -83,7 +84,9 @@ _VARIABLE = re.compile(
     r"\s*(?:=(?P<initializer>.*))?",
     re.S,
 )
-_LIBRARY_FILE = re.compile(r"[/\\](?:numba|numba_cuda|triton)[/\\](?:cuda|core|cpython|np|lang)")
+_LIBRARY_FILE = re.compile(
+    r"[/\\](?:numba|numba_cuda|triton)[/\\](?:cuda|core|cpython|np|lang)|<unnamed-cu>"
+)
 
 
 def parse(ptx: str) -> Module:
@@ -95,7 +98,7 @@ def parse(ptx: str) -> Module:
         position = match.end()
         if match["directive"] == "version":  # modules may be concatenated, each with its own files
             own_text = text[position:].partition(".version")[0]
-            files = {int(n): "/".join(filter(None, path)) for n, *path in _FILE.findall(own_text)}
+            files = {int(n): _path(parts) for n, *parts in _FILE.findall(own_text)}
         elif match["directive"] == "target":
             module.target = module.target or match["value"].split(",")[0].strip()
         elif match["directive"] == "address_size" and match["value"].strip() != "64":
@@ -112,6 +115,13 @@ def parse(ptx: str) -> Module:
     if text[position:].strip():
         raise _unreadable(text, position)
     return module
+
+
+def _path(parts: list[str]) -> str:
+    """A .file has C's escapes, with octal ones for the bytes of UTF-8."""
+    escaped = "/".join(filter(None, parts)).encode()
+    plain = _ESCAPE.sub(lambda found: found[2] or bytes([int(found[1], 8)]), escaped)
+    return plain.decode(errors="replace")
 
 
 def parse_variable(text: str) -> Variable:

@@ -174,6 +174,8 @@ class Scheduler:
         return KernelFault(violation.kind, message, instruction.line, instruction.source)
 
     def _describe(self, threads: object) -> str:
-        ids = np.unique(np.asarray(threads))
-        others = f" and {len(ids) - 1} more" if len(ids) > 1 else ""
+        """The first thread is the one whose address a fault's message gives."""
+        ids = np.ravel(np.asarray(threads))
+        count = len(np.unique(ids))
+        others = f" and {count - 1} more" if count > 1 else ""
         return self.batch.describe_thread(int(ids[0])) + others

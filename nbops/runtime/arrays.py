@@ -2,18 +2,30 @@
 
 import contextlib
 import sys
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from nbops.errors import import_extra
-from nbops.runtime.devices import Array, Device, device_of, get_device, is_cupy
+from nbops.runtime.devices import CPU, Array, Device, device_of, get_device, is_cupy
 from nbops.runtime.dtypes import BFLOAT16
 
 __all__ = ["empty_like"]
 
 _DLPACK_HOST = (1, 3)  # kDLCPU, kDLCUDAHost
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_PROTOCOLS = ("__dlpack__", "_nbops_array", "__cuda_array_interface__")
+
+#: The emulator that the running op is on. Its arrays are NumPy's, so they cannot tell.
+ACTIVE_EMULATOR: ContextVar[Device | None] = ContextVar("active_emulator", default=None)
+#: A byte for ``empty_like`` to fill with, by which a check finds what nothing wrote.
+FILL_BYTE: ContextVar[int | None] = ContextVar("fill_byte", default=None)
+
+
+def is_array(x: Any) -> bool:
+    """Whether ``as_array`` takes it as more than a number."""
+    return any(hasattr(type(x), protocol) for protocol in _PROTOCOLS) and not np.isscalar(x)
 
 
 def as_array(x: Any, name: str) -> Array:
@@ -30,6 +42,8 @@ def as_array(x: Any, name: str) -> Array:
         return _from_torch(x, name)
     if hasattr(x, "__dlpack__"):
         return _from_dlpack(x, name)
+    if hasattr(x, "__cuda_array_interface__"):  # Numba's device arrays
+        return import_extra("cupy", "cu13").asarray(x)
     raise TypeError(f"{name} must be a NumPy, CuPy or DLPack array, got {type(x).__name__}")
 
 
@@ -54,9 +68,13 @@ def home_of(given: Any, array: Array) -> Device:
     return get_device(given.device) if hasattr(given, "_nbops_array") else device_of(array)
 
 
+def has_own_stream(given: Any) -> bool:
+    return _is_torch(given) and given.is_cuda
+
+
 def stream_of(given: Any) -> contextlib.AbstractContextManager[Any]:
     """Make CuPy work on the stream that the library of ``given`` is working on."""
-    if not (_is_torch(given) and given.is_cuda):
+    if not has_own_stream(given):
         return contextlib.nullcontext()
     cupy = import_extra("cupy", "cu13")
     with contextlib.ExitStack() as entered:
@@ -70,9 +88,14 @@ def empty_like(x: Any, dtype: Any = None, *, shape: tuple[int, ...] | None = Non
     """An unfilled, C-contiguous array of the same kind as ``x``, on its device."""
     array = as_array(x, "x")
     device = home_of(x, array)
+    if device is CPU:
+        device = ACTIVE_EMULATOR.get() or CPU
     shape = array.shape if shape is None else shape
     with device.activate():
-        return as_kind_of(x, device.empty(shape, array.dtype if dtype is None else dtype))
+        made = device.empty(shape, array.dtype if dtype is None else dtype)
+        if (byte := FILL_BYTE.get()) is not None:
+            made.reshape(-1).view(np.uint8).fill(byte)
+        return as_kind_of(x, made)
 
 
 def _is_torch(x: Any) -> bool:

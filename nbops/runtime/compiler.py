@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import re
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -46,24 +47,50 @@ def compile_ptx(
     **options: Any,
 ) -> str:
     """PTX for ``arch`` (``"sm_80"``, ``"sm_90a"``) whose entry point is called ``name``."""
+    with compiling(name, arch) as capability:
+        from numba import cuda
+
+        ptx, _ = cuda.compile_ptx(
+            function, tuple(signature), cc=capability, lineinfo=True, **options
+        )
+    return with_entry_name(ptx, name)
+
+
+@contextlib.contextmanager
+def compiling(name: str, arch: str) -> Iterator[tuple[Any, ...]]:
+    """Lets Numba compile with no driver, and turns its failures into ``CompileError``.
+
+    Gives ``arch`` as Numba spells it.
+    """
     require_toolchain()
-    from numba import cuda
     from numba.core.errors import NumbaError
     from numba.cuda.core.errors import NumbaError as CudaError
     from numba.cuda.cudadrv.error import NvvmError
 
     major, minor = divmod(int(arch.removeprefix("sm_").rstrip("a")), 10)
-    capability = (major, minor, "a") if arch.endswith("a") else (major, minor)
     with _lock, _numpy_aliases(), _pretend_device((major, minor)):
         try:
-            ptx, _ = cuda.compile_ptx(
-                function, tuple(signature), cc=capability, lineinfo=True, **options
-            )
-        except (NumbaError, CudaError, NvvmError) as error:
-            raise CompileError(f"kernel {name} does not compile for {arch}:\n{error}") from error
+            yield (major, minor, "a") if arch.endswith("a") else (major, minor)
+        except Exception as error:
+            from_bindings = type(error).__module__.endswith("nvvm")
+            if not (from_bindings or isinstance(error, NumbaError | CudaError | NvvmError)):
+                raise
+            reason = f"{error}\n{_nvvm_log(error)}".strip()
+            raise CompileError(f"kernel {name} does not compile for {arch}:\n{reason}") from error
+
+
+def with_entry_name(ptx: str, name: str) -> str:
     (mangled,) = _ENTRY.findall(ptx)
     ptx = _UNUSED_ENVIRONMENT.sub("", ptx)
     return re.sub(rf"(?<![\w$]){re.escape(mangled)}", name, ptx)
+
+
+def _nvvm_log(error: Exception) -> str:
+    """NVVM's bindings raise a bare status. The reason stays in the unit that was compiling."""
+    from numba.cuda.cudadrv.nvvm import CompilationUnit
+
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return next((owner.get_log() for owner in owners if isinstance(owner, CompilationUnit)), "")
 
 
 @contextlib.contextmanager

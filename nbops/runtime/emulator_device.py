@@ -1,18 +1,22 @@
 """The ``emulator`` device: NumPy arrays, and the GPU's own PTX run with every check on."""
 
+import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from nbops import emulator
+from nbops.runtime.arrays import ACTIVE_EMULATOR
 from nbops.runtime.compiler import require_toolchain
+from nbops.runtime.dtypes import FLOATS
 from nbops.runtime.gpu import Address, Argument, GpuDevice, Launch, Launcher, TensorMap
 from nbops.runtime.gpu_specs import target_spec
 from nbops.runtime.profiling import record_launch
 
 _ALIGNMENT = 256  # as cudaMalloc's
+_POISON = 0xFF  # a NaN in every float type
 
 
 class EmulatorDevice(GpuDevice):
@@ -22,19 +26,39 @@ class EmulatorDevice(GpuDevice):
         super().__init__("emulator" if arch == "sm_80" else f"emulator:{arch}")
         self._unwritten: dict[int, emulator.Unwritten] = {}
 
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        token = ACTIVE_EMULATOR.set(self)
+        try:
+            yield
+        finally:
+            ACTIVE_EMULATOR.reset(token)
+
     def address(self, array: np.ndarray) -> int:
         return array.__array_interface__["data"][0]
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Storage full of NaNs, whose every byte a kernel must write before one reads it."""
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        storage = np.full(size + _ALIGNMENT, 0xFF, np.uint8)
+        storage = np.full(size + _ALIGNMENT, _POISON, np.uint8)
         start = -self.address(storage) % _ALIGNMENT
         memory = storage[start : start + size]
         array = memory.view(dtype).reshape(shape)
         self._unwritten[id(array)] = emulator.Unwritten(memory)
         weakref.finalize(array, self._unwritten.pop, id(array), None)
         return array
+
+    def note_host_writes(self, arrays: Sequence[np.ndarray]) -> None:
+        """Count as written whatever a user's own code may have stored in arrays from ``empty``.
+
+        Only in a float is the poison no value that anyone would store.
+        """
+        for array in arrays:
+            if (tracked := self._unwritten.get(id(array))) is None:
+                continue
+            elements = tracked.array.reshape(-1, array.itemsize)
+            stored = (elements != _POISON).any(axis=1) | (array.dtype not in FLOATS)
+            tracked.written |= np.repeat(stored, array.itemsize)
 
     def prepare(self, launch: Launch) -> Launcher:
         def run(arrays: Sequence[np.ndarray]) -> None:

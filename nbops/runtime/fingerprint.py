@@ -1,5 +1,8 @@
 """A hash of a user's function and of everything that Numba would freeze into its code."""
 
+import contextlib
+import enum
+import functools
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
@@ -9,57 +12,95 @@ from typing import Any
 import numpy as np
 
 # Covered by the tool versions in a cache key, or by nbops's own source hash.
-_LIBRARIES = frozenset({"numba", "numba_cuda", "numpy", "nbops", *sys.stdlib_module_names})
+_LIBRARIES = frozenset(
+    {"numba", "numba_cuda", "llvmlite", "numpy", "scipy", "cupy", "torch", "nbops"}
+    | sys.stdlib_module_names
+)
+_OVERLOAD_REGISTRIES = ("numba.core.typing.templates", "numba.cuda.typing.templates")
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
     """Works on bytecode, so a function typed at the prompt has one too."""
     hashed = hashlib.sha256(sys.implementation.cache_tag.encode())
-    for part in _describe(function, (), set()):
+    for part in _Walk().describe(function, ()):
         hashed.update(part.encode() + b"\0")
     return hashed.hexdigest()[:24]
 
 
-def _describe(value: Any, names: tuple[str, ...], seen: set[Any]) -> Iterator[str]:
-    """``names`` are those that the referring code uses, and so the attributes it may read."""
-    if hasattr(value, "py_func"):  # under cuda.jit or njit
-        yield repr(sorted(getattr(value, "targetoptions", {}).items()))
-        value = value.py_func
-    if isinstance(value, FunctionType | ModuleType):
-        yield from _describe_definition(value, names, seen)
-    elif isinstance(value, CodeType):
-        yield repr((value.co_code, value.co_names, value.co_argcount, value.co_linetable))
-        yield repr((value.co_filename, value.co_firstlineno))  # faults are reported by line
-        yield from _describe(value.co_consts, names, seen)
-    elif isinstance(value, np.ndarray):
-        yield repr((value.shape, value.dtype, hashlib.sha256(value.tobytes()).hexdigest()))
-    elif isinstance(value, tuple):
-        yield f"{type(value).__name__} of {len(value)}"
-        for member in value:
-            yield from _describe(member, names, seen)
-    else:
-        yield repr(sorted(value, key=repr) if isinstance(value, frozenset) else value)
+def callees(function: Callable[..., Any]) -> list[Any]:
+    """The user's functions that ``function`` can reach, each as it is referred to."""
+    walk = _Walk()
+    for _ in walk.describe(function, ()):
+        pass
+    return list(walk.functions.values())[1:]
 
 
-def _describe_definition(
-    value: FunctionType | ModuleType, names: tuple[str, ...], seen: set[Any]
-) -> Iterator[str]:
-    is_module = isinstance(value, ModuleType)
-    home = value.__name__ if is_module else value.__module__ or ""
-    yield f"{home}.{value.__name__}"
-    visit = value, names if is_module else ()
-    if home.partition(".")[0] in _LIBRARIES or visit in seen:
-        return
-    seen.add(visit)
-    if isinstance(value, ModuleType):
-        namespace = vars(value)
-    else:
-        names, namespace = tuple(_names(value.__code__)), value.__globals__
-        cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
-        yield from _describe((value.__code__, value.__defaults__, cells), names, seen)
-    for name in names:
-        if name in namespace:
-            yield from _describe(namespace[name], names, seen)
+class _Walk:
+    def __init__(self) -> None:
+        self.seen: set[Any] = set()
+        self.functions: dict[int, Any] = {}
+
+    def describe(self, value: Any, names: tuple[str, ...]) -> Iterator[str]:
+        """``names`` are those that the referring code uses, and so the attributes it may read."""
+        if isinstance(value, ModuleType):
+            yield from self._module(value, names)
+        elif isinstance(value, FunctionType):
+            yield from self._function(value, value)
+        elif hasattr(value, "py_func"):  # under cuda.jit or njit
+            yield repr(sorted(getattr(value, "targetoptions", {}).items()))
+            yield from self._function(value.py_func, value)
+        elif "__wrapped__" in getattr(value, "__dict__", ()):
+            yield from self.describe(value.__wrapped__, names)
+        elif isinstance(value, functools.partial):
+            yield from self.describe((value.func, value.args, value.keywords), names)
+        elif isinstance(value, CodeType):
+            yield repr((value.co_code, value.co_names, value.co_varnames, value.co_argcount))
+            # Faults are reported by line.
+            yield repr((value.co_filename, value.co_firstlineno, value.co_linetable))
+            yield from self.describe(value.co_consts, names)
+        elif isinstance(value, np.ndarray):
+            yield repr((value.shape, value.dtype, hashlib.sha256(value.tobytes()).hexdigest()))
+        elif isinstance(value, tuple | list | dict | enum.EnumType):
+            yield from self._collection(value, names)
+        else:
+            yield repr(sorted(value, key=repr) if isinstance(value, frozenset) else value)
+
+    def _is_new(self, visit: Any) -> bool:
+        is_new = visit not in self.seen
+        self.seen.add(visit)
+        return is_new
+
+    def _collection(self, value: Any, names: tuple[str, ...]) -> Iterator[str]:
+        yield f"{type(value).__name__}{getattr(value, '_fields', '')} of {len(value)}"
+        if isinstance(value, tuple) or self._is_new((id(value), names)):  # a list may hold itself
+            for member in value.items() if isinstance(value, dict) else value:
+                yield from self.describe(member, names)
+
+    def _module(self, module: ModuleType, names: tuple[str, ...]) -> Iterator[str]:
+        yield module.__name__
+        if not _is_library(module.__name__) and self._is_new((module, names)):
+            yield from self._members(vars(module), names)
+
+    def _function(self, function: FunctionType, referred_to_as: Any) -> Iterator[str]:
+        yield f"{function.__module__}.{function.__name__}"
+        if _is_library(function.__module__ or ""):
+            return
+        self.functions[id(referred_to_as)] = referred_to_as
+        if self._is_new(function):
+            names = tuple(_names(function.__code__))
+            defaults = function.__defaults__, *(function.__kwdefaults__ or {}).items()
+            held = function.__code__, defaults, *_cells(function), *_overloads(function)
+            yield from self.describe(held, names)
+            yield from self._members(function.__globals__, names)
+
+    def _members(self, namespace: dict[str, Any], names: tuple[str, ...]) -> Iterator[str]:
+        for name in names:
+            if name in namespace:
+                yield from self.describe(namespace[name], names)
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -67,3 +108,17 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
+
+
+def _cells(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield cell.cell_contents
+
+
+def _overloads(function: FunctionType) -> Iterator[Any]:
+    """What Numba compiles in the function's place, if it is under ``overload``."""
+    for module in filter(None, map(sys.modules.get, _OVERLOAD_REGISTRIES)):
+        for template in module.builtin_registry.functions:
+            if getattr(template, "key", None) is function and hasattr(template, "_overload_func"):
+                yield template._overload_func

@@ -25,15 +25,16 @@ def tabulate(count: int, function: Callable[..., Any], *arguments: Any) -> tuple
 
 
 class _LoopType(types.SimpleIteratorType):
-    def __init__(self, unrolled: bool) -> None:
-        super().__init__("static_range" if unrolled else "index_range", index)
+    def __init__(self, unrolled: bool, counter: types.Type = index) -> None:
+        super().__init__(f"static_range_{counter}" if unrolled else "index_range", counter)
         self.unrolled = unrolled
 
 
 @register_model(_LoopType)
 class _LoopModel(core_models.StructModel):
     def __init__(self, manager: Any, kind: _LoopType) -> None:
-        members = [("next", types.EphemeralPointer(index)), ("stop", index), ("step", index)]
+        counter = kind.yield_type
+        members = [("next", types.EphemeralPointer(counter)), ("stop", counter), ("step", counter)]
         super().__init__(manager, kind, members)
 
 
@@ -48,7 +49,8 @@ declare(range, lambda typing, *bounds: _loop_signature(bounds, False) if index i
 
 
 def _start_loop(context: Any, builder: Builder, called: Signature, bounds: Any) -> ir.Value:
-    start, stop, step = [*([WORD(0)] if len(bounds) == 1 else []), *bounds, WORD(1)][:3]
+    constant = bounds[0].type
+    start, stop, step = [*([constant(0)] if len(bounds) == 1 else []), *bounds, constant(1)][:3]
     loop = context.make_helper(builder, called.return_type)
     loop.next = cgutils.alloca_once_value(builder, start)
     loop.stop, loop.step = stop, step
@@ -60,6 +62,19 @@ for _function in (static_range, range):
         lower_builtin(_function, *[index] * _count)(_start_loop)
 
 
+def unroll_over_integers(function: Callable[..., range]) -> None:
+    """Make ``function`` a ``static_range`` that counts in plain int64, up or down."""
+
+    def rule(typing: Any, *bounds: types.Type) -> Signature | None:
+        if not 1 <= len(bounds) <= 3 or not all(isinstance(b, types.Integer) for b in bounds):
+            return None
+        return signature(_LoopType(True, types.int64), *[types.int64] * len(bounds))
+
+    declare(function, rule)
+    for count in (1, 2, 3):
+        lower_builtin(function, *[types.int64] * count)(_start_loop)
+
+
 @lower_builtin("iternext", _LoopType)
 @iternext_impl(RefType.UNTRACKED)
 def _advance(context: Any, builder: Builder, called: Signature, values: Any, result: Any) -> None:
@@ -69,7 +84,11 @@ def _advance(context: Any, builder: Builder, called: Signature, values: Any, res
     loop = context.make_helper(builder, kind, values[0])
     current = builder.load(loop.next)
     builder.store(builder.add(current, loop.step), loop.next)
-    result.set_valid(builder.icmp_signed("<", current, loop.stop))
+    goes_on = builder.icmp_signed("<", current, loop.stop)
+    if kind.yield_type != index:
+        descends = builder.icmp_signed("<", loop.step, loop.step.type(0))
+        goes_on = builder.select(descends, builder.icmp_signed(">", current, loop.stop), goes_on)
+    result.set_valid(goes_on)
     result.yield_(current)
 
 
