@@ -58,9 +58,9 @@ def cp_async(
         raise TypingError(f"cp_async cannot convert {source.dtype} to {target.dtype}")
 
     def emit(context: Any, builder: Builder, called: Any, values: Any) -> None:
-        elements = list(zip(called.args, values, strict=True))
-        to = _address(context, builder, *elements[:2], _SHARED_SPACE)
-        start = _address(context, builder, *elements[2:4], _GLOBAL_SPACE)
+        shared, shared_index, array, array_index, _ = zip(called.args, values, strict=True)
+        to = _address(context, builder, shared, shared_index, _SHARED_SPACE)
+        start = _address(context, builder, array, array_index, _GLOBAL_SPACE)
         memory.cp_async(builder, to, Pointer(start, None), values[4])
 
     return types.none(target, target_index, source, source_index, types.boolean), emit

@@ -41,7 +41,8 @@ class ArrayArgument(NamedTuple):
     def parameters(self) -> Iterator[Argument]:
         yield from (0, 0)  # the owners of the memory, which a kernel has none of
         yield from (int(np.prod(self.shape)), self.dtype.itemsize)
-        yield from (Address(self.position, self.name), *self.shape, *self.strides)
+        yield Address(self.position, self.name)
+        yield from (*self.shape, *self.strides)
 
 
 class ScalarArgument(NamedTuple):

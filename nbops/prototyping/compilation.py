@@ -32,7 +32,8 @@ def options_of(function: Callable[..., None]) -> Mapping[str, Any]:
 
 
 def code_for(function: Callable[..., None], arguments: Sequence[Description], arch: str) -> Code:
-    name = re.sub(r"\W", "_", function.__name__, flags=re.ASCII).strip("_") or "kernel"
+    name = re.sub(r"\W", "_", function.__name__, flags=re.ASCII).lstrip("_0123456789").rstrip("_")
+    name = name or "kernel"
     options = options_of(function)
 
     def generate() -> str:

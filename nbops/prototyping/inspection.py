@@ -24,7 +24,7 @@ from nbops.runtime.gpu_specs import target_spec
 from nbops.runtime.profiling import profile
 
 # Tried in turn for a kernel that was never launched, by the last thread index that it reads.
-_USUAL_BLOCKS = {
+_USUAL_BLOCKS: dict[str, list[tuple[int, ...]]] = {
     "z": [(8, 8, 8), (8, 8, 4), (4, 4, 4)],
     "y": [(32, 32), (32, 8), (16, 16), (8, 8)],
     "x": [(256,), (128,), (64,), (32,), (512,), (1024,)],

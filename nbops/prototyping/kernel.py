@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from nbops.prototyping.inspection import Inspection
 
 Function = Callable[..., None]
-Extents = int | Sequence[int]
 
 _REMEMBERED_LAUNCHES = 256
 _FORALL_THREADS = 256
@@ -165,7 +164,7 @@ def _launch_where_needed(launch: Launcher, arrays: list[Array], device: GpuDevic
     mirror.write_back()
 
 
-def _extents(given: Extents, name: str) -> tuple[int, ...]:
+def _extents(given: Any, name: str) -> tuple[int, ...]:
     try:
         extents = tuple(map(operator.index, given if isinstance(given, tuple | list) else [given]))
     except TypeError:

@@ -1,9 +1,11 @@
 """A hash of a user's function and of everything that Numba would freeze into its code."""
 
 import contextlib
+import dis
 import enum
 import functools
 import hashlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -12,10 +14,8 @@ from typing import Any
 import numpy as np
 
 # Covered by the tool versions in a cache key, or by nbops's own source hash.
-_LIBRARIES = frozenset(
-    {"numba", "numba_cuda", "llvmlite", "numpy", "scipy", "cupy", "torch", "nbops"}
-    | sys.stdlib_module_names
-)
+_LIBRARIES = {"numba", "numba_cuda", "llvmlite", "numpy", "scipy", "cupy", "torch", "nbops"}
+_STANDARD_PLACES = (os.path.dirname(os.__file__), "<frozen")
 _OVERLOAD_REGISTRIES = ("numba.core.typing.templates", "numba.cuda.typing.templates")
 
 
@@ -78,36 +78,39 @@ class _Walk:
 
     def _module(self, module: ModuleType, names: tuple[str, ...]) -> Iterator[str]:
         yield module.__name__
-        if not _is_library(module.__name__) and self._is_new((module, names)):
-            yield from self._members(vars(module), names)
+        is_library = _is_library(module.__name__, vars(module).get("__file__"))
+        if not is_library and self._is_new((module, names)):
+            for name in filter(vars(module).__contains__, dict.fromkeys(names)):
+                yield from self.describe(vars(module)[name], names)
 
     def _function(self, function: FunctionType, referred_to_as: Any) -> Iterator[str]:
         yield f"{function.__module__}.{function.__name__}"
-        if _is_library(function.__module__ or ""):
+        if _is_library(function.__module__ or "", function.__code__.co_filename):
             return
         self.functions[id(referred_to_as)] = referred_to_as
         if self._is_new(function):
-            names = tuple(_names(function.__code__))
+            names = tuple(_loaded(function.__code__, ("LOAD_ATTR", "LOAD_METHOD")))
             defaults = function.__defaults__, *(function.__kwdefaults__ or {}).items()
             held = function.__code__, defaults, *_cells(function), *_overloads(function)
             yield from self.describe(held, names)
-            yield from self._members(function.__globals__, names)
-
-    def _members(self, namespace: dict[str, Any], names: tuple[str, ...]) -> Iterator[str]:
-        for name in names:
-            if name in namespace:
-                yield from self.describe(namespace[name], names)
+            # Not the attributes: threadIdx.x does not read a notebook's global x.
+            for name in dict.fromkeys(_loaded(function.__code__, ("LOAD_GLOBAL", "LOAD_NAME"))):
+                if name in function.__globals__:
+                    yield from self.describe(function.__globals__[name], names)
 
 
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
+def _is_library(module: str, file: str | None) -> bool:
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:  # unless it is a user's own statistics.py
+        return file is None or file.startswith(_STANDARD_PLACES)
+    return package in _LIBRARIES
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _loaded(code: CodeType, opcodes: tuple[str, ...]) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in opcodes)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _loaded(constant, opcodes)
 
 
 def _cells(function: FunctionType) -> Iterator[Any]:

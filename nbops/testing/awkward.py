@@ -20,7 +20,7 @@ class Case(NamedTuple):
     layout: str = "contiguous"
 
     def shape(self, example: np.ndarray) -> tuple[int, ...]:
-        return tuple(self.sizes.get(size, size) for size in example.shape)
+        return tuple(self.sizes.get(size, size) for size in map(int, example.shape))
 
 
 def free_sizes(examples: Sequence[np.ndarray], keep: Collection[int]) -> list[int]:

@@ -150,6 +150,12 @@ def test_a_race_shows_the_other_line_too(function):
     assert "{}:{}: ".format(*line_of(function, "first")) in str(fault_of(function, *data()))
 
 
+def test_a_race_between_blocks():
+    with pytest.raises(KernelFault, match=r"(?s)race: .* y\[0\].* block 1") as raised:
+        nbops.kernel(no_atomic, "emulator")[2, 1](*data())
+    assert raised.value.source == line_of(no_atomic, "fault")
+
+
 def increment(x, y):
     y[cuda.grid(1)] += x[0]  # fault
 

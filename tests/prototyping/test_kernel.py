@@ -21,6 +21,7 @@ from nbops.emulator import KernelFault
 from nbops.errors import CompileError, DeviceError
 from nbops.prototyping import placement
 from nbops.runtime import compiler, devices
+from nbops.runtime.cuda_device import _PackedArguments
 from nbops.runtime.emulator_device import EmulatorDevice
 from nbops.runtime.gpu import GpuDevice
 
@@ -236,6 +237,8 @@ class FarDevice(GpuDevice):
         return self.emulator.address(array)
 
     def prepare(self, launch):
+        assert launch.code.cubin
+        _PackedArguments(launch)  # which needs one argument for each of the code's parameters
         run = self.emulator.prepare(launch)
         return lambda arrays: (self.seen.extend(arrays), run(arrays))
 
@@ -255,6 +258,17 @@ def test_numpy_arrays_travel_with_their_strides_and_overlaps(monkeypatch, rng):
     assert_allclose(whole, expected)
     assert len(far.seen) == 3
     assert not any(np.may_share_memory(copy, whole) for copy in far.seen)
+
+
+def test_linked_code_and_every_scalar_take_the_path_of_a_gpu(monkeypatch):
+    @cuda.jit(debug=True, opt=False, launch_bounds=32)
+    def _2d(out, half, flag, pair, nested):
+        out[0] = half * half + flag + pair.real + nested[1][0]
+
+    far = FarDevice()
+    monkeypatch.setattr(placement, "get_device", lambda name: far)
+    nbops.kernel(_2d, "cuda")[1, 1](out := np.zeros(1), np.float16(3), True, 2 + 1j, (1, (0.5, 7)))
+    assert out[0] == 12.5
 
 
 def test_a_repeated_launch_makes_few_calls(monkeypatch):
