@@ -66,16 +66,30 @@ def test_the_parameters_stay_the_same_objects_and_blocks_fuse_across_their_ends(
     assert not launches(plain.eval())
 
 
-def test_frozen_and_hooked_layers_keep_their_meaning():
+def test_frozen_replaced_and_hooked_layers_keep_their_meaning():
     seen = []
     plain, fused = models()
     for model in (plain, fused):
         model.layer1[1].bn2.eval()
         model.layer1[0].conv1.weight.requires_grad_(False)
-        model.layer2[0].conv2.register_forward_hook(lambda module, x, y: y * 2 + y**2)
+        model.layer1[2].relu = nn.Tanh()
+        model.layer2[0].downsample.register_forward_hook(lambda module, x, y: y * 2 + y**2)
         model.layer2[1].register_forward_hook(lambda module, x, y: seen.append(y))
     assert_same(step(fused), step(plain))
     assert_same(*seen)
+
+
+def test_swapping_calls_no_hook_and_the_result_can_be_copied(tmp_path):
+    plain, _ = models()
+    seen = []
+    hook = plain.layer1[0].register_forward_hook(lambda module, x, y: seen.append(y))
+    fuse_residual_blocks(plain)
+    hook.remove()
+    assert not seen
+    torch.save(plain, tmp_path / "model.pt")
+    for twin in (copy.deepcopy(plain), torch.load(tmp_path / "model.pt", weights_only=False)):
+        assert isinstance(twin.layer1[0], torch_resnet.Bottleneck)
+        assert launches(twin) == launches(plain)
 
 
 class Gated(torch_resnet.BasicBlock):
@@ -170,6 +184,7 @@ def test_torch_compile_takes_the_whole_model_as_one_graph(backend):
         with nbops.profile() as profile:
             assert_same(step(fused, compiled, batch), step(plain, batch=batch))
         assert "fused_dconv_drelu_dbn" in {launch.name for launch in profile.launches}
+    assert_same(step(fused.eval(), compiled), step(plain.eval()))
 
 
 def test_two_processes_under_distributed_data_parallel(tmp_path):

@@ -115,10 +115,11 @@ def conv_bn(
         prologue = _affine(branches)
     elif len(branches) > 1:
         x = activation = add_relu(branches)
-    operands = x, weight, gamma, gamma, running_mean, running_var  # the kernel does not read beta
+    options = {**prologue, **_geometry(geometry), "eps": eps, "momentum": momentum}
+    unread_beta = gamma
     with torch.no_grad():
         found = kernels.fused_scale_bias_relu_conv_bn(
-            *operands, **prologue, **_geometry(geometry), eps=eps, momentum=momentum
+            x, weight, gamma, unread_beta, running_mean, running_var, **options
         )
     statistics = torch.stack([getattr(found, row) for row in STATISTICS])
     return found.output.contiguous(), statistics, activation

@@ -1,5 +1,6 @@
 """Recognising a residual block by what its ``forward`` does, whatever its class and its names."""
 
+import copy
 import operator
 from typing import NamedTuple
 
@@ -19,17 +20,19 @@ class Layout(NamedTuple):
     main: tuple[Pair, ...]
     shortcut: Pair | None
 
+    def pairs(self) -> tuple[Pair, ...]:
+        return (*self.main, self.shortcut) if self.shortcut else self.main
+
 
 def layout_of(module: nn.Module) -> Layout | None:
     """None unless the module is exactly such a block, in training and in inference."""
-    if not any(isinstance(child, nn.Conv2d) for child in module.children()):
+    if type(module) is nn.Sequential or not list(module.children()):
         return None
-    was_training, layouts = module.training, set()
-    try:
-        for module.training in (True, False):
-            layouts.add(_Reader(module).layout())
-    finally:
-        module.training = was_training
+    layouts = set()
+    for training in (True, False):
+        stand_in = copy.copy(module)  # to take whatever its forward stores on it while traced
+        stand_in.training = training
+        layouts.add(_Reader(stand_in).layout())
     return layouts.pop() if len(layouts) == 1 else None
 
 
@@ -38,22 +41,25 @@ def has_hooks(module: nn.Module) -> bool:
     return any(getattr(module, kind) for kind in kinds)
 
 
-def is_plain_conv(conv: nn.Module) -> bool:
+def is_plain_pair(block: nn.Module, pair: Pair) -> bool:
+    """Whether the kernels can stand for these two layers."""
+    conv, norm = map(block.get_submodule, pair)
     return (
         type(conv) is nn.Conv2d
         and conv.bias is None
         and conv.groups == 1
         and conv.padding_mode == "zeros"
         and not isinstance(conv.padding, str)
-    )
-
-
-def is_plain_norm(norm: nn.Module) -> bool:
-    return (
-        type(norm) is nn.BatchNorm2d
-        and None not in (norm.weight, norm.bias, norm.momentum)
+        and type(norm) is nn.BatchNorm2d
+        and all(part is not None for part in (norm.weight, norm.bias, norm.momentum))
         and norm.track_running_stats
     )
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        """Looks only into a Sequential, so that no other module's code or hook sees a proxy."""
+        return type(module) is not nn.Sequential or has_hooks(module)
 
 
 class _Mismatch(Exception):
@@ -69,7 +75,7 @@ class _Reader:
 
     def layout(self) -> Layout | None:
         try:
-            graph = fx.Tracer().trace(self._block)
+            graph = _Tracer().trace(self._block)
         except Exception:  # fx refuses code in many ways, and none of it is a plain block
             return None
         try:
@@ -90,9 +96,10 @@ class _Reader:
         while node.op != "placeholder":
             norm = self._operand(self._relu(node)) if pairs else node
             conv = self._operand(norm)
-            if not (is_plain_norm(self._module(norm)) and is_plain_conv(self._module(conv))):
+            pair = conv.target, norm.target
+            if not (conv.op == norm.op == "call_module" and is_plain_pair(self._block, pair)):
                 raise _Mismatch
-            pairs.insert(0, (conv.target, norm.target))
+            pairs.insert(0, pair)
             node = self._operand(conv)
         return pairs
 
