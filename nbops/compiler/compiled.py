@@ -11,7 +11,7 @@ from nbops.compiler.execution.memory import MemoryPlan
 from nbops.compiler.fusion.fusing import group
 from nbops.compiler.recompute import recomputed
 from nbops.compiler.staging import Pipeline
-from nbops.compiler.static import StaticFunction, apply_passes
+from nbops.compiler.static import Pass, StaticFunction, apply_passes
 from nbops.ir import Program, Spec, dims
 from nbops.passes.simplification import simplify
 
@@ -24,7 +24,8 @@ def _decompose(program: Program) -> Program:
     return passes.decompose(program)
 
 
-_WHOLE_PROGRAM_STAGES = {
+_WHOLE_PROGRAM_STAGES: dict[str, Pass] = {
+    "fuse resunit": passes.fuse_resunit,
     "decompose": _decompose,
     "simplify": simplify,
 }
@@ -54,7 +55,7 @@ class CompiledFunction(StaticFunction):
         return found
 
     def source(self, *args: Any, backward: bool = False, **kwargs: Any) -> str:
-        """The Python source of the generated kernels, for contiguous arguments. Nothing is compiled."""
+        """The generated kernels' Python source, for contiguous arguments. Nothing is compiled."""
         leaves, trace = self._lookup(args, kwargs)
         sizes = {}
         for value, leaf in zip(trace.staged.program.inputs, leaves, strict=False):

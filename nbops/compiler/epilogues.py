@@ -24,6 +24,7 @@ from nbops.runtime.devices import CPU, Array, Device
 COMPOSITES = ("relu", "gelu", "silu")
 
 _THIN = 1 << 16  # the product of a matmul's two smallest sizes, up to which ours beats BLAS
+_LONGEST_FUSED_DOT = 1024
 
 
 def _tanh(x: Any) -> Any:
@@ -149,7 +150,7 @@ def _activation(node: Node) -> str | None:
 
 
 def expand_degenerate_products(program: Program) -> Program:
-    """On the CPU, a product over one term or with one column is better fused with its neighbours."""
+    """On the CPU, an outer product or a short one with a vector fuses with its neighbours."""
 
     def is_degenerate(node: Node) -> bool:
         is_matmul = node.op is REGISTRY["matmul"]
@@ -161,6 +162,7 @@ def expand_degenerate_products(program: Program) -> Program:
         a, b = map(tensor, node.inputs)
         if a.shape[-1] == 1:
             return [a * b]
-        return [ops.sum(a * b.mT, -1, keepdims=True)] if b.shape[-1] == 1 else None
+        is_short = type(a.shape[-1]) is int and a.shape[-1] <= _LONGEST_FUSED_DOT
+        return [ops.sum(a * b.mT, -1, keepdims=True)] if is_short else None
 
     return rewrite(program, expand) if any(map(is_degenerate, program.nodes)) else program

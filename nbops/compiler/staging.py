@@ -32,7 +32,7 @@ class Pipeline(NamedTuple):
     #: Passes that must not see across the split. They run on each half, before ``build``.
     lower: Callable[[Program], Program] = lambda program: program
     #: Picks the forward nodes that the backward may run again, instead of saving their results.
-    #: It is given the forward nodes, the values that exist anyway, and those that the backward reads.
+    #: It gets those nodes, the values that exist anyway, and those that the backward reads.
     recompute: Recompute = lambda forward, kept, read: ()
 
 

@@ -1,6 +1,7 @@
 """Constant folding, common subexpressions, dead code and redundant layout ops.
 
-No rule changes a result, for NaN, infinity or -0 either. So ``x * 0`` and ``x + 0`` stay.
+No rule changes a result, for NaN, infinity or -0 either, so ``x * 0`` and ``x + 0`` stay. The one
+exception is the sum of a single -0, which NumPy makes 0.
 """
 
 import math
@@ -133,7 +134,7 @@ class _Simplifier:
             or (name in _NOTHING_IF_SAME_SHAPE and operand.shape == result.shape)
             or (name == "cast" and operand.dtype == result.dtype)
             or (name == "transpose" and attrs["axes"] == tuple(range(operand.ndim)))
-            or (name == "slice" and all(entry == WHOLE for entry in attrs["index"]))
+            or (name in ("slice", "unslice") and all(entry == WHOLE for entry in attrs["index"]))
             or (name == "pow" and attrs["exponent"] == 1)
         )
         return operand if does_nothing else None

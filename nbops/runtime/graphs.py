@@ -75,7 +75,7 @@ class _Graph:
         self._cupy = device.xp
         cuda = self._cupy.cuda
         self._inputs = [array.copy(order="K") for array in arrays]
-        # A copy's strides may need other kernels. These launches are no part of the caller's profile.
+        # A copy's strides may need other kernels. A new context hides this from a profile.
         self._launches = contextvars.Context().run(_launches_of, function, self._inputs)
         self._pool, self._function = cuda.MemoryPool(), function
         self._stream = cuda.Stream(non_blocking=True)  # the default stream cannot be captured

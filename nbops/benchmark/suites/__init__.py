@@ -19,5 +19,6 @@ SUITES = {
     "fused": Suite(f"{__name__}.fused", is_default=True, weight=10),
     "conv": Suite(f"{__name__}.conv", is_default=False, weight=6),
     "resnet50": Suite(f"{__name__}.resnet50", is_default=False, weight=14),
+    "compiled": Suite(f"{__name__}.compiled", is_default=False, weight=6),
     "tuning": Suite(f"{__name__}.tuning", is_default=False, weight=14),
 }

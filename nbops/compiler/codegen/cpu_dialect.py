@@ -138,7 +138,7 @@ class CpuDialect(Dialect):
     def multiply_block(
         self, builder: Builder, a: Window, panel: Window, c: Window, *bounds: Any
     ) -> None:
-        """Add the product of some rows of ``a`` and a panel of ``b`` to ``c``, or start it there."""
+        """Add the product of some rows of ``a`` and a panel to ``c``, or start it there."""
         row, height, column, live, start, steps = bounds
         last = builder.sub(height, LONG(1))
         rows = [smaller(builder, builder.add(row, LONG(k)), last) for k in range(BLOCK_ROWS)]

@@ -13,7 +13,7 @@ PANEL_DEPTH = 256
 
 @functools.cache
 def product_source(dtype: np.dtype, lanes: int, rank: int, epilogue: Kernel | None) -> Source:
-    """The operands are ``a``, ``b``, ``c`` and any bias. The epilogue reads ``c``, then the bias."""
+    """Its operands are ``a``, ``b``, ``c`` and any bias. The epilogue reads the last two."""
     lines, kind = Lines(), dtype_name(dtype)
     with lines.cpu_kernel("gemm", rank):
         lines.add(

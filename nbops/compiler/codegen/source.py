@@ -47,7 +47,7 @@ class Nest(NamedTuple):
     by_columns: bool  # whether the columns are the outer loop
     single_trip: bool  # whether one step covers a tile's columns
     whole: bool  # whether every vector is full
-    precise: bool  # whether folded float32 sums are long enough to need float64
+    precise: bool  # whether float32 sums along the sweep are long enough to need float64
 
 
 class Source(NamedTuple):
@@ -65,7 +65,8 @@ def dtype_name(dtype: np.dtype) -> str:
 def expression(instruction: Instruction, arguments: Sequence[str]) -> str:
     op, dtype, _, detail = instruction
     if op == "constant":
-        return f"constant({int(detail == 'True') if dtype.kind == 'b' else detail}, {dtype_name(dtype)})"
+        literal = int(detail == "True") if dtype.kind == "b" else detail
+        return f"constant({literal}, {dtype_name(dtype)})"
     if op in ("cast", "round"):
         function, target = ("cast", dtype) if op == "cast" else ("rounded", detail)
         return f"{function}({arguments[0]}, {dtype_name(target)})"
@@ -343,7 +344,8 @@ class _Writer:
 
     def _total_dtype(self, index: int) -> np.dtype:
         op, dtype, *_ = self.instructions[index]
-        is_long = self.nest.precise and index in self.nest.folds
+        per_column = [k for k, operand in self.nest.results if operand.columns != "same"]
+        is_long = self.nest.precise and (index in self.nest.folds or index not in per_column)
         return FLOAT64 if is_long and op == "sum" and dtype == FLOAT32 else dtype
 
     def _neutral(self, index: int) -> str:

@@ -20,13 +20,14 @@ _WORK_PER_CLAIM = 1 << 15  # less is not worth an atomic addition
 _BYTES = np.dtype(np.uint8)
 _LINE = 8  # counters in a cache line
 
-# The table starts with four entries for each kernel. A kernel's tiles are dealt out in equal shares,
+# The table starts with four entries for each kernel. Its tiles are dealt out in equal shares,
 # so a thread tends to meet the data that it wrote, and then it helps with the others' shares.
 # It waits for tiles and never for threads, so any number of threads may turn up, however late.
 _SCHEDULER = f"""\
 def schedule(table, kernels, counters, workers, me, scratch):
     for k in range(kernels):
-        kernel, start, tiles, grain = table[4 * k], table[4 * k + 1], table[4 * k + 2], table[4 * k + 3]
+        kernel, start = table[4 * k], table[4 * k + 1]
+        tiles, grain = table[4 * k + 2], table[4 * k + 3]
         done = {_LINE} * k * (workers + 1)
         for turn in range(workers):
             share = (me + turn) % workers

@@ -12,6 +12,7 @@ _CPU_TILE = (
     1 << 13
 )  # elements: few enough to add up in float32 lanes, enough to hide a tile's set-up
 _CPU_SUMMED_ROWS = (64, 256)  # in a tile, so that partial sums are few and accurate
+_FEWEST_TILES = 8
 _CPU_SUMMED_WIDTH = 1 << 10
 _CPU_TRANSPOSED_WIDTH = 64  # so the cache lines of a strided operand are used again
 _CHEAP_KERNEL = 64  # the cost up to which two vectors at a time do not run out of registers
@@ -83,8 +84,10 @@ def cpu_tile(needs: Needs, vectors: Vectors, height: int, width: int) -> tuple[i
             widest = _CPU_TRANSPOSED_WIDTH
         width = min(width, widest)
     rows = _CPU_TILE // max(width, 4)
-    if needs.sums_rows and (needs.folds_columns or not needs.sums_columns):
-        rows = _within(rows, _CPU_SUMMED_ROWS)
+    if needs.sums_rows:
+        fewest, most = _CPU_SUMMED_ROWS
+        adds_to_columns = needs.folds_columns or not needs.sums_columns
+        rows = _within(rows, (min(fewest, height // _FEWEST_TILES) if adds_to_columns else 1, most))
     return max(rows, 1), max(width, 1)
 
 

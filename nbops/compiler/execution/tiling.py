@@ -75,7 +75,7 @@ class Tiler:
         return self.tasks(kernel, shape, [], [target], [np.full((), number, target.dtype).item()])
 
     def finish(self, op: str, partials: Layout, target: Layout, static: bool) -> list[Task]:
-        """Reduce dense ``[parts, elements]`` to a dense target. ``static`` is about the elements."""
+        """Reduce dense ``[parts, elements]`` to a target, whose shape may be ``static``."""
         flat = Layout.dense(target.buffer, partials.shape[1:], target.dtype)
         if self.on_gpu:  # a team for each element
             kernel = _finish_kernel(op, partials.dtype, (False, False), 1)
@@ -282,6 +282,7 @@ class _Tiling:
         swept = self.rows if by_columns else self.columns
         length = swept.size if swept.static else None
         is_long = tile_shapes.is_long_sum(length, 1 if by_columns else vectors.lanes)
+        is_long |= not (self.rows.reduced & self.columns.reduced).isdisjoint(self.partials)
         results = zip(self.kernel.writes, self.forms[count:], strict=True)
         return source.Nest(
             tuple(
@@ -293,6 +294,6 @@ class _Tiling:
             tuple(source.Result(write.index, form) for write, form in results),
             rank=len(self.loops),
             by_columns=by_columns,
-            precise=bool(self.folds) and is_long and not self.tiler.on_gpu,
+            precise=swept.folded and is_long and not self.tiler.on_gpu,
             **vectors._asdict(),
         )

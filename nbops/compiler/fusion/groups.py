@@ -1,6 +1,6 @@
 """Merging the loops of roots into groups, greedily, without ever making a cycle.
 
-A group loops over its ``domain``. Its ``folded`` axes make up a *row*: reductions over exactly those
+A group loops over its ``domain``. Its ``folded`` axes make up a *row*: reductions over just those
 axes finish inside the kernel, and later ops may read them. A root that lacks those axes is computed
 once for each row. Any other reduction can only be a result of the group.
 """
@@ -164,7 +164,8 @@ class Grouping:
         places: dict[Value, Axes | None] = {}
         for root, loop in members.items():
             axes = rules.reduced_axes(self.roots.roots[root].node)
-            if axes and axes != folded and by_columns:
+            splits_row = not (set(folded) <= set(axes) or set(folded).isdisjoint(axes))
+            if axes and axes != folded and (by_columns or splits_row):
                 return False
             places[root] = loop if not axes else others(axes, rank) if axes == folded else None
         return all(
