@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nbops.runtime.arrays import ACTIVE_EMULATOR, has_own_stream, home_of, stream_of
+from nbops.runtime.cuda_device import on_stream
 from nbops.runtime.devices import CPU, Array, Device, get_device, has_gpu
 
 _CURRENT_STREAM = contextlib.nullcontext()
@@ -58,4 +59,4 @@ def named_stream(stream: Any, device: Device) -> contextlib.AbstractContextManag
         raise TypeError(f"stream must be a CUDA stream, its handle or 0, got {stream!r}")
     if not device.name.startswith("cuda"):
         return _CURRENT_STREAM
-    return device.xp.cuda.Stream.from_external(stream)
+    return on_stream(device.xp.cuda.Stream.from_external(stream))

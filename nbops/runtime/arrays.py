@@ -1,6 +1,7 @@
 """Other libraries' arrays as NumPy or CuPy views, and the way back. Nothing is copied."""
 
 import contextlib
+import functools
 import sys
 from contextvars import ContextVar
 from typing import Any
@@ -25,7 +26,7 @@ FILL_BYTE: ContextVar[int | None] = ContextVar("fill_byte", default=None)
 
 def is_array(x: Any) -> bool:
     """Whether ``as_array`` takes it as more than a number."""
-    return any(hasattr(type(x), protocol) for protocol in _PROTOCOLS) and not np.isscalar(x)
+    return not isinstance(x, type | np.generic) and any(hasattr(x, name) for name in _PROTOCOLS)
 
 
 def as_array(x: Any, name: str) -> Array:
@@ -73,15 +74,27 @@ def has_own_stream(given: Any) -> bool:
 
 
 def stream_of(given: Any) -> contextlib.AbstractContextManager[Any]:
-    """Make CuPy work on the stream that the library of ``given`` is working on."""
+    """Make CuPy work on the stream, and with the allocator, of the library of ``given``."""
     if not has_own_stream(given):
         return contextlib.nullcontext()
+    from nbops.runtime.cuda_device import on_stream
+
     cupy = import_extra("cupy", "cu13")
     with contextlib.ExitStack() as entered:
         entered.enter_context(cupy.cuda.Device(given.device.index))
         stream = sys.modules["torch"].cuda.current_stream(given.device)
-        entered.enter_context(cupy.cuda.Stream.from_external(stream))
+        entered.enter_context(on_stream(cupy.cuda.Stream.from_external(stream)))
+        allocate = functools.partial(_allocate_with_torch, cupy, given.device)
+        entered.enter_context(cupy.cuda.using_allocator(allocate))
         return entered.pop_all()
+
+
+def _allocate_with_torch(cupy: Any, device: Any, size: int) -> Any:
+    """Only its own allocator keeps memory alive for a graph that PyTorch is capturing."""
+    torch = sys.modules["torch"]
+    owner = torch.empty(size, dtype=torch.uint8, device=device)
+    memory = cupy.cuda.UnownedMemory(owner.data_ptr(), size, owner, device.index)
+    return cupy.cuda.MemoryPointer(memory, 0)
 
 
 def empty_like(x: Any, dtype: Any = None, *, shape: tuple[int, ...] | None = None) -> Any:
