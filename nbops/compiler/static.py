@@ -42,7 +42,10 @@ class StaticFunction:
     """
 
     def __init__(
-        self, function: Callable[..., Any], pipeline: Pipeline, specs: Sequence[Any] | None = None
+        self,
+        function: Callable[..., Any],
+        pipeline: Pipeline,
+        specs: Spec | Sequence[Any] | None = None,
     ) -> None:
         if not callable(function):
             raise TypeError(f"expected a function, got {type(function).__name__}")

@@ -14,8 +14,14 @@ _LN2_SINGLE = (355 / 512, -2.1219444005469057e-4)
 _LN2_DOUBLE = (0.6931471803691238, 1.9082149292705877e-10)
 
 # erf(x) / x as a ratio of polynomials in x**2, fitted for least relative error on [0, 3.92].
-_ERF_ABOVE = (1.128379146, 0.1904072902, 0.05274883661, 3.765653675e-3, 2.848837891e-4)
-_ERF_ABOVE += (2.050083945e-6,)
+_ERF_ABOVE = (
+    1.128379146,
+    0.1904072902,
+    0.05274883661,
+    3.765653675e-3,
+    2.848837891e-4,
+    2.050083945e-6,
+)
 _ERF_BELOW = (1.0, 0.5020768081, 0.1141094564, 0.0149692897, 1.162544873e-3, 3.809173637e-5)
 _ERF_SATURATES = 3.92
 # -log(erfc(x)) is x * (2 / sqrt(pi) + x * p(x / 3 - 1)). This p is interpolated at Chebyshev's

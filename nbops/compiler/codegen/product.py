@@ -4,11 +4,11 @@ import functools
 
 import numpy as np
 
-from nbops.compiler.codegen.source import Lines, Source, dtype_name, expression
+from nbops.compiler.codegen.text import Lines, Source, dtype_name, expression
 from nbops.compiler.fusion.kernel import Kernel
 
 BLOCK_ROWS = 6  # with two vectors to a row, that fills 12 of 16 registers
-PANEL_DEPTH = 256
+PANEL_DEPTH = 128  # so that a panel and a transposed operand share the first cache
 
 
 @functools.cache
@@ -39,14 +39,14 @@ def product_source(dtype: np.dtype, lanes: int, rank: int, epilogue: Kernel | No
 
 
 def _write_epilogue(lines: Lines, epilogue: Kernel, kind: str, lanes: int) -> None:
-    if any(read.index for read in epilogue.reads):
+    if any(read.position for read in epilogue.reads):
         lines.add(f"bias = load(strided_window(table, at, 3, {kind}, {lanes}), 0, column, live)")
     with lines.block("for row in range(height):"):
         for index, instruction in enumerate(epilogue.instructions):
             if instruction.op != "load":
                 text = expression(instruction, [f"v{each}" for each in instruction.arguments])
             else:
-                is_bias = epilogue.reads[instruction.detail].index
+                is_bias = epilogue.reads[instruction.detail].position
                 text = "bias" if is_bias else "load(c, row, column, live)"
             lines.add(f"v{index} = {text}")
-        lines.add(f"store(v{epilogue.writes[0].index}, c, row, column, live)")
+        lines.add(f"store(v{epilogue.writes[0].position}, c, row, column, live)")

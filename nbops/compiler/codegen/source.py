@@ -6,16 +6,16 @@ the two is the outer loop. The other is *swept*, once for each reduction that la
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from nbops.compiler.codegen.text import Lines, Source, dtype_name, expression
 from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.kernel import REDUCTIONS, Instruction
 from nbops.ir.dtypes import FLOAT32, FLOAT64, is_float
 
-_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _WORTH_STASHING = 8  # the cost above which a later sweep loads a value instead of computing it
 _PLAIN = ("load", "constant", "number", "round", "cast")
@@ -50,76 +50,12 @@ class Nest(NamedTuple):
     precise: bool  # whether float32 sums along the sweep are long enough to need float64
 
 
-class Source(NamedTuple):
-    name: str
-    text: str
-    threads: int = 0  # in a GPU's block
-    teams: int = 0  # in a GPU's block
-    stashes: int = 0  # rows of scratch memory, of 8 bytes for each column
-
-
-def dtype_name(dtype: np.dtype) -> str:
-    return dtype.name.upper()
-
-
-def expression(instruction: Instruction, arguments: Sequence[str]) -> str:
-    op, dtype, _, detail = instruction
-    if op == "constant":
-        literal = int(detail == "True") if dtype.kind == "b" else detail
-        return f"constant({literal}, {dtype_name(dtype)})"
-    if op in ("cast", "round"):
-        function, target = ("cast", dtype) if op == "cast" else ("rounded", detail)
-        return f"{function}({arguments[0]}, {dtype_name(target)})"
-    return f" {_INFIX[op]} ".join(arguments) if op in _INFIX else f"{op}({', '.join(arguments)})"
-
-
 def _neutral(op: str, dtype: np.dtype) -> str:
     if op in ("sum", "prod"):
         return str(int(op == "prod"))
     if is_float(dtype):
         return "-inf" if op == "max" else "inf"
     return str(np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max)
-
-
-class Lines:
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._depth = 0
-
-    def add(self, *lines: str) -> None:
-        self._lines += ["    " * self._depth + line for line in lines]
-
-    @contextlib.contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.add(header)
-        self._depth += 1
-        yield
-        self._depth -= 1
-
-    @contextlib.contextmanager
-    def cpu_kernel(self, name: str, rank: int) -> Iterator[None]:
-        with self.block(f"def {name}(table, first, last, scratch):"):
-            self.add("if first == last:", "    announce(table)")
-            with self.block("for tile in range(first, last):"):
-                self._locate(rank)
-                yield
-
-    @contextlib.contextmanager
-    def gpu_kernel(self, name: str, rank: int, team: int, threads: int) -> Iterator[None]:
-        with self.block(f"def {name}(table):"):
-            self.add(f"tile = team_index({team}, {threads})", f"member = team_member({team})")
-            with self.block("if tile < table[0]:"):
-                self._locate(rank)
-                yield
-
-    def _locate(self, rank: int) -> None:
-        self.add(f"at = locate(table, tile, {rank})")
-        self.add(
-            f"height = extent(table, at, {rank - 2})", f"width = extent(table, at, {rank - 1})"
-        )
-
-    def __str__(self) -> str:
-        return "\n".join(self._lines) + "\n"
 
 
 @functools.lru_cache(4096)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbops.compiler import codegen
-from nbops.compiler.codegen.source import Source
+from nbops.compiler.codegen.text import Source
 from nbops.compiler.execution import pool
 from nbops.compiler.execution.planning import Plan
 from nbops.runtime import cpu_jit, profiling, threads

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from nbops.compiler import codegen
-from nbops.compiler.codegen.source import Source
+from nbops.compiler.codegen.text import Source
 from nbops.compiler.execution.planning import Plan
 from nbops.compiler.execution.tasks import Task
 from nbops.kernels.cuda.kernel import kernel_version

@@ -58,7 +58,7 @@ class MemoryPlan:
         self.steps += self._views_of(program.outputs, self._made)
 
     def __str__(self) -> str:
-        notes = {}
+        notes: dict[Value, str] = {}
         segments = [step for step in self.steps if isinstance(step, Segment)]
         for number, segment in enumerate(segments):
             notes |= {x: f"in buffer {number}.{buffer}" for x, buffer in segment.buffers.items()}

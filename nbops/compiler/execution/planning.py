@@ -145,7 +145,7 @@ def _memory_order(kernel: Kernel, inputs: Sequence[Layout]) -> Sizes | None:
     if kernel.folded or any(len(set(write.axes) - {None}) < rank for write in kernel.writes):
         return None
     for read in kernel.reads:
-        pairs = zip(read.axes, inputs[read.index].strides, strict=True)
+        pairs = zip(read.axes, inputs[read.position].strides, strict=True)
         strides = {axis: abs(stride) for axis, stride in pairs if axis is not None and stride}
         if len(strides) == rank:
             orders.add(tuple(sorted(range(rank), key=lambda axis: -strides[axis])))

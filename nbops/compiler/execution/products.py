@@ -14,7 +14,8 @@ from nbops.ir import Node, dims
 
 _TILE_ROWS = 16 * BLOCK_ROWS  # over which the packing of a panel is spread
 _TILE_COLUMNS = 256
-_DEEP = 4 * PANEL_DEPTH  # from here on, a small result is summed in parts by several threads
+_SHALLOWEST_PART = 4  # panels
+_DEEP = 8 * PANEL_DEPTH  # from here on, a small result is summed in parts by several threads
 _SMALL_RESULT = 1 << 15
 _MOST_PARTS = 64
 _LANES_PER_WORK = 2  # a multiply-add costs less than an elementwise op
@@ -28,16 +29,18 @@ def product_tasks(tiler: Tiler, node: Node, inputs: Sequence[Layout], c: Layout)
     a, b = a.broadcast((*batch, rows, depth)), b.broadcast((*batch, depth, columns))
     result, parts, after = c, Axis.whole(depth), []
     if _is_summed_in_parts(node):
-        parts = Axis.cut(depth, PANEL_DEPTH * max(2, -(-depth // (PANEL_DEPTH * _MOST_PARTS))))
+        panels = max(_SHALLOWEST_PART, -(-depth // (PANEL_DEPTH * _MOST_PARTS)))
+        parts = Axis.cut(depth, panels * PANEL_DEPTH)
         partials = tiler.temporary((parts.tiles, math.prod(c.shape)), c.dtype)
         result, after = c._replace(buffer=partials.buffer), tiler.finish("sum", partials, c, False)
     between_parts = math.prod(c.shape) * c.dtype.itemsize
 
     # Each loop is a size and the strides of a, b and c. Rows absorb a batch that shares b.
+    loops: list[tuple[int, ...]]
     loops = [(size, a.strides[k], b.strides[k], c.strides[k]) for k, size in enumerate(batch)]
     loops = _merged([*loops, (rows, a.strides[-2], 0, c.strides[-2])])
     rows, a_row, _, c_row = loops.pop()
-    loops = [(1, 0, 0, 0)] * (2 - len(loops)) + loops  # so that most products share one kernel
+    loops = [*[(1, 0, 0, 0)] * (2 - len(loops)), *loops]  # so that most products share one kernel
     axes = [Axis.cut(loop[0], 1) for loop in loops]
     axes += [parts, Axis.cut(rows, _TILE_ROWS), Axis.cut(columns, _TILE_COLUMNS)]
 

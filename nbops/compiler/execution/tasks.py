@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.compiler.codegen.source import Source
 from nbops.compiler.codegen.table import Axis, Place, operand_entry
+from nbops.compiler.codegen.text import Source
 from nbops.compiler.execution.layouts import Layout, Sizes
 from nbops.ir.dtypes import is_float, wide
 

@@ -55,7 +55,7 @@ class Tiler:
     ) -> list[Task]:
         """``order`` is that of the loop's axes, outermost first."""
         before: list[Task] = []
-        reads = [self._prepared(kernel, sizes, x, inputs[x.index], before) for x in kernel.reads]
+        reads = [self._prepared(kernel, sizes, x, inputs[x.position], before) for x in kernel.reads]
         accesses = [*reads, *zip(kernel.writes, outputs, strict=True)]
         loops = _loops(kernel, sizes, accesses)
         loops = _merged([loops[axis] for axis in order or range(len(loops))])
@@ -99,7 +99,7 @@ class Tiler:
         )
         dense = self.temporary(spread.shape, layout.dtype)
         tasks += self.copy(spread, dense, tuple(kernel.static[k] for k in axes))
-        return Access(read.index, axes), dense
+        return Access(read.position, axes), dense
 
 
 def _non_unit(static: Sequence[bool], shape: Sizes) -> tuple[tuple[int | None, ...], Sizes]:
@@ -192,9 +192,10 @@ class _Tiling:
         self.folds, self.cost, self.itemsize = _traits(kernel)
         #: The op of each reduction that may span tiles, by its position among the operands.
         self.partials = {
-            position: kernel.instructions[write.index].op
+            position: kernel.instructions[write.position].op
             for position, write in enumerate(kernel.writes, len(kernel.reads))
-            if kernel.instructions[write.index].op in REDUCTIONS and write.index not in self.folds
+            if kernel.instructions[write.position].op in REDUCTIONS
+            and write.position not in self.folds
         }
         self.forms = [self._form(position) for position in range(len(layouts))]
 
@@ -291,7 +292,7 @@ class _Tiling:
             ),
             self.folds,
             tuple(self.forms[:count]),
-            tuple(source.Result(write.index, form) for write, form in results),
+            tuple(source.Result(write.position, form) for write, form in results),
             rank=len(self.loops),
             by_columns=by_columns,
             precise=swept.folded and is_long and not self.tiler.on_gpu,

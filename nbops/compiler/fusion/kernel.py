@@ -39,7 +39,7 @@ class Instruction(NamedTuple):
 class Access(NamedTuple):
     """An array that is read or written. ``axes`` has the loop's axis for each of its own."""
 
-    index: int  # of the node's input that is read, or of the instruction that is written
+    position: int  # of the node's input that is read, or of the instruction that is written
     axes: tuple[int | None, ...]
     loose: Axes = ()  # the loop's axes along which it may turn out to have size 1
 
