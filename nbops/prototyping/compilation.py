@@ -8,22 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from nbops.prototyping.arguments import Description
-from nbops.runtime.code import Code, Resources, cached_code, source_hash
+from nbops.runtime.code import Code, cached_code, source_hash
 from nbops.runtime.fingerprint import callees, fingerprint
 
 _PACKAGE = Path(__file__).parents[1]
 _OUR_PARTS = ("isa.py", "kernels/isa", "runtime/compiler.py", "runtime/user_compiler.py")
 _THIS_PROCESS = uuid.uuid4().hex
 _first_seen: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-
-
-class _UserCode(Code):
-    @property
-    def resources(self) -> Resources:
-        """Only the linker places ``cuda.shared.array``, and from sm_90 it adds the system's KiB."""
-        placed = max(map(int, re.findall(r"(\d+) bytes smem", self.link_log)), default=0)
-        reserved = 1024 if int(self.arch.removeprefix("sm_")) >= 90 else 0
-        return super().resources._replace(static_shared_bytes=max(placed - reserved, 0))
 
 
 def options_of(function: Callable[..., None]) -> Mapping[str, Any]:
@@ -50,7 +41,7 @@ def code_for(function: Callable[..., None], arguments: Sequence[Description], ar
         [_source_of(linked) for linked in options.get("link") or ()],
         _THIS_PROCESS if _may_hold_old_globals(function) else None,
     ]
-    return _UserCode(name, arch, cached_code(name, arch, identity, generate).ptx)
+    return cached_code(name, arch, identity, generate)
 
 
 def _source_of(linked: Any) -> str:

@@ -59,16 +59,17 @@ class Code:
 
     @property
     def resources(self) -> Resources:
-        def total(pattern: str) -> int:
-            return sum(map(int, re.findall(pattern, self.link_log)))
+        def found(pattern: str) -> list[int]:
+            return [int(number) for number in re.findall(pattern, self.link_log)]
 
+        # Only the linker places ``cuda.shared.array``, and from sm_90 it adds the system's KiB.
+        reserved = 1024 if int(self.arch.removeprefix("sm_").rstrip("a")) >= 90 else 0
+        placed = [size - reserved for size in found(r"stack, (\d+) bytes smem")]
         return Resources(
-            registers=max(map(int, re.findall(r"[Uu]sed (\d+) registers", self.link_log))),
-            stack_bytes=total(r"(\d+) bytes stack frame"),
-            spill_bytes=total(r"(\d+) bytes spill stores"),
-            static_shared_bytes=max(
-                map(int, re.findall(r"ptxas.* (\d+) bytes smem", self.link_log)), default=0
-            ),
+            registers=max(found(r"[Uu]sed (\d+) registers")),
+            stack_bytes=sum(found(r"(\d+) bytes stack frame")),
+            spill_bytes=sum(found(r"(\d+) bytes spill stores")),
+            static_shared_bytes=max([0, *placed, *found(r"ptxas.* (\d+) bytes smem")]),
         )
 
     @functools.cached_property
