@@ -92,6 +92,27 @@ def test_the_cpus_elementary_functions_are_accurate_everywhere(dtype):
 
 
 @DEVICES
+def test_float32_sine_and_cosine_of_any_size(device):
+    near_zeros = np.arange(1, 50_000, 97) * np.pi / 2
+    sizes = [np.exp(rng.uniform(-30, 88, 3000)), near_zeros, [0, np.inf, np.nan, 65536]]
+    x = np.concatenate([*sizes, *map(np.negative, sizes)]).astype(np.float32)
+    with nbops.profile() as recorded:
+        results = nbops.compile(lambda x: (ops.sin(x), ops.cos(x)))(*on(device, x))
+    for result, reference in zip(results, (np.sin, np.cos), strict=True):
+        with np.errstate(invalid="ignore"):
+            expected = reference(x.astype(np.float64))
+        np.testing.assert_allclose(result.numpy(), expected, rtol=4 * np.finfo(np.float32).eps)
+    assert ".f64" not in (recorded.launches[0].ptx or "")
+
+
+@DEVICES
+def test_half_precision_parameter_gradients_are_rounded_as_they_are_stored(device):
+    inputs = normal(device, (40, 64), (40, 64), 64, 64, dtype="float16")
+    names = check(lambda g, *inputs: nbops.vjp(ops.layer_norm, *inputs)[1](g), *inputs)
+    assert len(names) == 3  # the gradients, and the sum of the tiles' parts for each parameter
+
+
+@DEVICES
 def test_nan_survives_relu_maximum_and_max(device):
     (x,) = on(device, np.array([np.nan, -2, 0, 3], np.float32))
     compiled = nbops.compile(lambda x: (ops.relu(x), ops.minimum(1, x), x.max()))

@@ -7,6 +7,7 @@ that loss's gradients; it is in float32, and needs the clone's ``examples`` fold
 import dataclasses
 import functools
 import importlib.util
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -106,7 +107,7 @@ def chain(settings: Settings, name: str, shape: tuple[int, int]) -> Row:
 def example() -> Any:
     spec = importlib.util.spec_from_file_location("force_field", _EXAMPLE)
     assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # for torch.compile
     spec.loader.exec_module(module)
     return module
 

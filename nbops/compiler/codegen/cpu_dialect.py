@@ -13,7 +13,7 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
-from nbops.compiler.codegen import elementary
+from nbops.compiler.codegen import circular, elementary
 from nbops.compiler.codegen.binding import Binding, Toolkit
 from nbops.compiler.codegen.dialect import Dialect, Form, Window, choose, live_lanes, long, smaller
 from nbops.compiler.codegen.product import BLOCK_ROWS
@@ -50,6 +50,7 @@ class CpuDialect(Dialect):
         found = {name: getattr(elementary, name) for name in own}
         for name in ("sqrt", "floor", "sin", "cos"):
             found[name] = operator.methodcaller("intrinsic", name)
+        found |= circular.functions(lambda a, b, c: a.intrinsic("fma", b, c), dict(found))
         return found | {
             "multiply": operator.mul,
             "elementwise_pow": lambda x, y: x.intrinsic("pow", y),

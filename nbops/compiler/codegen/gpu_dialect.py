@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from nbops.compiler.codegen import circular
 from nbops.compiler.codegen.binding import Binding, Toolkit
 from nbops.compiler.codegen.dialect import Dialect, Form, Window, choose, long
 from nbops.compiler.codegen.vectors import (
@@ -60,6 +61,7 @@ class GpuDialect(Dialect):
 
     def mathematics(self) -> dict[str, Callable[..., Vector]]:
         found = {name: _lanewise(f"__nv_{name}f", f"__nv_{name}") for name in _LIBDEVICE}
+        found |= circular.functions(_lanewise("llvm.fma.f32", "llvm.fma.f64"), dict(found))
         return found | {
             "multiply": _multiply,
             "elementwise_pow": _lanewise("__nv_powf", "__nv_pow"),

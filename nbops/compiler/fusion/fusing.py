@@ -5,7 +5,7 @@ from typing import Any
 
 from nbops.compiler.fusion.groups import Grouping, Unit
 from nbops.compiler.fusion.kernel import KernelBuilder
-from nbops.compiler.fusion.roots import Roots, with_dense_reshapes
+from nbops.compiler.fusion.roots import Roots, with_dense_reshapes, with_narrow_reductions
 from nbops.ir import Node, Op, Program, Spec, Value
 from nbops.runtime.devices import CPU, Array, Device
 
@@ -31,7 +31,7 @@ FUSED = Op(
 
 def group(program: Program) -> Program:
     """Fuse elementwise ops, broadcasts and reductions, and the layout ops between them."""
-    prepared = with_dense_reshapes(program.pruned())
+    prepared = with_dense_reshapes(with_narrow_reductions(program.pruned()))
     roots = Roots(prepared)
     units = Grouping(prepared, roots).in_order()
     read = {*program.outputs, *(value for unit in units for value in unit.inputs)}

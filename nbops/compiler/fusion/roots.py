@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.rules import AxisMap, core
 from nbops.ir import REGISTRY, Kind, Node, Program, Value
+from nbops.ir.dtypes import wide
 from nbops.runtime.devices import CPU
 
 _CHEAP = 3  # the cost up to which a value is computed again for each reader
@@ -42,6 +43,21 @@ def with_dense_reshapes(program: Program) -> Program:
                 nodes.append(Node(REGISTRY["identity"], (operand,), (dense,), {}))
                 node = node._replace(inputs=(dense,))
         nodes.append(node)
+    return replace(program, nodes=tuple(nodes))
+
+
+def with_narrow_reductions(program: Program) -> Program:
+    """With each reduction that is only cast to 16 bits storing those itself."""
+    consumers, replaced = program.consumers(), dict[int, Node | None]()
+    for node in program.nodes:
+        result = node.outputs[0]
+        if node.op.kind is not Kind.REDUCTION or result in program.outputs:
+            continue
+        cast, *others = consumers[result]
+        narrows = cast.op is REGISTRY["cast"] and wide(cast.outputs[0].dtype) == result.dtype
+        if narrows and not others and rules.is_fusible(node) and rules.is_fusible(cast):
+            replaced |= {id(node): node._replace(outputs=cast.outputs), id(cast): None}
+    nodes = filter(None, (replaced.get(id(node), node) for node in program.nodes))
     return replace(program, nodes=tuple(nodes))
 
 
