@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from nbops.benchmark.environment import processor
+
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -16,13 +18,6 @@ def parser(description):
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--quick", action="store_true", help="tiny sizes; saves nothing")
     return arguments
-
-
-def processor():
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores"
 
 
 class Report:
@@ -35,7 +30,7 @@ class Report:
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
         self.parts = [
             f"# {title}",
-            f"`python bench/{self.script}.py` on {processor()}; "
+            f"`python bench/{self.script}.py` on {processor()}, {os.cpu_count()} cores; "
             f"Python {platform.python_version()}, {versions}.",
         ]
 

@@ -169,7 +169,7 @@ def gemm_contenders(size, activation, blocks):
 
 
 def gemm(report, arguments):
-    rows, blocks = [], arguments.blocks or CpuConfig()
+    rows, blocks = [], arguments.blocks or config.GEMM[FLOAT32]
     for activation in (None, "relu", "gelu"):
         for size in [128] if arguments.quick else [512, 768, 1024, 1536, 2048]:
             contenders = gemm_contenders(size, activation, blocks)

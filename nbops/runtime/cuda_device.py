@@ -216,15 +216,19 @@ def _bytes(scalar: Any, parameter: Parameter) -> bytes:
     return (int(scalar) % 256**parameter.size).to_bytes(parameter.size, "little")
 
 
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 @functools.lru_cache(4096)
 def _encode(tensor_map: TensorMap, address: int, itemsize: int) -> bytes:
     """cuTensorMapEncodeTiled, which CuPy lacks and cuda.bindings gives a misaligned buffer."""
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     rank = len(tensor_map.shape)
     longs, words = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
     memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
     start = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
-    status = driver.cuTensorMapEncodeTiled(
+    status = _driver().cuTensorMapEncodeTiled(
         ctypes.byref(memory, start),
         _MAP_TYPES[itemsize],
         rank,

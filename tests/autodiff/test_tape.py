@@ -145,6 +145,7 @@ def test_the_tape_holds_only_what_rules_read_and_needs_no_collector():
 
 def test_batch_norm_allocates_one_array_each_way():
     x, g = leaf(np.ones((4096, 64))).astype("float32"), tensor(np.ones((4096, 64), np.float32))
+    nbops.vjp(ops.batch_norm, x.detach())[1](g)  # loads the kernels, which is not what is counted
     tracemalloc.start()
     _, pullback = nbops.vjp(ops.batch_norm, x.detach())
     pullback(g)

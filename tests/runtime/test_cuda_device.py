@@ -128,7 +128,8 @@ def test_a_tensor_map_is_encoded_in_aligned_memory_with_the_drivers_codes(monkey
         calls.append((where % 64, kind, address.value, *sizes, *codes))
         return 0
 
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(cuTensorMapEncodeTiled=encode))
+    library = SimpleNamespace(cuTensorMapEncodeTiled=encode)
+    monkeypatch.setattr(cuda_device, "_driver", lambda: library)
     tensor_map = TensorMap(Address(0, "a"), (72, 40, 1), (144, 5760), (64, 32, 1), 128)
     assert cuda_device._encode.__wrapped__(tensor_map, 1 << 40, 2) == bytes(range(128))
     assert calls == [

@@ -95,6 +95,7 @@ def chain(settings: Settings, name: str, shape: tuple[int, int]) -> Row:
     contenders = {OURS: ours(nbops.compile(eager)), EAGER: ours(eager)}
     if (torch := settings.torch()) and not settings.on_emulator:
         function = functools.partial(CHAINS[name], torch_library(torch))
+        torch.compiler.reset()  # else the ninth shape passes its limit of recompilations
         compiled = torch.compile(function, fullgraph=True, dynamic=False)
         contenders |= {TORCH: theirs(torch, function), TORCH_COMPILE: theirs(torch, compiled)}
     expected = [to_host(x) for x in ours(eager, np.float64)(inputs)()]

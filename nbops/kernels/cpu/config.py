@@ -62,6 +62,8 @@ Problem = GemmProblem | ConvProblem
 
 BLAS = CpuConfig("blas")
 _TILED = {FLOAT32: CpuConfig("tiled"), FLOAT64: CpuConfig("tiled", columns=128)}
+# A is read in place, so fewer passes over the result pay: 2% from 512 to 2048, on Zen 3.
+GEMM = {**_TILED, FLOAT32: CpuConfig("tiled", depth=512)}
 _WINOGRAD = {
     FLOAT32: CpuConfig("winograd", 144, 128, 128),  # 36 planes of each block: 9 MB in all
     FLOAT64: CpuConfig("winograd", 96, 128, 64),
@@ -88,7 +90,7 @@ def default(problem: Problem) -> CpuConfig:
     if flops(problem) < SMALL_FLOPS or "tiled" not in algorithms(problem):
         return BLAS
     if isinstance(problem, GemmProblem):
-        return BLAS if min(problem.m, problem.n) < _THINNEST_GEMM else _TILED[problem.dtype]
+        return BLAS if min(problem.m, problem.n) < _THINNEST_GEMM else GEMM[problem.dtype]
     if "winograd" in algorithms(problem) and _winograd_pays(problem.geometry):
         return _WINOGRAD[problem.dtype]
     return _TILED[problem.dtype]
