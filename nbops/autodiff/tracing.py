@@ -36,7 +36,7 @@ def noting_assumptions(assumptions: list[Assumption]) -> Iterator[None]:
         _ASSUMPTIONS.reset(token)
 
 
-def _assume(assumption: Assumption) -> None:
+def assume(assumption: Assumption) -> None:
     assumptions = _ASSUMPTIONS.get()
     if assumptions is not None:
         assumptions.append(assumption)
@@ -87,7 +87,7 @@ class Tracer:
         self.outside_reads += 1
         if id(data) in borrowed:
             contents = ownership.snapshot(data)
-            _assume(_still_holds(data, contents))
+            assume(_still_holds(data, contents))
             return self.constant(contents, tensor._device)
         if id(tensor) not in self.captured:
             weak = type(data) is Value and data.weak
@@ -157,7 +157,7 @@ class Tracer:
             if type(tensor._data) is Value:
                 raise leaked_value()
             self.constants[value] = tensor._data
-            _assume(_unchanged(tensor))
+            assume(_unchanged(tensor))
         self.captured = {}
 
     def finish(self, outputs: Iterable[Value], **fields: Any) -> Program:

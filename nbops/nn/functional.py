@@ -40,7 +40,7 @@ def functional_call(
         vars(substitutes[id(module)]).update(attributes, _is_stand_in=True)
     if MODE.get().tracer is not None:  # so that eval(), for one, makes a program trace again
         settings = _settings(modules)
-        tracing._assume(lambda: _settings(modules) == settings)
+        tracing.assume(lambda: _settings(modules) == settings)
 
     stand_in = substitutes[id(model)]
     return stand_in(*args, **kwargs), stand_in.buffers()

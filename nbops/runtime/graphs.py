@@ -8,6 +8,7 @@ from typing import Any
 
 from nbops.errors import NbopsWarning
 from nbops.runtime import profiling
+from nbops.runtime.cuda_device import on_stream
 from nbops.runtime.devices import Array
 
 Function = Callable[[Sequence[Array], Mapping[str, int]], Sequence[Array]]
@@ -79,7 +80,7 @@ class _Graph:
         self._launches = contextvars.Context().run(_launches_of, function, self._inputs)
         self._pool, self._function = cuda.MemoryPool(), function
         self._stream = cuda.Stream(non_blocking=True)  # the default stream cannot be captured
-        with self._stream, cuda.using_allocator(self._pool.malloc):
+        with on_stream(self._stream), cuda.using_allocator(self._pool.malloc):
             self._stream.begin_capture()
             try:
                 self._outputs = contextvars.Context().run(function, self._inputs)

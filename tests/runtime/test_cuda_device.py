@@ -3,6 +3,7 @@
 This checks our side of the calls: argument bytes, streams and attributes. It is no GPU run.
 """
 
+import contextlib
 import ctypes
 import operator
 from types import SimpleNamespace
@@ -142,6 +143,16 @@ def test_a_tensor_map_is_encoded_in_aligned_memory_with_the_drivers_codes(monkey
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     ]
+
+
+def test_a_side_stream_gives_back_the_one_that_the_caller_chose(monkeypatch):
+    cupy, _ = fake_gpu(monkeypatch)
+    events = []
+    cupy.cuda.get_current_stream = lambda: SimpleNamespace(use=lambda: events.append("restored"))
+    with pytest.raises(KeyError), cuda_device.on_stream(contextlib.nullcontext()):
+        events.append("inside")
+        raise KeyError
+    assert events == ["inside", "restored"]
 
 
 def test_limits_come_from_the_device_and_rates_from_its_nearest_kin(monkeypatch):

@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 
 from nbops.errors import NbopsWarning
+from nbops.runtime import graphs
 from nbops.runtime.graphs import Replayer
+
+
+@pytest.fixture(autouse=True)
+def streams_of_the_fake(monkeypatch):
+    monkeypatch.setattr(graphs, "on_stream", lambda stream: stream)
 
 
 class FakeGpu:
