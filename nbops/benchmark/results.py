@@ -106,6 +106,6 @@ def _table(rows: list[dict[str, Any]], **heading: str) -> Table:
 
 def _row(timings: dict[str, dict[str, Any]], **rest: Any) -> Row:
     parsed = {name: Timing(**timing) for name, timing in timings.items()}
-    if not all(timing.seconds > 0 and timing.spread >= 0 for timing in parsed.values()):
-        raise ValueError(f"a time must be positive, got {timings}")
+    if not all(0 < timing.seconds < math.inf and timing.spread >= 0 for timing in parsed.values()):
+        raise ValueError(f"a time must be positive and finite, got {timings}")
     return Row(timings=parsed, **rest)
