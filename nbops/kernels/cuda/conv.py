@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nbops.kernels.call import INDEX_LIMIT
 from nbops.kernels.cuda.epilogues import Epilogue, lanes_of
 from nbops.kernels.cuda.layouts import Layout, Matrix, Patches
 from nbops.kernels.cuda.phases import GradientPatches, PhaseFilter, PhasePixels
-from nbops.kernels.cuda.plan import INDEX_LIMIT, Plan, padded
+from nbops.kernels.cuda.plan import Plan, padded
 from nbops.kernels.cuda.product import Operand, Product, multiply
 from nbops.kernels.cuda.reduce import Finisher
 from nbops.kernels.cuda.transforms import BatchNormGradient, Transform

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbops.kernels.call import INDEX_LIMIT
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.divisor import Divisor, ceil_div, round_up
 from nbops.kernels.cuda.elementwise import ROWS_PER_THREAD, ChannelMap, Repack, RepackAxis
@@ -23,7 +24,6 @@ from nbops.runtime.gpu_specs import GpuSpec
 if TYPE_CHECKING:
     from nbops.kernels.cuda.product import Product
 
-INDEX_LIMIT = 2**31
 _FEWEST_REPACK_AXES = 4  # so that every rank up to this shares one compiled kernel
 
 Chooser = Callable[["Product", GpuSpec], TileConfig]
