@@ -9,6 +9,7 @@ import functools
 import importlib.metadata
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,27 @@ from nbops.runtime.store import Store, digest
 _STORE = Store("cpu", version=1)
 _ENTRY = "nbops_entry"
 _NUMBA_SETTINGS = ("NUMBA_OPT", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_LOOP_VECTORIZE")
-_RETURNED = (0, -2)  # Numba's statuses for a function that ended, with a value or with None
+RETURNED = (0, -2)  # Numba's statuses for a function that ended, with a value or with None
+
+
+class Function:
+    """Loaded code. Python calls this object, and other native code calls its ``address``."""
+
+    def __init__(self, engine: Any, parameters: Sequence[str]) -> None:
+        self._engine = engine  # which owns the code
+        self.address: int = engine.get_function_address(_ENTRY)
+        arguments = [
+            ctypes.c_void_p if name.endswith("*") else np.ctypeslib.as_ctypes_type(np.dtype(name))
+            for name in parameters
+        ]
+        # Numba's calling convention starts with where to put the result and an exception.
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *arguments)
+        self._entry = prototype(self.address)
+        self._unread = (ctypes.c_int64 * 2)()
+
+    def __call__(self, *values: Any) -> None:
+        if self._entry(self._unread, self._unread, *values) not in RETURNED:
+            raise RuntimeError("a compiled CPU kernel raised an exception")
 
 
 def jit(function: Callable[..., Any], *, inline: bool = False) -> Any:
@@ -34,11 +55,11 @@ def jit(function: Callable[..., Any], *, inline: bool = False) -> Any:
 
 def load(
     source: Any, parameters: Sequence[str], define: Callable[[], Callable[..., None]]
-) -> Callable[..., None]:
+) -> Function:
     """The Python function that ``define`` returns, as native code. Keep the result.
 
     ``source`` is any JSON that determines the code: the text of the function and of all that it
-    calls, and the constants they close over. ``define`` runs only if that is not in the cache.
+    calls but ``intrinsics``, and the constants they close over. ``define`` runs only on a miss.
     ``parameters`` are NumPy type names, such as ``"int64"``. With a star, as in ``"float32*"``,
     the caller passes an address, and the function gets a pointer to index.
     """
@@ -79,8 +100,8 @@ def _host() -> tuple[str, str, str]:
 def _tools() -> str:
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
     settings = [os.environ.get(name) for name in _NUMBA_SETTINGS]
-    with open(__file__, encoding="utf-8") as this_file:
-        return digest([versions, settings, _host(), this_file.read()])
+    files = Path(__file__), Path(__file__).with_name("intrinsics.py")
+    return digest([versions, settings, _host(), *(file.read_text("utf-8") for file in files)])
 
 
 def _target_machine() -> Any:
@@ -117,28 +138,13 @@ def _compile(function: Callable[..., None], parameters: Sequence[str]) -> dict[s
     return {"object": base64.b64encode(code).decode(), "imports": imports}
 
 
-def _link(code: bytes, imports: list[str], parameters: Sequence[str]) -> Callable[..., None]:
+def _link(code: bytes, imports: list[str], parameters: Sequence[str]) -> Function:
     llvm = _llvm()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     _find(imports)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-
-    arguments = [
-        ctypes.c_void_p if name.endswith("*") else np.ctypeslib.as_ctypes_type(np.dtype(name))
-        for name in parameters
-    ]
-    # Numba's calling convention starts with where to put the result and an exception.
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *arguments)
-    entry: Any = prototype(engine.get_function_address(_ENTRY))
-    entry.engine = engine  # which owns the code
-    unread = (ctypes.c_int64 * 2)()
-
-    def call(*values: Any) -> None:
-        if entry(unread, unread, *values) not in _RETURNED:
-            raise RuntimeError("a compiled CPU kernel raised an exception")
-
-    return call
+    return Function(engine, parameters)
 
 
 def _find(imports: list[str]) -> None:

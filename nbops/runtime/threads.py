@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import threadpoolctl
 
 from nbops import flags
+from nbops.runtime import cpu_jit, crew
 
 Item = TypeVar("Item")
 
@@ -23,8 +24,8 @@ class _State:
     """Made afresh after a fork, as the child inherits no threads and perhaps a held lock."""
 
     def __init__(self) -> None:
-        helpers = max((os.cpu_count() or 1) - 1, 1)  # they start on demand
-        self.pool = ThreadPoolExecutor(helpers, thread_name_prefix="nbops")
+        self.helpers = max((os.cpu_count() or 1) - 1, 1)  # they start on demand
+        self.pool = ThreadPoolExecutor(self.helpers, thread_name_prefix="nbops")
         self.started = False
         self.this_thread = threading.local()
         self.blas_lock = threading.Lock()
@@ -71,6 +72,7 @@ def run(work: Callable[[Item], object], items: Sequence[Item]) -> None:
     try:
         if len(items) > 1 and not nested:
             state.started = True
+            _dismiss_crew(state)
             with contextlib.suppress(RuntimeError):  # at exit no thread starts; work alone
                 for _ in range(min(count(), len(items)) - 1):
                     helpers.append(state.pool.submit(drain))
@@ -81,6 +83,24 @@ def run(work: Callable[[Item], object], items: Sequence[Item]) -> None:
         _outlast(helpers)
     for helper in helpers:
         helper.result()
+
+
+def run_native(kernel: cpu_jit.Function, argument: int, workers: int, scratch_bytes: int) -> None:
+    """Call ``kernel(argument, seat, scratch)`` on up to ``workers`` threads, and wait for them.
+
+    The caller has seat 0. Any of the other seats may stay empty, so the kernel must share out its
+    work among whoever turns up. ``scratch`` is the address of that thread's own memory.
+    """
+    state, scratch = _state, crew.scratch(scratch_bytes)
+    if workers < 2 or getattr(state.this_thread, "is_working", False):
+        kernel(argument, 0, scratch)
+        return
+    helpers, own = min(workers - 1, state.helpers), getattr(state.this_thread, "crew", None)
+    if own is None or own.helpers != helpers or own.scratch_bytes < scratch_bytes:
+        _dismiss_crew(state)
+        own = state.this_thread.crew = crew.Crew(state.pool, helpers, scratch_bytes)
+    state.started = True
+    own.run(kernel, argument, scratch)
 
 
 @contextlib.contextmanager
@@ -107,6 +127,11 @@ def blas_limit(brief: bool) -> Iterator[None]:
             state.blas_users -= 1
             if not state.blas_users:
                 _set_blas_limits(state.blas_before)
+
+
+def _dismiss_crew(state: _State) -> None:
+    if own := vars(state.this_thread).pop("crew", None):
+        own.dismiss()
 
 
 def _taken_from(waiting: list[Item]) -> Iterator[Item]:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from nbops.kernels.backend import backend_for
-from nbops.kernels.cpu import config, launch
+from nbops.kernels.cpu import config
+from nbops.runtime import host_memory
 from nbops.runtime.devices import get_device
 
 # Small inputs take NumPy's path on cpu and mostly the mma.sync loop on sm_90. What follows a dash
@@ -38,7 +39,7 @@ def device(request, force_native, monkeypatch):
 @pytest.fixture
 def force_native(monkeypatch):
     """Use a config's blocks for any problem that the native kernels take, on poisoned outputs."""
-    allocate = launch.empty
+    allocate = host_memory.empty
 
     def poisoned(shape, dtype):
         array = allocate(shape, dtype)
@@ -53,7 +54,7 @@ def force_native(monkeypatch):
 
         monkeypatch.setattr(config, "default", choose)
         monkeypatch.setattr(config, "SMALL_ELEMENTS", 0)
-        monkeypatch.setattr(launch, "empty", poisoned)
+        monkeypatch.setattr(host_memory, "empty", poisoned)
 
     return force
 

@@ -1,8 +1,7 @@
-"""Generated code on the CPU: one thread's vector registers, and the steps of the scheduler."""
+"""Generated code on the CPU, which works in one thread's vector registers."""
 
 import functools
 import operator
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,6 @@ from nbops.compiler.codegen.dialect import Dialect, Form, Window, choose, live_l
 from nbops.compiler.codegen.product import BLOCK_ROWS
 from nbops.compiler.codegen.table import DTYPES
 from nbops.compiler.codegen.vectors import (
-    BYTE,
     HALF_WORD,
     LONG,
     SINGLE,
@@ -40,10 +38,7 @@ def _masked(action: str, form: Form) -> str:
 
 
 class CpuDialect(Dialect):
-    exported = (
-        *Dialect.exported,
-        *("spare", "multiply_block", "announce", "peek", "fetch_add", "run_tiles", "give_way"),
-    )
+    exported = (*Dialect.exported, "spare", "multiply_block")
 
     def mathematics(self) -> dict[str, Callable[..., Vector]]:
         own = ("exp", "expm1", "log", "log1p", "tanh", "erf")
@@ -162,27 +157,6 @@ class CpuDialect(Dialect):
             store(list(map(operator.add, results, earlier)))
 
         choose(builder, builder.icmp_signed("==", start, LONG(0)), lambda: store(results), add)
-
-    def announce(self, builder: Builder, table: ir.Value) -> None:
-        """Write the calling kernel's address to the table, for the scheduler to call."""
-        builder.store(builder.ptrtoint(builder.function, LONG), table)
-
-    def peek(self, builder: Builder, counters: ir.Value, position: ir.Value) -> ir.Value:
-        return builder.load_atomic(builder.gep(counters, [position]), "acquire", 8)
-
-    def fetch_add(self, builder: Builder, counters: ir.Value, position: Any, step: Any) -> ir.Value:
-        return builder.atomic_rmw("add", builder.gep(counters, [position]), step, "acq_rel")
-
-    def run_tiles(self, builder: Builder, kernel: ir.Value, table: ir.Value, *rest: Any) -> None:
-        """In Numba's calling convention, which starts with where to put a result and an error."""
-        start, *arguments = rest
-        unread = builder.bitcast(cgutils.alloca_once(builder, LONG, 2), BYTE.as_pointer())
-        operands = [unread, unread, builder.gep(table, [start]), *arguments]
-        kind = ir.FunctionType(WORD, [operand.type for operand in operands])
-        builder.call(builder.inttoptr(kernel, kind.as_pointer()), operands)
-
-    def give_way(self, builder: Builder) -> None:
-        call(builder, "SwitchToThread" if os.name == "nt" else "sched_yield", WORD)
 
 
 def _declare(function: Callable[..., Any], rule: Callable[..., Any]) -> None:

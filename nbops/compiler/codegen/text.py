@@ -51,11 +51,10 @@ class Lines:
 
     @contextlib.contextmanager
     def cpu_kernel(self, name: str, rank: int) -> Iterator[None]:
-        with self.block(f"def {name}(table, first, last, scratch):"):
-            self.add("if first == last:", "    announce(table)")
-            with self.block("for tile in range(first, last):"):
-                self._locate(rank)
-                yield
+        header = f"def {name}(table, first, last, scratch):"
+        with self.block(header), self.block("for tile in range(first, last):"):
+            self._locate(rank)
+            yield
 
     @contextlib.contextmanager
     def gpu_kernel(self, name: str, rank: int, team: int, threads: int) -> Iterator[None]:

@@ -17,7 +17,7 @@ from nbops.kernels.cpu import blas_conv, blas_gemm, tiled_gemm
 from nbops.kernels.cpu import config as configs
 from nbops.kernels.cpu.config import ConvProblem, CpuConfig, Problem
 from nbops.kernels.cpu.native_conv import NativeConv
-from nbops.kernels.cpu.operands import Activation, Moments, Operand
+from nbops.kernels.cpu.operands import Activation, Moments, Operand, quietly
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import (
     Affine,
@@ -35,12 +35,8 @@ from nbops.runtime.profiling import record_launch
 
 _SERIAL_BLAS_FLOPS = 1 << 17  # BLAS starts no threads for so little
 
-# Overflow and NaN travel in the results, as they do on a GPU, without NumPy's warnings.
-_quietly = np.errstate(all="ignore")
-
 
 class CpuBackend:
-    @_quietly
     def gemm(
         self,
         problem: GemmProblem,
@@ -150,7 +146,7 @@ class CpuBackend:
             output, moments = engine.forward_with_moments(geometry, operand, weight)
             return ConvBatchNorm(output, *_statistics(moments, norm))
 
-    @_quietly
+    @quietly
     def scale_bias_add_relu(
         self, x1: Array, affine1: Affine, x2: Array | None, affine2: Affine | None
     ) -> Array:

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from nbops.kernels.cpu import channel_loops, launch
+from nbops.kernels.cpu import channel_loops
 from nbops.kernels.cpu.native_conv import NativeConv
 from nbops.kernels.cpu.operands import Moments
 from nbops.kernels.cpu.sources import dense
 from nbops.kernels.geometry import Padding, Shape4
 from nbops.kernels.records import PendingGradient
-from nbops.runtime import cpu_jit, threads
+from nbops.runtime import cpu_jit, host_memory, threads
 from nbops.runtime.dtypes import FLOAT64
 
 Pair = tuple[int, int]
@@ -38,7 +38,11 @@ def statistics(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def normalise(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> np.ndarray:
     """``(x - mean) * scale + bias``."""
-    x, y, vectors = dense(x), launch.empty(x.shape, x.dtype), np.array([mean, scale, bias], x.dtype)
+    x, y, vectors = (
+        dense(x),
+        host_memory.empty(x.shape, x.dtype),
+        np.array([mean, scale, bias], x.dtype),
+    )
     _run("normalise", [(x[rows], vectors, y[rows], *x[rows].shape) for rows in _blocks(*x.shape)])
     return y
 
@@ -62,7 +66,7 @@ def max_pool(
     x: np.ndarray, shape: Shape4, size: Pair, stride: Pair, padding: Padding
 ) -> list[np.ndarray]:
     """The maxima, of the given shape, and the tap of the window that each came from."""
-    x, y, won = dense(x), launch.empty(shape, x.dtype), np.empty(shape, np.uint8)
+    x, y, won = dense(x), host_memory.empty(shape, x.dtype), np.empty(shape, np.uint8)
     _pool("max_pool", x, y, won, size, stride, padding)
     return [y, won]
 
@@ -70,7 +74,7 @@ def max_pool(
 def max_unpool(
     dy: np.ndarray, won: np.ndarray, shape: Shape4, size: Pair, stride: Pair, padding: Padding
 ) -> np.ndarray:
-    dx = launch.empty(shape, dy.dtype)
+    dx = host_memory.empty(shape, dy.dtype)
     _pool("max_unpool", dx, dense(dy), dense(won), size, stride, padding)
     return dx
 
@@ -99,7 +103,9 @@ def _run(name: str, calls: list[tuple[np.ndarray | int, ...]]) -> None:
     """Call a loop with each tuple of dense arrays and whole numbers."""
     types = tuple("int64" if isinstance(x, int) else f"{x.dtype}*" for x in calls[0])
     loop = _compiled(name, types)
-    addressed = [[x if isinstance(x, int) else x.ctypes.data for x in call] for call in calls]
+    addressed = [
+        [x if isinstance(x, int) else host_memory.address(x) for x in call] for call in calls
+    ]
     threads.run(lambda arguments: loop(*arguments), addressed)
 
 

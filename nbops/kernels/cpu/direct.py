@@ -14,15 +14,16 @@ from nbops.kernels.geometry import ConvGeometry
 
 def forward(geometry: ConvGeometry, x: Operand, filters: np.ndarray, y: Output) -> list[Product]:
     """``filters`` is a dense ``[K, R, S, C]`` array."""
-    b = sources.matrix(filters.reshape(geometry.k, -1).T)
+    depth = filters[0].size
+    b = sources.matrix(filters, (depth, geometry.k), (1, depth))
     pixels = geometry.n * geometry.p * geometry.q
-    return [Product(Job(_windows(geometry, x), b, y), pixels, geometry.k, filters[0].size)]
+    return [Product(Job(_windows(geometry, x), b, y), pixels, geometry.k, depth)]
 
 
 def wgrad(geometry: ConvGeometry, x: Operand, grad_output: Operand, dw: np.ndarray) -> Job:
     """Into a dense ``[K, R, S, C]`` array."""
     a = sources.pixels(grad_output)._replace(transposed=True)
-    return Job(a, _windows(geometry, x), sources.matrix_output(dw.reshape(geometry.k, -1)))
+    return Job(a, _windows(geometry, x), sources.matrix_output(dw, dw[0].size))
 
 
 def wgrad_sizes(geometry: ConvGeometry) -> tuple[int, int, int]:

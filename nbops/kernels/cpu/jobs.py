@@ -7,10 +7,17 @@ kernel for each dtype serves every shape, geometry and fusion.
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-Address = Any  # an array or None; native code sees a pointer to the first element, or a null one
+Address = Any  # an array, an Argument or None; native code sees a pointer, which may be null
 
-BLOCK_ROWS = 48  # of A, packed at a time: whole tiles, and whole cache lines if A is transposed
+BLOCK_ROWS = 48  # the most of A in a step: whole tiles, and whole cache lines if A is transposed
 PLANES = 6  # along each axis of a Winograd tile
+
+
+class Argument(NamedTuple):
+    """A place in one of the arrays that a launch is given each time it runs."""
+
+    position: int
+    skipped_bytes: int = 0
 
 
 class Formula(IntEnum):
@@ -27,7 +34,7 @@ class Epilogue(IntEnum):
     NONE = 0
     MASK = 1  # the backward of a ReLU, with the sums of its batch norms
     MOMENTS = 2
-    LINEAR = 3  # first: the row scales, if any; vectors: the column scales and the bias
+    LINEAR = 3  # first: the row scales; second: the column scales; vectors: the bias
     RELU = 4  # after LINEAR
     GELU = 5
 
@@ -110,7 +117,7 @@ class Product(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One thread's block of a job."""
+    """A block of a job. The tiled kernel takes it in steps of ``row_block`` by ``depth_block``."""
 
     row: int
     rows: int
@@ -118,19 +125,27 @@ class Task(NamedTuple):
     columns: int
     depth: int = 0
     depths: int = 0
+    row_block: int = 0
     depth_block: int = 0
     shift: int = 0  # of the output, to this part of a split depth
     sums: int = 0  # where the epilogue's [4, pitch] sums for these rows start
 
 
-def words(record: tuple) -> list[int]:
-    """The record as native code reads it. It is valid while the record keeps its arrays alive."""
-    flat: list[int] = []
+# A launch is a cache line that holds NEXT and COUNT, a line for each task, and then the jobs.
+NEXT, COUNT = range(2)
+JOB = 0  # which word of the launch it starts at
+TASK, SUMS = 1, 2  # addresses
+CLOSED = 3  # whether a second thread has no business with the task
+CLAIMED, FINISHED = 4, 5  # steps
+LINE_WORDS = 8
+
+
+def fields(record: tuple) -> list[Any]:
+    """In the order that native code reads them, with each inner record in its place."""
+    flat: list[Any] = []
     for field in record:
-        if isinstance(field, int):
-            flat.append(field)
-        elif isinstance(field, tuple):
-            flat += words(field)
+        if isinstance(field, tuple) and not isinstance(field, Argument):
+            flat += fields(field)
         else:
-            flat.append(0 if field is None else field.ctypes.data)
+            flat.append(field)
     return flat

@@ -1,84 +1,78 @@
-"""Running a job: its compiled kernel, its tasks, and each thread's scratch memory."""
+"""Running jobs: their compiled kernel, and the table of tasks that its threads share out."""
 
+import array
 import functools
-import itertools
-import math
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from nbops.kernels.cpu import registers
-from nbops.kernels.cpu.config import CpuConfig
-from nbops.kernels.cpu.jobs import BLOCK_ROWS, PLANES, Job, Task, words
-from nbops.kernels.cpu.registers import CACHE_LINE, TILE_ROWS
+from nbops.kernels.cpu.jobs import (
+    CLOSED,
+    COUNT,
+    JOB,
+    LINE_WORDS,
+    SUMS,
+    TASK,
+    Argument,
+    Epilogue,
+    Job,
+    fields,
+)
+from nbops.kernels.cpu.planning import Plan
 from nbops.runtime import cpu_jit, threads
+from nbops.runtime.host_memory import address
 
-_DEPTH_UNIT = 16  # blocks of the depth start on whole vectors
-# Rough costs, in multiply-adds, for choosing how to cut a product into tasks.
-_PACKING_COST = {"tiled": 12, "winograd": 20}  # of an element
-_SUMMING_COST = 24  # of an element of a split output
-_TASK_COST = 200_000
-_this_thread = threading.local()
+Work = Sequence[tuple[Job, Plan, np.ndarray | None]]  # each with its epilogue's sums
 
-
-class Plan(NamedTuple):
-    """The tasks of an M x N x K product."""
-
-    tasks: np.ndarray  # a Task to a row
-    row_blocks: int  # each has its own sums
-    splits: int  # of the depth; each has its own output
-    scratch: int  # elements for each thread
+# Sums must be added in one order, or they would change from run to run.
+_EPILOGUES_OF_ONE_THREAD = (Epilogue.MASK, Epilogue.MOMENTS)
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Aligned to a cache line, which NumPy's arrays are not, so no vector straddles two."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+class Launch:
+    """Every task of some jobs, written out once for any number of runs."""
+
+    def __init__(self, kernel: str, dtype: np.dtype, work: Work) -> None:
+        self._entry, self._work = _compiled(kernel, dtype), work  # the words point into the work
+        self._scratch_bytes = max(plan.scratch for _, plan, _ in work) * dtype.itemsize
+        self._count = sum(len(plan.tasks) for _, plan, _ in work)
+        self._arguments: list[tuple[int, Argument]] = []
+        words = [0] * LINE_WORDS * (self._count + 1)
+        words[COUNT], line = self._count, 0
+        for job, plan, sums in work:
+            is_shared = kernel == "tiled" and job.output.epilogue not in _EPILOGUES_OF_ONE_THREAD
+            sums_address = 0 if sums is None else address(sums)
+            for task in plan.tasks:
+                line += LINE_WORDS
+                words[line + JOB], words[line + TASK] = len(words), _start(task)
+                words[line + SUMS], words[line + CLOSED] = sums_address, not is_shared
+            for field in fields(job):
+                if isinstance(field, Argument):
+                    self._arguments.append((len(words), field))
+                    field = 0
+                words.append(address(field) if isinstance(field, np.ndarray) else field or 0)
+        self._words = array.array("q", words)
+
+    def run(self, workers: int, *arrays: np.ndarray) -> None:
+        """``arrays`` are what the jobs' ``Argument`` fields stand for."""
+        words = self._words[:]
+        for place, (position, skipped) in self._arguments:
+            words[place] = address(arrays[position]) + skipped
+        workers = workers if self._count > 1 else 1
+        threads.run_native(self._entry, _start(words), workers, self._scratch_bytes)
 
 
-def vector_pitch(channels: int) -> int:
-    """Room for a per-channel vector, such that a whole register can be read at any channel."""
-    return _round_up(channels, 16) + 16
+def run(kernel: str, dtype: np.dtype, work: Work) -> None:
+    Launch(kernel, dtype, work).run(threads.count())
 
 
-def plan(config: CpuConfig, dtype: np.dtype, m: int, n: int, k: int, split_size: int = 0) -> Plan:
-    """Given ``split_size``, the size of the output, the depth may be split among threads too."""
-    width = registers.host().tile_columns(dtype.itemsize)
-    return _plan(config, width, m, n, k, split_size, threads.count())
-
-
-@functools.lru_cache(maxsize=1024)
-def plan_rows(m: int, n: int, rows: int) -> Plan:
-    """Tasks of whole rows, for a kernel that sums nothing."""
-    tasks = [Task(*cut, 0, n) for cut in _cuts(m, -(-m // rows), 1)]
-    return Plan(np.array(tasks, np.int64), len(tasks), 1, 0)
-
-
-def run(kernel: str, dtype: np.dtype, work: Sequence[tuple[Job, Plan, np.ndarray | None]]) -> None:
-    """Run every task of some jobs, each with its plan and its epilogue's sums."""
-    entry = _compiled(kernel, dtype)
-    records = [np.array(words(job), np.int64) for job, _, _ in work]
-    calls: list[tuple[int, int, int]] = []
-    for record, (_, (tasks, *_), sums) in zip(records, work, strict=True):
-        job_address, first = record.ctypes.data, tasks.ctypes.data
-        sums_address = 0 if sums is None else sums.ctypes.data
-        addresses = range(first, first + tasks.nbytes, tasks.strides[0])
-        calls += [(job_address, task, sums_address) for task in addresses]
-    scratch_bytes = max(planned.scratch for _, planned, _ in work) * dtype.itemsize
-
-    def call(addresses: tuple[int, int, int]) -> None:
-        job, task, sums = addresses
-        entry(job, task, _scratch(scratch_bytes), sums)
-
-    threads.run(call, calls)
+def _start(words: array.array) -> int:
+    return words.buffer_info()[0]
 
 
 @functools.cache
-def _compiled(kernel: str, dtype: np.dtype) -> Callable[..., None]:
+def _compiled(kernel: str, dtype: np.dtype) -> cpu_jit.Function:
     def define() -> Callable[..., None]:
         from nbops.kernels.cpu.native import entries
 
@@ -87,86 +81,4 @@ def _compiled(kernel: str, dtype: np.dtype) -> Callable[..., None]:
     here = Path(__file__).parent
     files = [here / "jobs.py", here / "registers.py", *sorted((here / "native").glob("*.py"))]
     source = [kernel, dtype.name, registers.host(), *(file.read_text("utf-8") for file in files)]
-    return cpu_jit.load(source, ["int64"] * 4, define)
-
-
-def _scratch(size: int) -> int:
-    """The address of this thread's scratch memory, kept so that its pages fault only once."""
-    if getattr(_this_thread, "size", -1) < size:
-        _this_thread.memory = memory = np.zeros(size + CACHE_LINE, np.uint8)
-        _this_thread.address = _round_up(memory.ctypes.data, CACHE_LINE)
-        _this_thread.size = size
-    return _this_thread.address
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    config: CpuConfig, width: int, m: int, n: int, k: int, split_size: int, workers: int
-) -> Plan:
-    row_parts, column_parts, splits = _parts(config, width, m, n, k, split_size > 0, workers)
-    row_cuts, column_cuts = _cuts(m, row_parts, TILE_ROWS), _cuts(n, column_parts, width)
-    depth_cuts = _cuts(k, splits, _DEPTH_UNIT)
-    depth = max(max(size for _, size in depth_cuts), 1)
-    block = _round_up(-(-depth // -(-depth // config.depth)), _DEPTH_UNIT)
-    tasks = [
-        Task(*rows, *columns, *depths, block, split * split_size, slot * 4 * vector_pitch(n))
-        for split, depths in enumerate(depth_cuts)
-        for slot, rows in enumerate(row_cuts)
-        for columns in column_cuts
-    ]
-    rows, columns = max(task.rows for task in tasks), max(task.columns for task in tasks)
-    scratch = _scratch_size(config.algorithm, width, rows, columns, block)
-    return Plan(np.array(tasks, np.int64), len(row_cuts), len(depth_cuts), scratch)
-
-
-def _parts(
-    config: CpuConfig, width: int, m: int, n: int, k: int, may_split: bool, workers: int
-) -> tuple[int, ...]:
-    """Into how many parts to cut the rows, the columns and the depth, to finish soonest."""
-
-    def counts(size: int, block: int, unit: int) -> range:
-        most = -(-size // unit)
-        least = min(-(-size // block), most)
-        return range(least, min(least + workers, most + 1))
-
-    def duration(parts: tuple[int, ...]) -> float:
-        rows, columns = _round_up(-(-m // parts[0]), TILE_ROWS), _round_up(-(-n // parts[1]), width)
-        packing = _PACKING_COST[config.algorithm] * (rows + columns)
-        task = (rows * columns + packing) * (k + 1) / parts[2] + _TASK_COST
-        summing = _SUMMING_COST * parts[2] * m * n if parts[2] > 1 else 0
-        return -(-math.prod(parts) // workers) * task + summing
-
-    choices = []
-    most_splits = max(k // config.depth, 1) if may_split else 1
-    for cuts in itertools.product(
-        counts(m, config.rows, TILE_ROWS), counts(n, config.columns, width)
-    ):
-        evenly = workers // math.gcd(math.prod(cuts), workers)
-        choices += [(*cuts, 1), (*cuts, min(evenly, most_splits))]
-    return min(choices, key=duration)
-
-
-def _cuts(size: int, parts: int, unit: int) -> list[tuple[int, int]]:
-    """The starts and lengths of nearly equal parts, made of whole units but for the last."""
-    units = max(-(-size // unit), 1)
-    parts = min(parts, units)
-    edges = [min(-(-units * part // parts) * unit, size) for part in range(parts + 1)]
-    return [(start, end - start) for start, end in itertools.pairwise(edges)]
-
-
-def _scratch_size(algorithm: str, width: int, rows: int, columns: int, depth: int) -> int:
-    """A bound on what a task lays out, with ``slack`` for each time that it pads a length."""
-    slack = width + 32
-    columns = _round_up(columns, width)
-    packed_b = columns * depth + (columns // width + 1) * slack
-    staged_row = max(rows if algorithm == "winograd" else BLOCK_ROWS, columns, depth) + 2 * slack
-    if algorithm == "tiled":
-        return packed_b + BLOCK_ROWS * (depth + 2 * slack) + 17 * staged_row
-    rows = _round_up(rows, TILE_ROWS)
-    packed_a = rows * depth + (max(rows, depth) + 1) * slack
-    products = rows * (columns + slack) + slack
-    return PLANES**2 * (packed_a + packed_b + products) + (PLANES + PLANES**2) * staged_row
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return cpu_jit.load(source, ["int64"] * 3, define)

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import numpy as np
 
-from nbops.kernels.cpu import direct, launch, sources, winograd
+from nbops.kernels.cpu import direct, launch, planning, sources, winograd
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.jobs import Epilogue, Job, Product, Values
 from nbops.kernels.cpu.operands import (
@@ -17,6 +17,7 @@ from nbops.kernels.cpu.operands import (
 )
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import PendingGradient
+from nbops.runtime import host_memory, threads
 from nbops.runtime.dtypes import FLOAT64
 
 _ELEMENTS_PER_TASK = 1 << 19  # whole huge pages, so that two threads seldom fault on the same one
@@ -28,22 +29,22 @@ class NativeConv:
         self._jobs: ModuleType = winograd if config.algorithm == "winograd" else direct
 
     def forward(self, geometry: ConvGeometry, x: Operand, weight: np.ndarray) -> np.ndarray:
-        y = launch.empty(geometry.output_shape, weight.dtype)
+        y = host_memory.empty(geometry.output_shape, weight.dtype)
         self._run(self._jobs.forward(geometry, x, _filters(weight), sources.image_output(y)), y)
         return y
 
     def forward_with_moments(
         self, geometry: ConvGeometry, x: Operand, weight: np.ndarray
     ) -> tuple[np.ndarray, Moments]:
-        y = launch.empty(geometry.output_shape, weight.dtype)
-        values = Values(pitch=launch.vector_pitch(geometry.k))
+        y = host_memory.empty(geometry.output_shape, weight.dtype)
+        values = Values(pitch=planning.vector_pitch(geometry.k))
         output = sources.image_output(y)._replace(epilogue=Epilogue.MOMENTS, values=values)
         sums = self._run(self._jobs.forward(geometry, x, _filters(weight), output), y)
         counts, origins, means, deviations = sums.astype(FLOAT64).transpose(1, 0, 2)
         return y, Moments.merged(counts[:, 0], origins + means, deviations)
 
     def dgrad(self, geometry: ConvGeometry, grad_output: Operand, weight: np.ndarray) -> np.ndarray:
-        dx = launch.empty(geometry.input_shape, weight.dtype)
+        dx = host_memory.empty(geometry.input_shape, weight.dtype)
         dy = _dense(grad_output)
         self._run(self._jobs.dgrad(geometry, dy, _filters(weight), sources.image_output(dx)), dx)
         return dx
@@ -56,7 +57,7 @@ class NativeConv:
         activation: Activation,
         grad_add: np.ndarray | None,
     ) -> MaskedGradient:
-        dx = launch.empty(geometry.input_shape, weight.dtype)
+        dx = host_memory.empty(geometry.input_shape, weight.dtype)
         dy = _dense(grad_output)
         output = sources.image_output(dx)._replace(
             epilogue=Epilogue.MASK,
@@ -70,8 +71,8 @@ class NativeConv:
         dtype = leading_array(x).dtype
         shape = geometry.k, geometry.r, geometry.s, geometry.c
         m, n, k = self._jobs.wgrad_sizes(geometry)
-        plan = launch.plan(self._config, dtype, m, n, k, split_size=math.prod(shape))
-        parts = launch.empty((plan.splits, *shape), dtype)
+        plan = planning.plan(self._config, dtype, m, n, k, threads.count(), math.prod(shape))
+        parts = host_memory.empty((plan.splits, *shape), dtype)
         job = self._jobs.wgrad(geometry, x, grad_output, parts[0])
         launch.run(self._config.algorithm, dtype, [(job, plan, None)])
         return parts[0] if plan.splits == 1 else parts.sum(0)
@@ -79,11 +80,11 @@ class NativeConv:
     @staticmethod
     def evaluate(operand: Activation | PendingGradient, out: np.ndarray | None) -> np.ndarray:
         like = leading_array(operand)
-        out = launch.empty(like.shape, like.dtype) if out is None else out
+        out = host_memory.empty(like.shape, like.dtype) if out is None else out
         rows = out.reshape(-1, out.shape[-1])
         source = sources.pixels(operand)
-        job = Job(source, source, sources.matrix_output(rows))
-        plan = launch.plan_rows(*rows.shape, max(_ELEMENTS_PER_TASK // rows.shape[1], 1))
+        job = Job(source, source, sources.matrix_output(rows, rows.shape[1]))
+        plan = planning.plan_rows(*rows.shape, max(_ELEMENTS_PER_TASK // rows.shape[1], 1))
         launch.run("evaluate", out.dtype, [(job, plan, None)])
         return out
 
@@ -92,9 +93,9 @@ class NativeConv:
         channels, dtype = output.shape[-1], output.dtype
         work = []
         for job, m, n, k in products:
-            plan = launch.plan(self._config, dtype, m, n, k)
+            plan = planning.plan(self._config, dtype, m, n, k, threads.count())
             blocks = 0 if job.output.epilogue == Epilogue.NONE else plan.row_blocks
-            work.append((job, plan, np.zeros((blocks, 4, launch.vector_pitch(channels)), dtype)))
+            work.append((job, plan, np.zeros((blocks, 4, planning.vector_pitch(channels)), dtype)))
         launch.run(self._config.algorithm, dtype, work)
         return np.concatenate([sums[..., :channels] for _, _, sums in work])
 

@@ -6,6 +6,9 @@ import numpy as np
 
 from nbops.kernels.records import Affine, PendingGradient
 
+# Overflow and NaN travel in the results, as they do on a GPU, without NumPy's warnings.
+quietly = np.errstate(all="ignore")
+
 
 class Activation(NamedTuple):
     """``relu(affine1(x1) + affine2(x2))``, less whatever is None, formed as it is loaded."""

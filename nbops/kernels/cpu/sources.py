@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbops.kernels.cpu.jobs import Axis, Formula, Output, Source, Values
-from nbops.kernels.cpu.launch import vector_pitch
+from nbops.kernels.cpu.jobs import Address, Axis, Formula, Output, Source, Values
 from nbops.kernels.cpu.operands import Activation, Operand, leading_array
+from nbops.kernels.cpu.planning import vector_pitch
 
 _UNBOUNDED = 2**62
 
@@ -43,12 +43,18 @@ def values(operand: Operand, repeats: int = 1) -> Values:
     return Values(formula, first, dense(operand.x2), *vectors)
 
 
-def matrix(array: np.ndarray) -> Source:
-    """Read in place if its rows or its columns are contiguous."""
-    for transposed, view in enumerate((array, array.T)):
-        if view.flags.aligned and view.strides[1] == view.itemsize:
-            return _rows(Values(first=view), steps(view)[0], view.shape[1], transposed)
-    return _rows(Values(first=array.copy()), array.shape[1], array.shape[1])
+def readable(matrices: np.ndarray) -> np.ndarray:
+    """In place if the rows or the columns are contiguous, and otherwise a copy."""
+    if matrices.flags.aligned and matrices.itemsize in matrices.strides[-2:]:
+        return matrices
+    return matrices.copy()
+
+
+def matrix(data: Address, shape: Sequence[int], distances: Sequence[int]) -> Source:
+    """One of ``distances``, between rows and between columns, is a single element."""
+    if distances[1] == 1:
+        return _rows(Values(first=data), distances[0], shape[1])
+    return _rows(Values(first=data), distances[1], shape[0], transposed=True)
 
 
 def pixels(operand: Operand) -> Source:
@@ -83,8 +89,8 @@ def stacked_rows(array: np.ndarray) -> Source:
     return Source(Values(first=array), image_pitch, line_pitch, y, x, length)
 
 
-def matrix_output(array: np.ndarray) -> Output:
-    return Output(array, 0, 1, 1, steps(array)[0], 0, 0)
+def matrix_output(data: Address, pitch: int) -> Output:
+    return Output(data, 0, 1, 1, pitch, 0, 0)
 
 
 def image_output(array: np.ndarray) -> Output:

@@ -1,13 +1,21 @@
 """GEMM on the native kernel, with the scales, bias and activation in its epilogue."""
 
+import functools
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 
 from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cpu import launch, sources
+from nbops.kernels.cpu import planning, sources
 from nbops.kernels.cpu.activations import activate
 from nbops.kernels.cpu.config import CpuConfig
-from nbops.kernels.cpu.jobs import Epilogue, Job, Values
+from nbops.kernels.cpu.jobs import Argument, Epilogue, Job, Values
+from nbops.kernels.cpu.launch import Launch
+from nbops.runtime import host_memory, threads
 from nbops.runtime.dtypes import FLOAT32
+
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 
 def gemm(
@@ -20,24 +28,15 @@ def gemm(
     scale_b: np.ndarray | None,
     out: np.ndarray | None,
 ) -> np.ndarray:
-    batch, dtype = problem.batch, problem.dtype
     result = out
     if result is None or not result.flags.aligned or result.strides[-1] != result.itemsize:
-        result = launch.empty((*batch, problem.m, problem.n), dtype)
-    epilogue, values = _epilogue(problem, bias, scale_a, scale_b)
-    plan = launch.plan(config, dtype, problem.m, problem.n, problem.k)
-
-    def job(left: np.ndarray, right: np.ndarray, product: np.ndarray) -> Job:
-        output = sources.matrix_output(product)._replace(epilogue=epilogue, values=values)
-        return Job(sources.matrix(left), sources.matrix(right), output)
-
-    if batch:
-        a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-        jobs = [job(a[index], b[index], result[index]) for index in np.ndindex(batch)]
-    else:
-        jobs = [job(a, b, result)]
-    launch.run("tiled", dtype, [(each, plan, None) for each in jobs])
-    if epilogue < Epilogue.RELU:
+        result = host_memory.empty((*problem.batch, problem.m, problem.n), problem.dtype)
+    a, b, workers = sources.readable(a), sources.readable(b), threads.count()
+    vectors = [sources.dense(x) for x in (scale_a, scale_b, bias) if x is not None]
+    layouts = (a.shape, a.strides), (b.shape, b.strides), (result.shape, result.strides)
+    given = scale_a is not None, scale_b is not None, bias is not None
+    _launch(config, problem, layouts, given, workers).run(workers, a, b, result, *vectors)
+    if problem.activation is not None and _fused_activation(problem) is None:
         activate(result, problem.activation)
     if out is None or out is result:
         return result
@@ -45,22 +44,40 @@ def gemm(
     return out
 
 
-def _epilogue(
+@functools.lru_cache(maxsize=256)
+def _launch(
+    config: CpuConfig,
     problem: GemmProblem,
-    bias: np.ndarray | None,
-    scale_a: np.ndarray | None,
-    scale_b: np.ndarray | None,
-) -> tuple[Epilogue, Values]:
+    layouts: tuple[Layout, Layout, Layout],
+    given: tuple[bool, bool, bool],
+    workers: int,
+) -> Launch:
+    """For A, B, the result, and those given of the row scales, the column scales and the bias.
+
+    It is kept because a product empties the caches, after which Python is slow to write it again.
+    """
+    positions = itertools.count(len(layouts))
+    scale_a, scale_b, bias = (Argument(next(positions)) if each else None for each in given)
+    values = Values(first=scale_a, second=scale_b, vectors=bias)
+    epilogue = _fused_activation(problem) or (Epilogue.LINEAR if any(given) else Epilogue.NONE)
+    plan = planning.plan(config, problem.dtype, problem.m, problem.n, problem.k, workers)
+
+    def matrix(position: int, index: tuple[int, ...]) -> tuple[Argument, Sequence[int], list[int]]:
+        shape, strides = layouts[position]
+        batch = zip(index[::-1], shape[-3::-1], strides[-3::-1], strict=False)
+        skipped = sum(i * stride for i, size, stride in batch if size > 1)  # the rest broadcast
+        distances = [stride // problem.dtype.itemsize for stride in strides[-2:]]
+        return Argument(position, skipped), shape[-2:], distances
+
+    def job(index: tuple[int, ...]) -> Job:
+        result, _, (pitch, _) = matrix(2, index)
+        output = sources.matrix_output(result, pitch)._replace(epilogue=epilogue, values=values)
+        return Job(sources.matrix(*matrix(0, index)), sources.matrix(*matrix(1, index)), output)
+
+    return Launch("tiled", problem.dtype, [(job(i), plan, None) for i in np.ndindex(problem.batch)])
+
+
+def _fused_activation(problem: GemmProblem) -> Epilogue | None:
     if problem.activation == "relu":
-        epilogue = Epilogue.RELU
-    elif problem.activation == "gelu" and problem.dtype == FLOAT32:
-        epilogue = Epilogue.GELU
-    elif bias is None and scale_a is None and scale_b is None:
-        return Epilogue.NONE, Values()
-    else:
-        epilogue = Epilogue.LINEAR
-    vectors = np.zeros((2, launch.vector_pitch(problem.n)), problem.dtype)
-    vectors[0, : problem.n] = 1 if scale_b is None else scale_b
-    vectors[1, : problem.n] = 0 if bias is None else bias
-    row_scales = None if scale_a is None else sources.dense(scale_a)
-    return epilogue, Values(first=row_scales, vectors=vectors, pitch=vectors.shape[1])
+        return Epilogue.RELU
+    return Epilogue.GELU if problem.activation == "gelu" and problem.dtype == FLOAT32 else None

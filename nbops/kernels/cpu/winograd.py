@@ -12,11 +12,11 @@ import functools
 
 import numpy as np
 
-from nbops.kernels.cpu import launch, sources
+from nbops.kernels.cpu import sources
 from nbops.kernels.cpu.jobs import PLANES, Axis, Job, Output, Product, Source, Transforms
 from nbops.kernels.cpu.operands import Operand
 from nbops.kernels.geometry import ConvGeometry
-from nbops.runtime import threads
+from nbops.runtime import host_memory, threads
 
 _TILE, _TAPS = 4, 3
 # With infinity as the sixth. These lose fewer digits than the customary 1 and 2.
@@ -79,7 +79,7 @@ def _patches(operand: Operand, height: int, width: int, top: int, left: int, siz
 
 def _transposed(filters: np.ndarray) -> np.ndarray:
     """As ``[C, R, S, K]``, copied in strips that stay in the cache."""
-    result = launch.empty((filters.shape[3], _TAPS, _TAPS, len(filters)), filters.dtype)
+    result = host_memory.empty((filters.shape[3], _TAPS, _TAPS, len(filters)), filters.dtype)
 
     def copy(first: int) -> None:
         strip = slice(first, first + _FILTERS_PER_COPY)

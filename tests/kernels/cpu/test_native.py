@@ -14,8 +14,9 @@ import torch
 
 import nbops
 from nbops import kernels
-from nbops.kernels.cpu import blocking, launch
+from nbops.kernels.cpu import blocking
 from nbops.kernels.cpu.config import CpuConfig
+from nbops.runtime import crew, host_memory
 from nbops.runtime.dtypes import FLOAT16, FLOAT32, FLOAT64
 from tests.kernels.reference import assert_close, normal, wide
 from tests.kernels.test_conv import check_all_three
@@ -51,9 +52,9 @@ def case(request, force_native, monkeypatch):
         held.append(at_a_cliff(np.full(size, 0xFF, np.uint8)))
         return held[-1].ctypes.data
 
-    monkeypatch.setattr(launch, "_scratch", scratch)
+    monkeypatch.setattr(crew, "scratch", scratch)
     monkeypatch.setattr(
-        launch, "empty", lambda *kind: at_a_cliff(np.full(kind[0], np.nan, kind[1]))
+        host_memory, "empty", lambda *kind: at_a_cliff(np.full(kind[0], np.nan, kind[1]))
     )
     with nbops.flags_guard({"num_threads": int(rng.integers(1, 6))}):
         dtype = FLOAT64 if request.param % 5 == 4 else FLOAT32

@@ -1,4 +1,4 @@
-"""The functions that Python calls. Each takes addresses and runs one task of a job."""
+"""The functions that Python calls. Each is one thread's part in a launch."""
 
 import typing
 from collections.abc import Callable
@@ -8,14 +8,15 @@ import numba
 import numpy as np
 from numba import types
 
-from nbops.kernels.cpu.jobs import Job, Task
+from nbops.kernels.cpu.jobs import CLOSED, COUNT, JOB, LINE_WORDS, NEXT, SUMS, TASK, Job, Task
 from nbops.kernels.cpu.native import product, winograd
 from nbops.kernels.cpu.native.loaders import read_block
 from nbops.kernels.cpu.native.simd import Pointer, native, reader
+from nbops.runtime.intrinsics import exchange, fetch_add, peek, words_at
 
 
 @native
-def _evaluate(job: Job, task: Task, scratch: Any, sums: Any) -> None:
+def _evaluate(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> None:
     """Write rows of the operand A, as it would be packed, to the output."""
     pitch = job.output.image_pitch
     to = job.output.data + task.row * pitch
@@ -30,14 +31,26 @@ def define(name: str, dtype: np.dtype) -> Callable[..., None]:
     job_at, task_at = reader(_record_type(Job, pointer)), reader(_record_type(Task, pointer))
     array_at = reader(pointer)
 
-    def entry(job: int, task: int, scratch: int, sums: int) -> None:
-        kernel(job_at(job), task_at(task), array_at(scratch), array_at(sums))
+    def entry(launch: int, seat: int, scratch: int) -> None:
+        """Start tasks until none is left, then help with those that others have not finished."""
+        header = words_at(launch)
+        unseen = count = header[COUNT]
+        while unseen > 0:
+            index = fetch_add(header, NEXT, 1) if unseen == count else count
+            is_own = index < count
+            if not is_own:
+                index = unseen = unseen - 1
+            line = words_at(launch + 8 * LINE_WORDS * (index + 1))
+            if is_own or not peek(line, CLOSED):
+                job, task = job_at(launch + 8 * line[JOB]), task_at(line[TASK])
+                kernel(job, task, array_at(scratch), array_at(line[SUMS]), line)
+                exchange(line, CLOSED, 1)
 
     return entry
 
 
 def _record_type(annotation: Any, pointer: Pointer) -> Any:
-    """Every field is eight bytes, so the record lies in memory as ``jobs.words`` lists it."""
+    """Every field is eight bytes, so the record lies in memory as ``jobs.fields`` lists it."""
     if annotation is int:
         return types.int64
     if not hasattr(annotation, "_fields"):

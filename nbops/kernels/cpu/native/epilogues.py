@@ -13,11 +13,15 @@ from nbops.kernels.cpu.native.simd import (
     lanes,
     load,
     load_some,
+    magnitude,
     native,
+    polynomial,
     store,
     store_some,
     zeros,
 )
+
+_NORMAL_TAIL = (5.383e-6, 4.88906e-5, 3.80036e-5, 0.0032776263, 0.0211410061, 0.049867347, 1.0)
 
 
 @inlined
@@ -97,8 +101,10 @@ def _add_moments(data: Any, offsets: Any, rows: int, live: int, totals: Any, pit
 def _activate(
     output: Output, offsets: Any, row: int, rows: int, column: int, channel: int, live: int
 ) -> None:
-    row_scales, vectors = output.values.first, output.values.vectors + channel
-    scale, bias, zero = load(vectors), load(vectors + output.values.pitch), zeros(vectors)
+    _, row_scales, column_scales, biases, _ = output.values
+    zero = zeros(biases)
+    scale = zero + 1 if is_null(column_scales) else load_some(column_scales + channel, live)
+    bias = zero if is_null(biases) else load_some(biases + channel, live)
     for i in range(rows):
         place = output.data + offsets[i] + column
         value = load_some(place, live)
@@ -115,9 +121,7 @@ def _activate(
 @inlined
 def _gelu(x: Any) -> Any:
     """For float32: the normal tail, within 1.5e-7, by Abramowitz and Stegun's 26.2.19."""
-    t = if_positive(x, x, 0 - x)
-    base = ((0.0000053830 * t + 0.0000488906) * t + 0.0000380036) * t + 0.0032776263
-    base = ((base * t + 0.0211410061) * t + 0.0498673470) * t + 1
+    base = polynomial(magnitude(x), _NORMAL_TAIL)
     for _ in range(4):
         base = base * base
     tail = 0.5 / base

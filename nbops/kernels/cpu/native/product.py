@@ -7,7 +7,18 @@ panel streams past it. The next rows of A are prefetched meanwhile.
 
 from typing import Any, NamedTuple
 
-from nbops.kernels.cpu.jobs import BLOCK_ROWS, Epilogue, Formula, Job, Output, Source, Task
+from nbops.kernels.cpu.jobs import (
+    BLOCK_ROWS,
+    CLAIMED,
+    FINISHED,
+    Epilogue,
+    Formula,
+    Job,
+    Output,
+    Source,
+    Task,
+    Values,
+)
 from nbops.kernels.cpu.native import epilogues
 from nbops.kernels.cpu.native.loaders import next_pixel, offset_of, pixel_of, read_block
 from nbops.kernels.cpu.native.micro_kernel import (
@@ -25,16 +36,15 @@ from nbops.kernels.cpu.native.simd import (
     lanes,
     load_some,
     native,
-    opaque,
     per_cache_line,
     prefetch,
     stack_table,
     store,
 )
 from nbops.kernels.cpu.registers import TILE_ROWS
+from nbops.runtime.intrinsics import fetch_add, wait_for
 
 _STAGED_ROWS = 8
-_CACHE_SETS = 64  # of the first level, on most processors
 
 
 class _Upcoming(NamedTuple):
@@ -43,7 +53,7 @@ class _Upcoming(NamedTuple):
     offset: int
     pitch: int
     runs: int
-    length: int
+    lines: int  # of the cache, in each
 
 
 @inlined
@@ -55,23 +65,29 @@ def padded(count: int, pointer: Any) -> int:
 
 
 @native
-def multiply(job: Job, task: Task, scratch: Any, sums: Any) -> None:
+def multiply(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> None:
+    """Claim steps until none is left. Several threads may do so, each with its own packed B."""
     width = tile_columns(scratch)
     b = Panels(scratch, padded(task.depth_block * width, scratch), width)
     packed_a = scratch + (task.columns + width - 1) // width * b.pitch
     stage = packed_a + BLOCK_ROWS * padded(task.depth_block + 2 * TILE_ROWS, scratch)
-    end = task.row + task.rows
+    row_block = BLOCK_ROWS if job.a.transposed else task.row_block
+    end, steps = task.row + task.rows, -(-task.rows // row_block)
+    step, first = fetch_add(progress, CLAIMED, 1), 0
     for done in range(0, max(task.depths, 1), task.depth_block):  # an empty sum still writes zeros
         k, depth = task.depth + done, min(task.depth_block, task.depths - done)
-        if job.b.transposed:
-            _pack_across(job.b, task.column, task.columns, k, depth, b, stage)
-        else:
-            _pack_along(job.b, k, depth, task.column, task.columns, b, stage)
-        for row in range(task.row, end, BLOCK_ROWS):
-            rows = min(BLOCK_ROWS, end - row)
+        if step < first + steps:
+            _pack_b(job.b, k, depth, task.column, task.columns, b, stage)
+            wait_for(progress, FINISHED, first)  # so each result is summed in one order
+        while step < first + steps:
+            row = task.row + (step - first) * row_block
+            rows = min(row_block, end - row)
             a, tile_pitch = _pack_a(job.a, row, rows, k, depth, packed_a, stage)
-            upcoming = _upcoming(job.a, row + rows, min(BLOCK_ROWS, end - row - rows), k, depth)
+            upcoming = _upcoming(job.a, row + rows, min(row_block, end - row - rows), k, depth)
             _sweep(job, task, a, tile_pitch, b, row, rows, done, depth, upcoming, sums)
+            fetch_add(progress, FINISHED, 1)
+            step = fetch_add(progress, CLAIMED, 1)
+        first += steps
 
 
 @inlined
@@ -102,12 +118,21 @@ def _pack_a(
         _pack_along(source, k, depth, row, rows, panels, stage)
         return Rows(to, 1, TILE_ROWS), panels.pitch
     pitch = source.image_pitch
-    # Rows that all fall in the same cache sets would evict one another.
-    if _is_stored(source) and rows % TILE_ROWS == 0 and pitch % (_CACHE_SETS * per_cache_line(to)):
+    if _is_stored(source) and rows % TILE_ROWS == 0:
         return Rows(source.values.first + row * pitch + k, pitch, 1), TILE_ROWS * pitch
     pitch = padded(depth, to)
     read_block(source, row, rows, k, depth, to, pitch)
     return Rows(to, pitch, 1), TILE_ROWS * pitch
+
+
+@inlined
+def _pack_b(
+    source: Source, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
+) -> None:
+    if source.transposed:
+        _pack_across(source, column, columns, k, depth, to, stage)
+    else:
+        _pack_along(source, k, depth, column, columns, to, stage)
 
 
 @native
@@ -120,7 +145,10 @@ def _pack_along(
         rows = min(_STAGED_ROWS, depth - done)
         staged, pitch = _stage(source, k + done, rows, column, columns, stage)
         panel, live = to.data + done * to.step, columns
+        next_rows = staged + _STAGED_ROWS * pitch if _is_stored(source) else staged
         while live > 0:
+            for i in range(_STAGED_ROWS):
+                prefetch(next_rows + (i * pitch + columns - live))
             if to.step == TILE_ROWS:  # with a constant width, each call unrolls
                 _copy_rows(staged, pitch, rows, live, panel, TILE_ROWS)
             else:
@@ -154,7 +182,8 @@ def _upcoming(source: Source, row: int, rows: int, k: int, depth: int) -> _Upcom
     if source.transposed:
         row, rows, k, depth = k, depth, row, rows
     pitch = source.x.step if source.x.pixels > 1 else source.image_pitch
-    return _Upcoming(offset_of(source, row, k), pitch, rows, min(depth, source.run))
+    lines = -(-min(depth, source.run) // per_cache_line(source.values.first))
+    return _Upcoming(offset_of(source, row, k), pitch, rows, lines + 1)  # it may start in mid-line
 
 
 @inlined
@@ -177,15 +206,14 @@ def _sweep(
     _find_rows(output, task, row, rows, offsets)
     finishes = done + depth == task.depths and output.epilogue != Epilogue.NONE
     panels = (task.columns + width - 1) // width
-    share = -(-upcoming.runs // (panels * (BLOCK_ROWS // TILE_ROWS)))
-    asked = 0
+    share = -(-upcoming.runs * upcoming.lines // (panels * -(-rows // TILE_ROWS)))
+    run = line = 0
     for first in range(0, rows, TILE_ROWS):
         tile = Rows(a.data + first // TILE_ROWS * tile_pitch, a.pitch, a.step)
         count, own = min(TILE_ROWS, rows - first), offsets + first
         for panel in range(panels):
             column = panel * width
-            _prefetch_runs(job.a, upcoming, asked, min(asked + share, upcoming.runs))
-            asked += share
+            run, line = _prefetch_lines(job.a.values, upcoming, run, line, share)
             if finishes:
                 epilogues.prefetch_inputs(output, own, count, column)
             live = min(width, task.columns - column)
@@ -204,14 +232,15 @@ def _find_rows(output: Output, task: Task, row: int, rows: int, offsets: Any) ->
 
 
 @inlined
-def _prefetch_runs(source: Source, upcoming: _Upcoming, first: int, end: int) -> None:
-    """A few at a time: a burst would fill the core's miss queue and stall it."""
-    values, line = source.values, per_cache_line(source.values.first)
-    for run in range(first, end):
-        at = upcoming.offset + run * upcoming.pitch
-        stop = at + upcoming.length + line - 1  # a run may start in the middle of a line
-        while at < stop:
-            prefetch(values.first + at)
-            if not is_null(values.second):
-                prefetch(values.second + at)
-            at = opaque(at + line)  # too short a loop to gain by unrolling
+def _prefetch_lines(
+    values: Values, upcoming: _Upcoming, run: int, line: int, count: int
+) -> tuple[int, int]:
+    """A few at a time, as a burst would fill the core's miss queue. Returns where to go on."""
+    while count > 0 and run < upcoming.runs:
+        at = upcoming.offset + run * upcoming.pitch + line * per_cache_line(values.first)
+        prefetch(values.first + at)
+        if not is_null(values.second):
+            prefetch(values.second + at)
+        run, line = (run, line + 1) if line + 1 < upcoming.lines else (run + 1, 0)
+        count -= 1
+    return run, line

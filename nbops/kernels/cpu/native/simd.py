@@ -6,7 +6,6 @@ does. ``pointer + n`` moves by elements, and ``pointer[n]`` reads one.
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -16,6 +15,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from nbops.kernels.cpu import registers
 from nbops.runtime import cpu_jit
+from nbops.runtime.intrinsics import emit_call, instruction
 
 REGISTERS = registers.host()
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
@@ -47,33 +47,6 @@ register_model(Pointer)(models.PointerModel)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
         super().__init__(manager, vector, vector.llvm)
-
-
-def instruction(define: Callable[..., tuple[Any, Callable[..., Any]]]) -> Any:
-    """An intrinsic from ``define(*types) -> (result type, emit(builder, *values))``."""
-
-    def stub(*arguments: Any) -> Any:
-        raise NotImplementedError(f"{define.__name__} exists only in native code")
-
-    @type_callable(stub)
-    def typer(context: Any) -> Any:
-        @functools.wraps(define)
-        def result_type(*argument_types: Any) -> Any:
-            return define(*argument_types)[0]
-
-        return result_type
-
-    @lower_builtin(stub, types.VarArg(types.Any))
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = define(*signature.args)[1](builder, *values)
-        return context.get_dummy_value() if signature.return_type == types.none else result
-
-    return stub
-
-
-def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 def emit_splat(builder: Any, scalar: Any, lanes: int) -> Any:
@@ -200,6 +173,27 @@ def gather(pointer: Pointer, step: Any) -> Any:
 def prefetch(pointer: Pointer) -> Any:
     """Never faults, wherever it points."""
     return types.none, emit_prefetch
+
+
+@instruction
+def polynomial(x: Vector, coefficients: Any) -> Any:
+    """From a tuple of floats, the highest power's first. It fuses what the processor can."""
+
+    def emit(builder: Any, value: Any, numbers: Any) -> Any:
+        total, *others = (
+            emit_splat(builder, builder.fptrunc(number, x.llvm.element), x.lanes)
+            for number in cgutils.unpack_tuple(builder, numbers)
+        )
+        for other in others:
+            total = emit_call(builder, f"llvm.fmuladd.{x.suffix}", x.llvm, total, value, other)
+        return total
+
+    return x, emit
+
+
+@instruction
+def magnitude(x: Vector) -> Any:
+    return x, lambda builder, value: emit_call(builder, f"llvm.fabs.{x.suffix}", x.llvm, value)
 
 
 @instruction

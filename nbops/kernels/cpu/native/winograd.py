@@ -34,7 +34,7 @@ class _Planes(NamedTuple):
 
 
 @native
-def multiply(job: Job, task: Task, scratch: Any, sums: Any) -> None:
+def multiply(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> None:
     width, block = tile_columns(scratch), task.depth_block
     rows = (task.rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
     a = _row_major(scratch, block, rows) if job.a.transposed else _row_major(scratch, rows, block)

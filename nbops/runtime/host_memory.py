@@ -4,12 +4,15 @@ Every view of an array refers to the array that owns the memory. So when the poo
 block, no earlier result lies in it.
 """
 
+import ctypes
 import math
 import os
 import sys
 import threading
 
 import numpy as np
+
+_word_at = ctypes.c_size_t.from_address
 
 _SMALLEST = 1 << 15  # bytes; malloc keeps smaller blocks mapped anyway
 _MOST_BYTES = 1 << 30  # tracked, whether in use or not; the longest unused sizes are dropped first
@@ -52,7 +55,8 @@ _pool = _Pool()
 
 
 def address(array: np.ndarray) -> int:
-    return array.ctypes.data
+    """``array.ctypes.data``, read from the array's C structure in a tenth of the time."""
+    return _word_at(id(array) + object.__basicsize__).value
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,0 +1,77 @@
+"""Pool threads that wait in native code for one caller's kernels, so none needs the GIL to start.
+
+Waking a thread and hearing back from it costs over 100 µs, a tenth of a 512 x 512 product. So a
+helper watches its crew's board for a moment after each kernel, and only then goes back to sleep.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor
+from pathlib import Path
+
+import numpy as np
+
+from nbops.runtime import cpu_jit
+
+LINGER_MICROSECONDS = 1000  # longer than the Python between the kernels of a layer
+_CACHE_LINE = 64
+
+# The words of a board.
+KERNEL, ARGUMENT = 0, 1
+SEATS = 2  # how many more helpers may join the running kernel
+FINISHED = 3  # how many of those that joined are done
+FAILED = 4
+CALLS = 5  # goes up when a kernel is coming, and is DISMISSED when none will
+DEPARTED = 6  # how many helpers have stopped watching
+DISMISSED = -1
+
+_this_thread = threading.local()
+
+
+class Crew:
+    """For use by one thread."""
+
+    def __init__(self, pool: Executor, helpers: int, scratch_bytes: int) -> None:
+        self.helpers = helpers
+        self.scratch_bytes = scratch_bytes  # on each thread
+        self._pool = pool
+        self._board = (ctypes.c_int64 * (DEPARTED + 1))()
+        self._summoned = 0
+
+    def run(self, kernel: cpu_jit.Function, argument: int, own_scratch: int) -> None:
+        board, lead, assist = self._board, _loop("lead", 4), _loop("assist", 1)
+        board[CALLS] += 1  # so that none leaves between being counted and being needed
+        while self._summoned - board[DEPARTED] < self.helpers:
+            try:
+                self._pool.submit(lambda: assist(board, scratch(self.scratch_bytes)))
+            except RuntimeError:  # at exit no thread starts; work alone
+                break
+            self._summoned += 1
+        lead(board, kernel.address, argument, self.helpers, own_scratch)
+
+    def dismiss(self) -> None:
+        """Give the threads back to the pool, for good."""
+        self._board[CALLS] = DISMISSED
+
+
+def scratch(size: int) -> int:
+    """The address of this thread's scratch memory, kept so that its pages fault only once."""
+    if getattr(_this_thread, "size", -1) < size:
+        _this_thread.memory = memory = np.zeros(size + _CACHE_LINE, np.uint8)
+        _this_thread.address = memory.ctypes.data + -memory.ctypes.data % _CACHE_LINE
+        _this_thread.size = size
+    return _this_thread.address
+
+
+@functools.cache
+def _loop(name: str, numbers: int) -> cpu_jit.Function:
+    def define() -> Callable[..., None]:
+        from nbops.runtime import crew_loops
+
+        return getattr(crew_loops, name)
+
+    files = Path(__file__), Path(__file__).with_name("crew_loops.py")
+    source = [name, *(file.read_text("utf-8") for file in files)]
+    return cpu_jit.load(source, ["int64*"] + ["int64"] * numbers, define)
