@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from nbops.runtime import cpu_jit
+from nbops.runtime.host_memory import CACHE_LINE, address
 
 LINGER_MICROSECONDS = 1000  # longer than the Python between the kernels of a layer
-_CACHE_LINE = 64
 
 # The words of a board.
 KERNEL, ARGUMENT = 0, 1
@@ -59,8 +59,8 @@ class Crew:
 def scratch(size: int) -> int:
     """The address of this thread's scratch memory, kept so that its pages fault only once."""
     if getattr(_this_thread, "size", -1) < size:
-        _this_thread.memory = memory = np.zeros(size + _CACHE_LINE, np.uint8)
-        _this_thread.address = memory.ctypes.data + -memory.ctypes.data % _CACHE_LINE
+        _this_thread.memory = memory = np.zeros(size + CACHE_LINE, np.uint8)
+        _this_thread.address = address(memory) + -address(memory) % CACHE_LINE
         _this_thread.size = size
     return _this_thread.address
 

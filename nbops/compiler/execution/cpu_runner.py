@@ -75,8 +75,8 @@ class CpuRunner:
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         workers = self._work // _WORK_PER_THREAD
         workers = min(workers, threads.count()) if workers > 1 else 1
-        outputs = [host_memory.empty(shape, dtype) for shape, dtype, _ in self._outputs]
-        workspace = host_memory.empty((self._workspace,), _BYTES)
+        outputs = [host_memory.pooled(shape, dtype) for shape, dtype, _ in self._outputs]
+        workspace = host_memory.pooled((self._workspace,), _BYTES)
         addresses = [host_memory.address(array) for array in (*inputs, *outputs, workspace)]
 
         size = len(self._table)

@@ -22,7 +22,7 @@ from nbops.kernels.cpu.jobs import (
 )
 from nbops.kernels.cpu.planning import Plan
 from nbops.runtime import cpu_jit, threads
-from nbops.runtime.host_memory import address
+from nbops.runtime.host_memory import CACHE_LINE, address
 
 Work = Sequence[tuple[Job, Plan, np.ndarray | None]]  # each with its epilogue's sums
 
@@ -80,5 +80,6 @@ def _compiled(kernel: str, dtype: np.dtype) -> cpu_jit.Function:
 
     here = Path(__file__).parent
     files = [here / "jobs.py", here / "registers.py", *sorted((here / "native").glob("*.py"))]
-    source = [kernel, dtype.name, registers.host(), *(file.read_text("utf-8") for file in files)]
+    texts = [file.read_text("utf-8") for file in files]
+    source = [kernel, dtype.name, registers.host(), CACHE_LINE, *texts]
     return cpu_jit.load(source, ["int64"] * 3, define)

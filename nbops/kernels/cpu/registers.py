@@ -7,7 +7,6 @@ from typing import NamedTuple
 from nbops.runtime import cpu_jit
 
 TILE_ROWS = 6
-CACHE_LINE = 64
 
 
 class Registers(NamedTuple):

@@ -15,6 +15,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from nbops.kernels.cpu import registers
 from nbops.runtime import cpu_jit
+from nbops.runtime.host_memory import CACHE_LINE
 from nbops.runtime.intrinsics import emit_call, instruction
 
 REGISTERS = registers.host()
@@ -99,7 +100,7 @@ def lanes(pointer: Pointer) -> Any:
 
 @instruction
 def per_cache_line(pointer: Pointer) -> Any:
-    return types.int64, lambda builder, _: _I64(8 * registers.CACHE_LINE // pointer.dtype.bitwidth)
+    return types.int64, lambda builder, _: _I64(8 * CACHE_LINE // pointer.dtype.bitwidth)
 
 
 @instruction
