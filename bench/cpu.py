@@ -17,7 +17,7 @@ from nbops import kernels
 from nbops.benchmark.resnet50_layers import distinct_layers
 from nbops.kernels.cpu import config
 from nbops.kernels.cpu.config import ConvProblem, CpuConfig
-from nbops.runtime import threads
+from nbops.runtime import host_memory, threads
 from nbops.runtime.dtypes import FLOAT32
 from nbops.runtime.timer import measure_interleaved
 
@@ -188,11 +188,13 @@ def gemm(report, arguments):
 def scratch_megabytes(case):
     """Beyond the results, on a new thread alone, so that its own scratch memory is counted."""
     with nbops.flags_guard({"num_threads": 1}), ThreadPoolExecutor(1) as new_thread:
+        host_memory.release()  # or blocks from earlier calls would go uncounted
         tracemalloc.start()
         results = new_thread.submit(case.ours).result()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    return (peak - sum(result.nbytes for result in results if result is not None)) / 1e6
+    owners = [x if x.base is None else x.base for x in results if x is not None]
+    return (peak - sum(owner.nbytes for owner in owners)) / 1e6
 
 
 def scaling(report, arguments):

@@ -1,8 +1,23 @@
 import os
 import tempfile
 
+import pytest
+
 # Set before nbops reads its flags, and inherited by subprocesses: tests leave the user's cache
 # alone. Name a folder yourself to keep compiled kernels from one run to the next.
 if not os.environ.get("FLAGS_cache_dir"):  # noqa: SIM112
     _cache = tempfile.TemporaryDirectory(prefix="nbops-tests-")
     os.environ["FLAGS_cache_dir"] = _cache.name  # noqa: SIM112
+
+
+@pytest.fixture
+def large_pool(monkeypatch):
+    """A new thread pool, with as many threads as a machine of six cores would get."""
+    from nbops.runtime import threads
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "cpu_count", lambda: 6)
+        state = threads._State()
+    monkeypatch.setattr(threads, "_state", state)
+    yield
+    state.pool.shutdown()

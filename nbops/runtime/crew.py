@@ -17,15 +17,17 @@ from nbops.runtime import cpu_jit
 from nbops.runtime.host_memory import CACHE_LINE, address
 
 LINGER_MICROSECONDS = 1000  # longer than the Python between the kernels of a layer
+STAY_MICROSECONDS = 250_000  # then other callers get their turn, and an exit is not held up
 
 # The words of a board.
 KERNEL, ARGUMENT = 0, 1
 SEATS = 2  # how many more helpers may join the running kernel
 FINISHED = 3  # how many of those that joined are done
 FAILED = 4
-CALLS = 5  # goes up when a kernel is coming, and is DISMISSED when none will
+STATE = 5
 DEPARTED = 6  # how many helpers have stopped watching
-DISMISSED = -1
+
+IDLE, BUSY, DISMISSED = range(3)  # no helper leaves a busy crew
 
 _this_thread = threading.local()
 
@@ -42,18 +44,21 @@ class Crew:
 
     def run(self, kernel: cpu_jit.Function, argument: int, own_scratch: int) -> None:
         board, lead, assist = self._board, _loop("lead", 4), _loop("assist", 1)
-        board[CALLS] += 1  # so that none leaves between being counted and being needed
-        while self._summoned - board[DEPARTED] < self.helpers:
-            try:
-                self._pool.submit(lambda: assist(board, scratch(self.scratch_bytes)))
-            except RuntimeError:  # at exit no thread starts; work alone
-                break
-            self._summoned += 1
-        lead(board, kernel.address, argument, self.helpers, own_scratch)
+        try:
+            board[STATE] = BUSY  # first, so that none leaves between being counted and being needed
+            while self._summoned - board[DEPARTED] < self.helpers:
+                try:
+                    self._pool.submit(lambda: assist(board, scratch(self.scratch_bytes)))
+                except RuntimeError:  # at exit no thread starts; work alone
+                    break
+                self._summoned += 1
+            lead(board, kernel.address, argument, self.helpers, own_scratch)
+        finally:
+            board[STATE] = IDLE
 
     def dismiss(self) -> None:
         """Give the threads back to the pool, for good."""
-        self._board[CALLS] = DISMISSED
+        self._board[STATE] = DISMISSED
 
 
 def scratch(size: int) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 from nbops.runtime.crew import (
     ARGUMENT,
-    CALLS,
+    BUSY,
     DEPARTED,
     DISMISSED,
     FAILED,
@@ -12,6 +12,8 @@ from nbops.runtime.crew import (
     KERNEL,
     LINGER_MICROSECONDS,
     SEATS,
+    STATE,
+    STAY_MICROSECONDS,
 )
 from nbops.runtime.intrinsics import (
     call_at,
@@ -36,17 +38,20 @@ def lead(board: Any, kernel: int, argument: int, seats: int, scratch: int) -> No
 
 
 def assist(board: Any, scratch: int) -> None:
-    seen, since = 0, microseconds()
+    arrived = last_busy = microseconds()
     while True:
-        calls = peek(board, CALLS)
         seat = fetch_add(board, SEATS, -1) if peek(board, SEATS) > 0 else 0
         if seat > 0:  # the leader now waits for this thread, so the kernel and its memory stay
             if not call_at(board[KERNEL], (board[ARGUMENT], seat, scratch)):
                 fetch_add(board, FAILED, 1)
             fetch_add(board, FINISHED, 1)
-        if seat > 0 or calls != seen:
-            seen, since = calls, microseconds()
-        if calls == DISMISSED or microseconds() - since > LINGER_MICROSECONDS:
-            break
+        now, state = microseconds(), peek(board, STATE)
+        if state == BUSY or seat > 0:
+            last_busy = now
+        is_due = now - last_busy > LINGER_MICROSECONDS or now - arrived > STAY_MICROSECONDS
+        if state != BUSY and (is_due or state == DISMISSED):
+            fetch_add(board, DEPARTED, 1)
+            if peek(board, STATE) != BUSY:
+                return
+            fetch_add(board, DEPARTED, -1)  # the leader may have counted this thread just before
         give_way()
-    fetch_add(board, DEPARTED, 1)

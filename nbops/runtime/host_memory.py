@@ -59,12 +59,15 @@ class _Pool:
         """Note an allocation elsewhere. After many, unused blocks would only add to the peak."""
         self.bytes_elsewhere += size
         if self.bytes_elsewhere > _MOST_BYTES_ELSEWHERE:
-            with self.lock:
-                self.bytes_elsewhere = 0
-                for blocks in self.blocks.values():
-                    for position in reversed(range(len(blocks))):
-                        if _references(blocks, position) == _UNUSED:
-                            self.bytes -= blocks.pop(position).size
+            self.release()
+
+    def release(self) -> None:
+        with self.lock:
+            self.bytes_elsewhere = 0
+            for blocks in self.blocks.values():
+                for position in reversed(range(len(blocks))):
+                    if _references(blocks, position) == _UNUSED:
+                        self.bytes -= blocks.pop(position).size
 
 
 _pool = _Pool()
@@ -97,6 +100,11 @@ def pooled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     step = 1 << (size.bit_length() - 4)  # sizes within an eighth of each other share blocks
     block, position = _pool.take(-(-size // step) * step + _PAGE)
     return np.ndarray(shape, dtype, block, (position * _SKEW - address(block)) % _PAGE)
+
+
+def release() -> None:
+    """Give back the blocks that nothing uses."""
+    _pool.release()
 
 
 def skewed(offset: int) -> int:

@@ -1,4 +1,4 @@
-"""The CPU thread pool, for work that releases the GIL, and its truce with BLAS's own pool."""
+"""The CPU thread pool, for work that runs without the GIL, and its truce with BLAS's own pool."""
 
 import contextlib
 import functools

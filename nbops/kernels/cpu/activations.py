@@ -1,7 +1,7 @@
 """A GEMM's activation, as a pass of its own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ def activate(result: np.ndarray, activation: str | Callable[[Any], Any] | None) 
     elif activation is not None:
         function: Callable[[np.ndarray], np.ndarray] = _gelu
         if callable(activation):
-            compiled = _compiled(activation) if result.size >= _WORTH_COMPILING else None
+            is_worth_it = result.size >= _WORTH_COMPILING and isinstance(activation, Hashable)
+            compiled = _compiled(activation) if is_worth_it else None
             function = compiled or np.frompyfunc(activation, 1, 1)
         for index in blocks(result.shape):
             result[index] = function(result[index])

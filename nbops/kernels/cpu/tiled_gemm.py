@@ -35,8 +35,9 @@ def gemm(
     vectors = [sources.dense(x) for x in (scale_a, scale_b, bias) if x is not None]
     layouts = (a.shape, a.strides), (b.shape, b.strides), (result.shape, result.strides)
     given = scale_a is not None, scale_b is not None, bias is not None
-    _launch(config, problem, layouts, given, workers).run(workers, a, b, result, *vectors)
-    if problem.activation is not None and _fused_activation(problem) is None:
+    fused = _fused_activation(problem)
+    _launch(config, a.dtype, layouts, given, fused, workers).run(workers, a, b, result, *vectors)
+    if fused is None and problem.activation is not None:
         activate(result, problem.activation)
     if out is None or out is result:
         return result
@@ -47,9 +48,10 @@ def gemm(
 @functools.lru_cache(maxsize=256)
 def _launch(
     config: CpuConfig,
-    problem: GemmProblem,
+    dtype: np.dtype,
     layouts: tuple[Layout, Layout, Layout],
     given: tuple[bool, bool, bool],
+    activation: Epilogue | None,
     workers: int,
 ) -> Launch:
     """For A, B, the result, and those given of the row scales, the column scales and the bias.
@@ -59,14 +61,15 @@ def _launch(
     positions = itertools.count(len(layouts))
     scale_a, scale_b, bias = (Argument(next(positions)) if each else None for each in given)
     values = Values(first=scale_a, second=scale_b, vectors=bias)
-    epilogue = _fused_activation(problem) or (Epilogue.LINEAR if any(given) else Epilogue.NONE)
-    plan = planning.plan(config, problem.dtype, problem.m, problem.n, problem.k, workers)
+    epilogue = activation or (Epilogue.LINEAR if any(given) else Epilogue.NONE)
+    (*_, k), _, (*batch, m, n) = (shape for shape, _ in layouts)
+    plan = planning.plan(config, dtype, m, n, k, workers)
 
     def matrix(position: int, index: tuple[int, ...]) -> tuple[Argument, Sequence[int], list[int]]:
         shape, strides = layouts[position]
-        batch = zip(index[::-1], shape[-3::-1], strides[-3::-1], strict=False)
-        skipped = sum(i * stride for i, size, stride in batch if size > 1)  # the rest broadcast
-        distances = [stride // problem.dtype.itemsize for stride in strides[-2:]]
+        axes = zip(index[::-1], shape[-3::-1], strides[-3::-1], strict=False)
+        skipped = sum(i * stride for i, size, stride in axes if size > 1)  # the rest broadcast
+        distances = [stride // dtype.itemsize for stride in strides[-2:]]
         return Argument(position, skipped), shape[-2:], distances
 
     def job(index: tuple[int, ...]) -> Job:
@@ -74,7 +77,7 @@ def _launch(
         output = sources.matrix_output(result, pitch)._replace(epilogue=epilogue, values=values)
         return Job(sources.matrix(*matrix(0, index)), sources.matrix(*matrix(1, index)), output)
 
-    return Launch("tiled", problem.dtype, [(job(i), plan, None) for i in np.ndindex(problem.batch)])
+    return Launch("tiled", dtype, [(job(index), plan, None) for index in np.ndindex(*batch)])
 
 
 def _fused_activation(problem: GemmProblem) -> Epilogue | None:

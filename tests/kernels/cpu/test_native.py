@@ -14,7 +14,7 @@ import torch
 
 import nbops
 from nbops import kernels
-from nbops.kernels.cpu import blocking
+from nbops.kernels.cpu import blocking, planning, tiled_gemm
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.runtime import crew, host_memory
 from nbops.runtime.dtypes import FLOAT16, FLOAT32, FLOAT64
@@ -41,7 +41,7 @@ def at_a_cliff(array, last=True):
 
 
 @pytest.fixture
-def case(request, force_native, monkeypatch):
+def case(request, force_native, monkeypatch, large_pool):
     """Random blocks and thread count, with guard pages around outputs and poisoned scratch."""
     rng = np.random.default_rng(request.param)
     rows, columns, depth = (int(size) for size in rng.choice([1, 20, 50, 100, 300], 3))
@@ -108,6 +108,45 @@ def test_fused_kernels(case):
     check_conv_bn(rng, dtype, "cpu", (2, *shape[1:]), taps, ("scale", "bias"), store, **options)
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_threads_that_share_a_task_change_no_bit(rng, large_pool, monkeypatch, order):
+    """Two tasks of many steps, so most threads can only help."""
+    a, b = normal(rng, (701, 650), FLOAT32).copy(order), normal(rng, (650, 300), FLOAT32)
+    bias, out = normal(rng, 300, FLOAT32), np.empty((701, 300), FLOAT32)
+    plan = planning.plan
+    monkeypatch.setattr(planning, "plan", lambda *problem: plan(*problem[:-1], 1))
+    monkeypatch.setattr(tiled_gemm, "_launch", tiled_gemm._launch.__wrapped__)
+
+    def multiply(threads):
+        out[...] = np.nan
+        with nbops.flags_guard({"num_threads": threads}):
+            return kernels.gemm(a, b, bias, activation="relu", out=out, config=CpuConfig(depth=64))
+
+    alone = multiply(1).copy()
+    assert_close(alone, (wide(a) @ wide(b) + wide(bias)).relu(), FLOAT32)
+    for threads in [3, 6] * 10:
+        np.testing.assert_array_equal(multiply(threads), alone)
+
+
+def test_a_kept_launch_reads_each_calls_own_arrays(rng):
+    config, square = CpuConfig(), normal(rng, (20, 20), FLOAT32)
+    assert_close(kernels.gemm(square, square, config=config), wide(square) @ wide(square), FLOAT32)
+    for _ in range(2):
+        a, b = normal(rng, (2, 20, 20), FLOAT32)
+        vector = normal(rng, 40, FLOAT32)[::2]
+        product = wide(a) @ wide(b)
+        for options, expected in [
+            ({}, product),
+            ({"bias": vector}, product + wide(vector)),
+            ({"scale_a": vector}, product * wide(vector)[:, None]),
+            ({"scale_b": vector}, product * wide(vector)),
+        ]:
+            assert_close(kernels.gemm(a, b, config=config, **options), expected, FLOAT32)
+        assert_close(
+            kernels.gemm(a.T, b[::-1], config=config), wide(a).T @ wide(b).flip(0), FLOAT32
+        )
+
+
 def test_gelu_is_right_everywhere():
     x = np.append(np.linspace(-9, 9, 2001), [-800, 800, 1e30, np.nan]).astype(FLOAT32)[:, None]
     result = kernels.gemm(x, np.ones((1, 1), FLOAT32), activation="gelu", config=CpuConfig())
@@ -120,6 +159,8 @@ def test_a_users_activation_on_a_large_result(rng):
     assert_close(kernels.gemm(a, b, activation=lambda x: max(x, x / 4)), expected, FLOAT32)
     slopes = {True: 1, False: 0.25}  # which Numba cannot compile
     assert_close(kernels.gemm(a, b, activation=lambda x: x * slopes[x > 0]), expected, FLOAT32)
+    unhashable = type("Leaky", (), {"__call__": lambda _, x: max(x, x / 4), "__hash__": None})()
+    assert_close(kernels.gemm(a, b, activation=unhashable), expected, FLOAT32)
 
 
 @pytest.mark.parametrize("taps", [1, 3])

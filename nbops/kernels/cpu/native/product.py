@@ -1,8 +1,8 @@
 """One task of a matrix product, which may be a convolution's implicit one.
 
-For each block of the depth, B is packed into panels that stay in the second cache level. Rows of
-A are then packed a few at a time, and each tile of them stays in the first level while every
-panel streams past it. The next rows of A are prefetched meanwhile.
+For each block of the depth, B is packed into panels that stay in the cache. A step then takes a
+few rows of A, where they lie or packed, and streams every panel past each tile of them. The next
+rows of A are prefetched meanwhile.
 """
 
 from typing import Any, NamedTuple

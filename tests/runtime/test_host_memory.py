@@ -1,0 +1,53 @@
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from nbops.runtime import host_memory
+from nbops.runtime.dtypes import FLOAT32
+
+HUGE = (1 << 23,)
+
+
+@pytest.fixture(autouse=True)
+def new_pool(monkeypatch):
+    monkeypatch.setattr(host_memory, "_pool", host_memory._Pool())
+
+
+def test_addresses_are_numpys():
+    array = np.zeros((5, 7))
+    for view in (
+        array,
+        array[2:, ::-1],
+        np.broadcast_to(array[1], (3, 7)),
+        array.view(np.recarray),
+    ):
+        assert host_memory.address(view) == view.ctypes.data
+
+
+@pytest.mark.parametrize("shape", [(), (3, 5), (1000, 1000), HUGE])
+def test_arrays_start_on_a_cache_line(shape):
+    array = host_memory.empty(shape, FLOAT32)
+    assert (array.shape, array.dtype, array.ctypes.data % 64) == (shape, FLOAT32, 0)
+
+
+@pytest.mark.parametrize("hold", [lambda x: x[5:], memoryview, torch.from_numpy, torch.from_dlpack])
+def test_memory_is_used_again_only_when_nothing_holds_it(hold):
+    first = host_memory.empty(HUGE, FLOAT32)
+    block, holder = weakref.ref(first.base), hold(first)
+    del first
+    assert host_memory.empty(HUGE, FLOAT32).base is not block()
+    del holder
+    assert host_memory.empty(HUGE, FLOAT32).base is block()
+
+
+def test_unused_blocks_go_once_the_program_has_moved_on():
+    used = host_memory.empty(HUGE, FLOAT32)
+    unused = weakref.ref(host_memory.empty(HUGE, FLOAT32).base)
+    for _ in range(16):
+        host_memory.empty((1 << 22,), FLOAT32)
+    assert unused() is not None
+    host_memory.empty((1 << 22,), FLOAT32)
+    assert unused() is None
+    assert not np.shares_memory(host_memory.empty(HUGE, FLOAT32), used)
