@@ -1,7 +1,9 @@
 """The pipeline, symbolic sizes, execution and differentiation of compiled functions."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -144,6 +146,23 @@ def test_arguments_of_any_strides():
     for x in (base[::-2, 1::2], base[:5, :6].T, np.broadcast_to(base[0, :5], (6, 5))):
         for actual, expected in zip(compiled(x), function(nbops.tensor(x)), strict=True):
             assert_close(actual, expected)
+
+
+def test_a_compiled_function_keeps_code_that_the_cache_does_not(monkeypatch):
+    """As happens to all but one of the threads that load a kernel at the same time."""
+    loaded, load = [], cpu_runner._kernel.__wrapped__
+
+    def uncached(source):
+        loaded.append(weakref.ref(kernel := load(source)))
+        return kernel
+
+    monkeypatch.setattr(cpu_runner, "_kernel", uncached)
+    x, function = rng.standard_normal((4, 5)), nbops.compile(lambda x: ops.tanh(x * 2))
+    function(x)
+    gc.collect()
+    assert loaded
+    assert all(kernel() for kernel in loaded)
+    np.testing.assert_allclose(function(x).numpy(), np.tanh(x * 2), rtol=1e-14)
 
 
 def test_results_are_the_same_on_any_number_of_threads_and_from_several_callers():

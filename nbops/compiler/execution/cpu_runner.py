@@ -18,7 +18,7 @@ _WORK_PER_CLAIM = 1 << 15  # less is not worth an atomic addition
 _BYTES = np.dtype(np.uint8)
 
 # A run's state is a header, four words for each kernel, the kernels' own tables, and counters.
-KERNELS, WORKERS, COUNTERS, HEADER = range(4)
+KERNELS, WORKERS, COUNTERS, SCRATCH, SCRATCH_BYTES, HEADER = range(6)
 LINE = 8  # counters in a cache line
 
 
@@ -49,20 +49,23 @@ class CpuRunner:
         self._outputs = plan.outputs
         self._names = [task.source.name for task in plan.tasks if task.tiles]
         self._work = sum(task.work for task in plan.tasks)
-        self._scratch = max(task.scratch_bytes for task in plan.tasks)
+        # Pooled with the workspace, as it grows with a row and a thread's own is kept for good.
+        self._scratch = host_memory.skewed(max(task.scratch_bytes for task in plan.tasks))
         starts = [
             *itertools.accumulate(plan.workspace, lambda a, b: host_memory.skewed(a + b), initial=0)
         ]
         self._workspace = starts.pop()
         self._count = len(plan.tasks)
+        # Held, as they own the code: when threads race to load one, the cache keeps just one copy.
+        self._kernels = [_kernel(task.source) for task in plan.tasks]
 
         directory: list[int] = []
         tables: list[int] = []
         named = []
-        for task in plan.tasks:
+        for task, kernel in zip(plan.tasks, self._kernels, strict=True):
             start = HEADER + 4 * self._count + len(tables)
             grain = max(1, _WORK_PER_CLAIM * task.tiles // max(task.work, 1))
-            directory += [_kernel(task.source).address, start, task.tiles, grain]
+            directory += [kernel.address, start, task.tiles, grain]
             tables += task.table()
             named += [(start + entry, buffer) for entry, buffer in task.buffers()]
         self._table = np.array([0] * HEADER + directory + tables, np.int64)
@@ -76,7 +79,7 @@ class CpuRunner:
         workers = self._work // _WORK_PER_THREAD
         workers = min(workers, threads.count()) if workers > 1 else 1
         outputs = [host_memory.pooled(shape, dtype) for shape, dtype, _ in self._outputs]
-        workspace = host_memory.pooled((self._workspace,), _BYTES)
+        workspace = host_memory.pooled((self._workspace + workers * self._scratch,), _BYTES)
         addresses = [host_memory.address(array) for array in (*inputs, *outputs, workspace)]
 
         size = len(self._table)
@@ -84,7 +87,8 @@ class CpuRunner:
         state[:size] = self._table
         state[self._entries] = np.array(addresses, np.int64)[self._arrays]
         state[KERNELS], state[WORKERS], state[COUNTERS] = self._count, workers, size + LINE
-        threads.run_native(_scheduler(), host_memory.address(state), workers, self._scratch)
+        state[SCRATCH], state[SCRATCH_BYTES] = addresses[-1] + self._workspace, self._scratch
+        threads.run_native(_scheduler(), host_memory.address(state), workers, 0)
         for name in self._names:
             profiling.record_launch(name, "cpu")
         pairs = zip(outputs, self._outputs, strict=True)

@@ -1,10 +1,18 @@
 """What each thread does in a run of ``cpu_runner``, for Numba to compile."""
 
-from nbops.compiler.execution.cpu_runner import COUNTERS, HEADER, KERNELS, LINE, WORKERS
+from nbops.compiler.execution.cpu_runner import (
+    COUNTERS,
+    HEADER,
+    KERNELS,
+    LINE,
+    SCRATCH,
+    SCRATCH_BYTES,
+    WORKERS,
+)
 from nbops.runtime.intrinsics import call_at, fetch_add, peek, wait_for, words_at
 
 
-def schedule(address: int, seat: int, scratch: int) -> None:
+def schedule(address: int, seat: int, _: int) -> None:
     """Go through the kernels in order.
 
     A kernel's tiles are dealt out in equal shares, so a thread tends to meet the data that it
@@ -12,7 +20,7 @@ def schedule(address: int, seat: int, scratch: int) -> None:
     any number of threads may turn up, however late.
     """
     state = words_at(address)
-    workers = state[WORKERS]
+    workers, scratch = state[WORKERS], state[SCRATCH] + seat * state[SCRATCH_BYTES]
     for k in range(state[KERNELS]):
         entry = HEADER + 4 * k
         kernel, table = state[entry], words_at(address + 8 * state[entry + 1])
