@@ -232,7 +232,7 @@ def main():
         "--blocks", type=blocks_from, help="force ALGORITHM,ROWS,COLUMNS,DEPTH; saves nothing"
     )
     options.add_argument("--threads", type=int, default=threads.count())
-    options.add_argument("--repeats", type=int, default=9)
+    options.add_argument("--repeats", type=int, default=21, help="turns; GEMM takes thrice as many")
     arguments = options.parse_args()
     if arguments.quick:
         arguments.repeats = 1

@@ -18,7 +18,7 @@ CACHE_LINE = 64
 _UNMAPPED_WHEN_FREED = 1 << 25  # bytes, by glibc's malloc
 _SMALLEST = 1 << 15  # bytes; malloc keeps smaller blocks mapped anyway
 _MOST_BYTES = 1 << 30  # tracked, whether in use or not; the longest unused sizes are dropped first
-_MOST_BYTES_ELSEWHERE = 1 << 28
+_MOST_NEW_BYTES = 1 << 28
 _MOST_OF_A_SIZE = 64
 _PAGE = 4096
 _SKEW = 5 * CACHE_LINE  # arrays at equal offsets in their pages would compete for cache sets
@@ -33,19 +33,20 @@ _UNUSED = _references([np.empty(0)], 0)
 
 class _Pool:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.blocks: dict[int, list[np.ndarray]] = {}  # by size, with the latest used last
         self.bytes = 0
-        self.bytes_elsewhere = 0  # allocated since the last block was taken
+        self.new_bytes = 0  # allocated since a block was last used again
 
     def take(self, size: int) -> tuple[np.ndarray, int]:
         """A block that nothing else uses, and its place among those of its size."""
         with self.lock:
-            self.bytes_elsewhere = 0
             blocks = self.blocks[size] = self.blocks.pop(size, [])
             for position in range(len(blocks)):
                 if _references(blocks, position) == _UNUSED:
+                    self.new_bytes = 0
                     return blocks[position], position
+            self.note_new(size)
             block = np.empty(size, np.uint8)
             if len(blocks) == _MOST_OF_A_SIZE:
                 self.bytes -= blocks.pop(0).size
@@ -55,15 +56,15 @@ class _Pool:
                 self.bytes -= sum(map(len, self.blocks.pop(next(iter(self.blocks)))))
             return block, len(blocks) - 1
 
-    def pass_over(self, size: int) -> None:
-        """Note an allocation elsewhere. After many, unused blocks would only add to the peak."""
-        self.bytes_elsewhere += size
-        if self.bytes_elsewhere > _MOST_BYTES_ELSEWHERE:
+    def note_new(self, size: int) -> None:
+        """Blocks that much new memory has had no use for would only add to the peak."""
+        self.new_bytes += size
+        if self.new_bytes > _MOST_NEW_BYTES:
             self.release()
 
     def release(self) -> None:
         with self.lock:
-            self.bytes_elsewhere = 0
+            self.new_bytes = 0
             for blocks in self.blocks.values():
                 for position in reversed(range(len(blocks))):
                     if _references(blocks, position) == _UNUSED:
@@ -87,7 +88,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size >= _UNMAPPED_WHEN_FREED:
         return pooled(shape, dtype)
-    _pool.pass_over(size)
+    _pool.note_new(size)
     memory = np.empty(size + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -address(memory) % CACHE_LINE)
 

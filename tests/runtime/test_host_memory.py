@@ -42,12 +42,12 @@ def test_memory_is_used_again_only_when_nothing_holds_it(hold):
     assert host_memory.empty(HUGE, FLOAT32).base is block()
 
 
-def test_unused_blocks_go_once_the_program_has_moved_on():
+@pytest.mark.parametrize("elements", [1 << 22, 1 << 24], ids=["smaller", "larger"])
+def test_unused_blocks_go_once_the_program_has_moved_on(elements):
     used = host_memory.empty(HUGE, FLOAT32)
     unused = weakref.ref(host_memory.empty(HUGE, FLOAT32).base)
-    for _ in range(16):
-        host_memory.empty((1 << 22,), FLOAT32)
+    others = [host_memory.empty((elements,), FLOAT32) for _ in range((1 << 25) // elements)]
     assert unused() is not None
-    host_memory.empty((1 << 22,), FLOAT32)
+    others += [host_memory.empty((elements,), FLOAT32) for _ in others]
     assert unused() is None
     assert not np.shares_memory(host_memory.empty(HUGE, FLOAT32), used)

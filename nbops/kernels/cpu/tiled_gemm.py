@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ from nbops.runtime import host_memory, threads
 from nbops.runtime.dtypes import FLOAT32
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
+
+_LARGEST_KEPT_BATCH = 32  # a launch takes some kilobytes for each matrix
 
 
 def gemm(
@@ -36,7 +39,8 @@ def gemm(
     layouts = (a.shape, a.strides), (b.shape, b.strides), (result.shape, result.strides)
     given = scale_a is not None, scale_b is not None, bias is not None
     fused = _fused_activation(problem)
-    _launch(config, a.dtype, layouts, given, fused, workers).run(workers, a, b, result, *vectors)
+    launch = _kept_launch if math.prod(problem.batch) <= _LARGEST_KEPT_BATCH else _launch
+    launch(config, a.dtype, layouts, given, fused, workers).run(workers, a, b, result, *vectors)
     if fused is None and problem.activation is not None:
         activate(result, problem.activation)
     if out is None or out is result:
@@ -45,7 +49,6 @@ def gemm(
     return out
 
 
-@functools.lru_cache(maxsize=256)
 def _launch(
     config: CpuConfig,
     dtype: np.dtype,
@@ -54,10 +57,7 @@ def _launch(
     activation: Epilogue | None,
     workers: int,
 ) -> Launch:
-    """For A, B, the result, and those given of the row scales, the column scales and the bias.
-
-    It is kept because a product empties the caches, after which Python is slow to write it again.
-    """
+    """For A, B, the result, and those given of the row scales, the column scales and the bias."""
     positions = itertools.count(len(layouts))
     scale_a, scale_b, bias = (Argument(next(positions)) if each else None for each in given)
     values = Values(first=scale_a, second=scale_b, vectors=bias)
@@ -78,6 +78,10 @@ def _launch(
         return Job(sources.matrix(*matrix(0, index)), sources.matrix(*matrix(1, index)), output)
 
     return Launch("tiled", dtype, [(job(index), plan, None) for index in np.ndindex(*batch)])
+
+
+# A product empties the caches, after which Python is slow to write the launch again.
+_kept_launch = functools.lru_cache(maxsize=256)(_launch)
 
 
 def _fused_activation(problem: GemmProblem) -> Epilogue | None:

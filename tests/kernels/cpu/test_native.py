@@ -115,7 +115,7 @@ def test_threads_that_share_a_task_change_no_bit(rng, large_pool, monkeypatch, o
     bias, out = normal(rng, 300, FLOAT32), np.empty((701, 300), FLOAT32)
     plan = planning.plan
     monkeypatch.setattr(planning, "plan", lambda *problem: plan(*problem[:-1], 1))
-    monkeypatch.setattr(tiled_gemm, "_launch", tiled_gemm._launch.__wrapped__)
+    monkeypatch.setattr(tiled_gemm, "_kept_launch", tiled_gemm._launch)
 
     def multiply(threads):
         out[...] = np.nan

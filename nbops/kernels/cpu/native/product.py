@@ -29,7 +29,6 @@ from nbops.kernels.cpu.native.micro_kernel import (
     tile_columns,
 )
 from nbops.kernels.cpu.native.simd import (
-    gather,
     inlined,
     is_null,
     keep_out_of_line,
@@ -40,6 +39,7 @@ from nbops.kernels.cpu.native.simd import (
     prefetch,
     stack_table,
     store,
+    transpose,
 )
 from nbops.kernels.cpu.registers import TILE_ROWS
 from nbops.runtime.intrinsics import fetch_add, wait_for
@@ -173,8 +173,8 @@ def _pack_across(
     for done in range(0, rows, lanes(stage)):
         read_block(source, row + done, min(lanes(stage), rows - done), k, depth, stage, pitch)
         columns = to.data + done // width * to.pitch + done % width
-        for i in range(depth):
-            store(columns + i * width, gather(stage + i, pitch))
+        for i in range(0, depth, lanes(stage)):  # a block of the depth has room for whole vectors
+            transpose(stage + i, pitch, columns + i * width, width)
 
 
 @inlined

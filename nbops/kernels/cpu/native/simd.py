@@ -156,18 +156,28 @@ def store_some(pointer: Pointer, vector: Vector, live: Any) -> Any:
 
 
 @instruction
-def gather(pointer: Pointer, step: Any) -> Any:
-    """A vector of elements that lie ``step`` apart."""
-    vector = Vector(pointer.dtype)
+def transpose(source: Pointer, source_pitch: Any, to: Pointer, pitch: Any) -> Any:
+    """Copy a square, one vector wide, with its rows turned into columns."""
+    vector = Vector(source.dtype)
+    size = vector.lanes
 
-    def emit(builder: Any, address: Any, distance: Any) -> Any:
-        result = vector.llvm(ir.Undefined)
-        for lane in range(vector.lanes):
-            element = builder.load(builder.gep(address, [builder.mul(distance, _I64(lane))]))
-            result = builder.insert_element(result, element, _I32(lane))
-        return result
+    def emit(builder: Any, first: Any, from_pitch: Any, corner: Any, to_pitch: Any) -> None:
+        def row_at(start: Any, distance: Any, i: int) -> Any:
+            return builder.gep(start, [builder.mul(distance, _I64(i))])
 
-    return vector, emit
+        def swapped(i: int, side: int) -> Any:
+            """Row ``i``, once each square of twice ``side`` has swapped its off-diagonal blocks."""
+            picks = [(lane & ~side | i & side) + size * bool(lane & side) for lane in range(size)]
+            mask = ir.VectorType(_I32, size)(picks)
+            return builder.shuffle_vector(rows[i & ~side], rows[i | side], mask)
+
+        rows = [emit_load(builder, vector, row_at(first, from_pitch, i)) for i in range(size)]
+        for level in range(size.bit_length() - 1):
+            rows = [swapped(i, 1 << level) for i in range(size)]
+        for i, row in enumerate(rows):
+            emit_store(builder, vector, row_at(corner, to_pitch, i), row)
+
+    return types.none, emit
 
 
 @instruction
