@@ -7,6 +7,7 @@ import platform
 import sys
 from pathlib import Path
 
+from llvmlite.binding import get_host_cpu_name
 from tabulate import tabulate
 
 from nbops.benchmark.environment import processor
@@ -30,8 +31,8 @@ class Report:
         versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
         self.parts = [
             f"# {title}",
-            f"`python bench/{self.script}.py` on {processor()}, {os.cpu_count()} cores; "
-            f"Python {platform.python_version()}, {versions}.",
+            f"`python bench/{self.script}.py` on {processor()} ({get_host_cpu_name()}), "
+            f"{os.cpu_count()} cores; Python {platform.python_version()}, {versions}.",
         ]
 
     def text(self, text):
