@@ -75,7 +75,7 @@ _pool = _Pool()
 
 
 def address(array: np.ndarray) -> int:
-    """``array.ctypes.data``, read from the array's C structure in a tenth of the time."""
+    """``array.ctypes.data``, read from the array's C structure in a fraction of the time."""
     return _word_at(id(array) + object.__basicsize__).value
 
 
@@ -83,7 +83,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Like ``numpy.empty``, but on a cache line, so that no vector straddles two.
 
     Only what malloc would not keep is pooled. It can pass memory from one size to another, which
-    holds a ResNet-50 step's peak a fifth lower.
+    holds a ResNet-50 step's peak a sixth lower.
     """
     size = math.prod(shape) * dtype.itemsize
     if size >= _UNMAPPED_WHEN_FREED:
