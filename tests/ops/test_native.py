@@ -6,8 +6,9 @@ import torch
 
 import nbops
 from nbops import ops
-from nbops.kernels.cpu import channelwise, launch
+from nbops.kernels.cpu import channelwise
 from nbops.ops import native
+from nbops.runtime import host_memory
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +17,7 @@ def forced(monkeypatch):
     blocks = channelwise._blocks
     monkeypatch.setattr(native, "SMALL_ELEMENTS", 1)
     monkeypatch.setattr(channelwise, "_blocks", lambda count, each, _=0: blocks(count, each, 200))
-    monkeypatch.setattr(launch, "empty", lambda shape, dtype: np.full(shape, np.nan, dtype))
+    monkeypatch.setattr(host_memory, "empty", lambda shape, dtype: np.full(shape, np.nan, dtype))
 
 
 def assert_matches(ours, theirs, arrays, tolerance):
