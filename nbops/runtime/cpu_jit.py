@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from nbops.errors import CompileError
+from nbops.runtime.code import source_hash
 from nbops.runtime.store import Store, digest
 
 _STORE = Store("cpu", version=1)
@@ -101,7 +102,7 @@ def _tools() -> str:
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
     settings = [os.environ.get(name) for name in _NUMBA_SETTINGS]
     files = Path(__file__), Path(__file__).with_name("intrinsics.py")
-    return digest([versions, settings, _host(), *(file.read_text("utf-8") for file in files)])
+    return digest([versions, settings, _host(), source_hash(*files)])
 
 
 def _target_machine() -> Any:

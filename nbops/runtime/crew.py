@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from nbops.runtime import cpu_jit
+from nbops.runtime.code import source_hash
 from nbops.runtime.host_memory import CACHE_LINE, address
 
 LINGER_MICROSECONDS = 1000  # longer than the Python between the kernels of a layer
@@ -78,5 +79,4 @@ def _loop(name: str, numbers: int) -> cpu_jit.Function:
         return getattr(crew_loops, name)
 
     files = Path(__file__), Path(__file__).with_name("crew_loops.py")
-    source = [name, *(file.read_text("utf-8") for file in files)]
-    return cpu_jit.load(source, ["int64*"] + ["int64"] * numbers, define)
+    return cpu_jit.load([name, source_hash(*files)], ["int64*"] + ["int64"] * numbers, define)

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from nbops.kernels.cpu.blocking import blocks
-from nbops.kernels.cpu.operands import quietly
 from nbops.runtime.devices import CPU
 
 _WORTH_COMPILING = 1 << 20  # calls of a user's function: a fraction of a second in Python
 
 
-@quietly
 def activate(result: np.ndarray, activation: str | Callable[[Any], Any] | None) -> None:
     """In place, on float32 or float64."""
     if activation == "relu":

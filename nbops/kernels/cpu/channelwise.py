@@ -17,6 +17,7 @@ from nbops.kernels.cpu.sources import dense
 from nbops.kernels.geometry import Padding, Shape4
 from nbops.kernels.records import PendingGradient
 from nbops.runtime import cpu_jit, host_memory, threads
+from nbops.runtime.code import source_hash
 from nbops.runtime.dtypes import FLOAT64
 
 Pair = tuple[int, int]
@@ -38,11 +39,8 @@ def statistics(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def normalise(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> np.ndarray:
     """``(x - mean) * scale + bias``."""
-    x, y, vectors = (
-        dense(x),
-        host_memory.empty(x.shape, x.dtype),
-        np.array([mean, scale, bias], x.dtype),
-    )
+    x, y = dense(x), host_memory.empty(x.shape, x.dtype)
+    vectors = np.array([mean, scale, bias], x.dtype)
     _run("normalise", [(x[rows], vectors, y[rows], *x[rows].shape) for rows in _blocks(*x.shape)])
     return y
 
@@ -111,5 +109,5 @@ def _run(name: str, calls: list[tuple[np.ndarray | int, ...]]) -> None:
 
 @functools.cache
 def _compiled(name: str, types: tuple[str, ...]) -> Callable[..., None]:
-    source = [name, Path(channel_loops.__file__).read_text("utf-8")]
+    source = [name, source_hash(Path(channel_loops.__file__))]
     return cpu_jit.load(source, types, lambda: getattr(channel_loops, name))

@@ -22,6 +22,7 @@ from nbops.kernels.cpu.jobs import (
 )
 from nbops.kernels.cpu.planning import Plan
 from nbops.runtime import cpu_jit, threads
+from nbops.runtime.code import source_hash
 from nbops.runtime.host_memory import CACHE_LINE, address
 
 Work = Sequence[tuple[Job, Plan, np.ndarray | None]]  # each with its epilogue's sums
@@ -50,8 +51,7 @@ class Launch:
             for field in fields(job):
                 if isinstance(field, Argument):
                     self._arguments.append((len(words), field))
-                    field = 0
-                words.append(address(field) if isinstance(field, np.ndarray) else field or 0)
+                words.append(_word(field))
         self._words = array.array("q", words)
 
     def run(self, workers: int, *arrays: np.ndarray) -> None:
@@ -67,6 +67,13 @@ def run(kernel: str, dtype: np.dtype, work: Work) -> None:
     Launch(kernel, dtype, work).run(threads.count())
 
 
+def _word(field: np.ndarray | Argument | int | None) -> int:
+    """None is a null pointer, and so is an ``Argument`` until the launch runs."""
+    if isinstance(field, np.ndarray):
+        return address(field)
+    return 0 if field is None or isinstance(field, Argument) else field
+
+
 def _start(words: array.array) -> int:
     return words.buffer_info()[0]
 
@@ -79,7 +86,6 @@ def _compiled(kernel: str, dtype: np.dtype) -> cpu_jit.Function:
         return entries.define(kernel, dtype)
 
     here = Path(__file__).parent
-    files = [here / "jobs.py", here / "registers.py", *sorted((here / "native").glob("*.py"))]
-    texts = [file.read_text("utf-8") for file in files]
-    source = [kernel, dtype.name, registers.host(), CACHE_LINE, *texts]
+    code = source_hash(here / "jobs.py", here / "registers.py", here / "native")
+    source = [kernel, dtype.name, registers.host(), CACHE_LINE, code]
     return cpu_jit.load(source, ["int64"] * 3, define)

@@ -13,6 +13,7 @@ from nbops.kernels.cpu.activations import activate
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.jobs import Argument, Epilogue, Job, Values
 from nbops.kernels.cpu.launch import Launch
+from nbops.kernels.cpu.operands import quietly
 from nbops.runtime import host_memory, threads
 from nbops.runtime.dtypes import FLOAT32
 
@@ -42,7 +43,7 @@ def gemm(
     launch = _kept_launch if math.prod(problem.batch) <= _LARGEST_KEPT_BATCH else _launch
     launch(config, a.dtype, layouts, given, fused, workers).run(workers, a, b, result, *vectors)
     if fused is None and problem.activation is not None:
-        activate(result, problem.activation)
+        quietly(activate)(result, problem.activation)
     if out is None or out is result:
         return result
     out[...] = result

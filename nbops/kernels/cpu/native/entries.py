@@ -23,6 +23,11 @@ def _evaluate(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> N
     read_block(job.a, task.row, task.rows, task.column, task.columns, to, pitch)
 
 
+@native
+def _line_of(launch: int, task: int) -> Any:
+    return words_at(launch + 8 * LINE_WORDS * (task + 1))
+
+
 _KERNELS = {"tiled": product.multiply, "winograd": winograd.multiply, "evaluate": _evaluate}
 
 
@@ -31,20 +36,22 @@ def define(name: str, dtype: np.dtype) -> Callable[..., None]:
     job_at, task_at = reader(_record_type(Job, pointer)), reader(_record_type(Task, pointer))
     array_at = reader(pointer)
 
+    @native
+    def work_on(launch: int, line: Any, scratch: int) -> None:
+        job, task = job_at(launch + 8 * line[JOB]), task_at(line[TASK])
+        kernel(job, task, array_at(scratch), array_at(line[SUMS]), line)
+        exchange(line, CLOSED, 1)
+
     def entry(launch: int, seat: int, scratch: int) -> None:
         """Start tasks until none is left, then help with those that others have not finished."""
         header = words_at(launch)
-        unseen = count = header[COUNT]
-        while unseen > 0:
-            index = fetch_add(header, NEXT, 1) if unseen == count else count
-            is_own = index < count
-            if not is_own:
-                index = unseen = unseen - 1
-            line = words_at(launch + 8 * LINE_WORDS * (index + 1))
-            if is_own or not peek(line, CLOSED):
-                job, task = job_at(launch + 8 * line[JOB]), task_at(line[TASK])
-                kernel(job, task, array_at(scratch), array_at(line[SUMS]), line)
-                exchange(line, CLOSED, 1)
+        count, index = header[COUNT], fetch_add(header, NEXT, 1)
+        while index < count:
+            work_on(launch, _line_of(launch, index), scratch)
+            index = fetch_add(header, NEXT, 1)
+        for index in range(count - 1, -1, -1):
+            if not peek(_line_of(launch, index), CLOSED):
+                work_on(launch, _line_of(launch, index), scratch)
 
     return entry
 

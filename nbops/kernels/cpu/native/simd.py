@@ -1,4 +1,4 @@
-"""Pointers and vector registers for Numba code. The only LLVM IR is here and in the micro-kernel.
+"""Pointers and vector registers for Numba code.
 
 Vectors take ``+ - * /``, with one another or with numbers, and each operation rounds as NumPy's
 does. ``pointer + n`` moves by elements, and ``pointer[n]`` reads one.
