@@ -1,11 +1,20 @@
 """The bytes of a kernel's parameters and variables."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from nbops.emulator.dtypes import FLOATS, TYPES, Array, literal_bits, storage
 from nbops.emulator.faults import Unsupported
 from nbops.emulator.parser import Variable
 from nbops.emulator.tensor_map import TensorMap
+
+
+class RawArgument(NamedTuple):
+    """A parameter's bytes, such as a struct's, and the arrays that pointers among them lead to."""
+
+    data: bytes
+    arrays: list[Array]
 
 
 def aligned_bytes(size: int, align: int) -> Array:
@@ -16,6 +25,8 @@ def aligned_bytes(size: int, align: int) -> Array:
 
 def pack_argument(value: object, param: Variable, name: str) -> bytes:
     """An argument as the parameter's declared type. An array is its first element's address."""
+    if isinstance(value, RawArgument):
+        value = value.data
     if isinstance(value, TensorMap):
         if (param.size, param.align % value.ALIGNMENT) != (value.BYTES, 0):
             raise TypeError(f"{name} is a TensorMap, which needs 128 bytes aligned to 64")

@@ -114,7 +114,10 @@ class Buffer:
 
 class GlobalMemory:
     def __init__(
-        self, buffers: dict[Symbol, list[Buffer]], sites: list[Site], fresh: Sequence[Unwritten]
+        self,
+        buffers: dict[Symbol | None, list[Buffer]],
+        sites: list[Site],
+        fresh: Sequence[Unwritten],
     ) -> None:
         self._by_symbol = buffers
         self.buffers = [buffer for group in buffers.values() for buffer in group]

@@ -8,11 +8,12 @@ from contextlib import closing
 
 import numpy as np
 
-from nbops.emulator.arguments import aligned_bytes, initial_bytes, pack_argument
+from nbops.emulator.arguments import RawArgument, aligned_bytes, initial_bytes, pack_argument
 from nbops.emulator.batch import Batch
 from nbops.emulator.clocks import History
 from nbops.emulator.counters import LineReport, Report
 from nbops.emulator.decoder import Registers
+from nbops.emulator.dtypes import Array
 from nbops.emulator.global_memory import Buffer, GlobalMemory, Unwritten
 from nbops.emulator.handoffs import Handoffs
 from nbops.emulator.kernel import Kernel, Segment, load_kernel
@@ -26,6 +27,7 @@ from nbops.emulator.tensor_map import TensorMap
 # Blocks run together until their threads, or their shared and local memory, pass these.
 BATCH_THREADS = 1 << 15
 BATCH_BYTES = 1 << 23
+MAX_STEPS = 2_000_000
 
 
 def run(
@@ -39,7 +41,7 @@ def run(
     arch: str | None = None,
     names: Sequence[str] | None = None,
     unwritten: Sequence[Unwritten] = (),
-    max_steps: int = 2_000_000,
+    max_steps: int = MAX_STEPS,
 ) -> Report:
     """Run a PTX kernel on the CPU, checking every access, and return what it counted.
 
@@ -54,12 +56,7 @@ def run(
     kernel = load_kernel(ptx, entry)
     grid, block = _dim3(grid, "grid"), _dim3(block, "block")
     check_launch(kernel, arch, grid, block, shared_bytes)
-    launch = Launch(kernel, grid, block, shared_bytes, max_steps)
-    with np.errstate(all="ignore"):
-        launch.bind(args, names, unwritten)
-        with closing(launch.memory):
-            launch.run()
-            return launch.report()
+    return Launch(kernel, grid, block, shared_bytes, max_steps).execute(args, names, unwritten)
 
 
 class Launch:
@@ -85,9 +82,25 @@ class Launch:
         self._addresses: dict[Symbol | str, int] = {}
         self._lines: dict[Instruction, LineReport] = {}
 
-    def bind(
-        self, args: Sequence[object], names: Sequence[str] | None, unwritten: Sequence[Unwritten]
-    ) -> None:
+    def execute(
+        self,
+        args: Sequence[object],
+        names: Sequence[str] | None = None,
+        unwritten: Sequence[Unwritten] = (),
+        elsewhere: Sequence[Array] = (),
+    ) -> Report:
+        """``elsewhere`` are arrays that only an address loaded from memory can lead to."""
+        with np.errstate(all="ignore"):
+            buffers = self._bind(args, names)
+            buffers[None] = [Buffer("an allocation", array) for array in elsewhere]
+            self.memory = GlobalMemory(buffers, self.kernel.global_writes, unwritten)
+            with closing(self.memory):
+                self.run()
+                return self.report()
+
+    def _bind(
+        self, args: Sequence[object], names: Sequence[str] | None
+    ) -> dict[Symbol | None, list[Buffer]]:
         listing = self.kernel.listing
         if len(args) != len(listing.params):
             count = len(listing.params)
@@ -96,7 +109,7 @@ class Launch:
             names = [f"args[{position}]" for position in range(len(args))]
         if len(names) != len(args):
             raise ValueError(f"got {len(names)} names for {len(args)} arguments")
-        buffers: dict[Symbol, list[Buffer]] = {}
+        buffers: dict[Symbol | None, list[Buffer]] = {}
         for symbol, value, name in zip(listing.params, args, names, strict=True):
             buffers[symbol] = self._bind_parameter(symbol, value, name)
         for variable, _ in self.kernel.launch_values:
@@ -104,7 +117,7 @@ class Launch:
                 data = initial_bytes(variable.variable)
                 self._addresses[variable] = data.ctypes.data
                 buffers[variable] = [Buffer(variable.variable.name, data, is_argument=False)]
-        self.memory = GlobalMemory(buffers, self.kernel.global_writes, unwritten)
+        return buffers
 
     def _bind_parameter(self, symbol: Symbol, value: object, name: str) -> list[Buffer]:
         """Store an argument, and return what a kernel can reach through it."""
@@ -114,6 +127,8 @@ class Launch:
             buffers.append(Buffer(name, value.array))
         elif isinstance(value, np.ndarray):
             buffers.append(Buffer(name, value))
+        elif isinstance(value, RawArgument):
+            buffers += [Buffer(f"the allocation of {name}", array) for array in value.arrays]
         data = self.params[symbol.offset : symbol.offset + symbol.variable.size]
         data[:] = np.frombuffer(pack_argument(value, symbol.variable, name), np.uint8)
         if symbol in self.kernel.addressed:

@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from nbops import emulator
+from nbops.emulator.allocations import POISON, poisoned_bytes
 from nbops.runtime.arrays import ACTIVE_EMULATOR
 from nbops.runtime.compiler import require_toolchain
 from nbops.runtime.dtypes import FLOATS
 from nbops.runtime.gpu import Address, Argument, GpuDevice, Launch, Launcher, TensorMap
 from nbops.runtime.gpu_specs import target_spec
 from nbops.runtime.profiling import record_launch
-
-_ALIGNMENT = 256  # as cudaMalloc's
-_POISON = 0xFF  # a NaN in every float type
 
 
 class EmulatorDevice(GpuDevice):
@@ -39,10 +37,7 @@ class EmulatorDevice(GpuDevice):
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Storage full of NaNs, whose every byte a kernel must write before one reads it."""
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        storage = np.full(size + _ALIGNMENT, _POISON, np.uint8)
-        start = -self.address(storage) % _ALIGNMENT
-        memory = storage[start : start + size]
+        memory = poisoned_bytes(int(np.prod(shape)) * np.dtype(dtype).itemsize)
         array = memory.view(dtype).reshape(shape)
         self._unwritten[id(array)] = emulator.Unwritten(memory)
         weakref.finalize(array, self._unwritten.pop, id(array), None)
@@ -57,7 +52,7 @@ class EmulatorDevice(GpuDevice):
             if (tracked := self._unwritten.get(id(array))) is None:
                 continue
             elements = tracked.array.reshape(-1, array.itemsize)
-            stored = (elements != _POISON).any(axis=1) | (array.dtype not in FLOATS)
+            stored = (elements != POISON).any(axis=1) | (array.dtype not in FLOATS)
             tracked.written |= np.repeat(stored, array.itemsize)
 
     def prepare(self, launch: Launch) -> Launcher:
