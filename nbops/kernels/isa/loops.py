@@ -99,10 +99,13 @@ def _mark_back_edges(builder: Builder, hint: ir.Value) -> None:
     the header's own test. Numba emits both later, and offers no hook for them.
     """
     header = builder.block
+    # A loop around another is entered, on every turn, through a block that only leads to it.
+    ended = (block for block in builder.function.blocks if block.is_terminated)
+    entries = [header, *(block for block in ended if list(block.terminator.operands) == [header])]
     terminate = builder._set_terminator
 
     def terminate_and_mark(jump: ir.Instruction) -> ir.Instruction:
-        if builder.block is header or header in jump.operands:
+        if builder.block is header or any(entry in jump.operands for entry in entries):
             jump.set_metadata("llvm.loop", hint)
         return terminate(jump)
 
