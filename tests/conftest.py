@@ -8,6 +8,9 @@ import pytest
 if not os.environ.get("FLAGS_cache_dir"):  # noqa: SIM112
     _cache = tempfile.TemporaryDirectory(prefix="nbops-tests-")
     os.environ["FLAGS_cache_dir"] = _cache.name  # noqa: SIM112
+os.environ.setdefault("CUPY_CACHE_DIR", os.path.join(os.environ["FLAGS_cache_dir"], "cupy"))  # noqa: SIM112
+
+pytest_plugins = ["tests.gpu"]
 
 
 @pytest.fixture

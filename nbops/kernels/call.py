@@ -11,6 +11,7 @@ from nbops.kernels.backend import Backend, backend_for
 from nbops.runtime.arrays import as_array, as_kind_of, home_of, stream_of
 from nbops.runtime.devices import CPU, Array, get_device
 from nbops.runtime.dtypes import FLOATS
+from nbops.runtime.storage import aligned
 
 INDEX_LIMIT = 2**31  # GPU kernels address elements with 32-bit integers
 
@@ -119,7 +120,7 @@ class Call:
         if name not in self:
             return None
         array = self[name] if self.shares_memory else self.device.asarray(self[name])
-        return array if dtype is None else array.astype(dtype, copy=False)
+        return array if dtype is None or dtype == array.dtype else aligned(array).astype(dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         return self.device.xp.zeros(shape, dtype)

@@ -106,7 +106,7 @@ def _on_cpu(request: GemmRequest, epoch: tuple[int, int]) -> Any:
 
 def _on_gpu(request: GemmRequest, device: GpuDevice | None, spec: GpuSpec) -> Any:
     from nbops.kernels.search.gpu_choice import chooser
-    from nbops.kernels.search.gpu_task import planned
+    from nbops.kernels.search.gpu_trials import planned
 
     plan, _ = planned(request, spec, chooser(device))
     return next(step.config for step in plan.steps if step.config)

@@ -11,6 +11,7 @@ from nbops.kernels.backend import Backend, GemmProblem, backend_for
 from nbops.kernels.call import Call, one_of, present
 from nbops.runtime.devices import Array, Device, get_device, is_cupy
 from nbops.runtime.dtypes import FLOAT32, FLOATS, INT8, INT32, accumulator
+from nbops.runtime.storage import assign, is_writable, may_overlap
 
 _ACTIVATIONS = ("relu", "gelu")
 _LONGEST_INT8_SUM = (2**31 - 1) // 128**2
@@ -85,7 +86,7 @@ def gemm(
         if out is None:
             return call.receive(result)
         if result is not call["out"]:
-            _copy_into_out(call, result)
+            assign(call["out"], call.bring_home(result))
         return out
 
 
@@ -99,11 +100,10 @@ def _layout(array: Any) -> tuple[Any, ...]:
 
 def _is_free(out: Array, *inputs: Array | None) -> bool:
     """Whether a kernel may write to ``out`` while it reads ``inputs``."""
-    on_host = type(out) is np.ndarray
     for array in inputs:
-        if type(array) is type(out) and np.may_share_memory(out, array):
+        if array is not None and may_overlap(out, array):
             return False
-    return not on_host or out.flags.writeable
+    return is_writable(out)
 
 
 def _validate(call: Call, activation: Any, out_dtype: Any, tf32: Any) -> GemmProblem:
@@ -164,7 +164,7 @@ def _check_out(call: Call, shape: tuple[int, ...], dtype: np.dtype) -> None:
     out = call["out"]
     call.dtype("out", (dtype,))
     call.check_shape("out", shape)
-    if not is_cupy(out) and not out.flags.writeable:
+    if not is_writable(out):
         raise ValueError("out must be writable, got a read-only array")
     reach = out.itemsize
     for stride, size in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
@@ -204,9 +204,3 @@ def _multiply(call: Call, backend: Backend, problem: GemmProblem, config: Any) -
     bias, scale_a, scale_b = (call.send(name, _vector_dtype(problem)) for name in _VECTORS)
     out = call["out"] if _writes_in_place(call) else None
     return backend.gemm(problem, a, b, bias, scale_a, scale_b, out, config)
-
-
-def _copy_into_out(call: Call, result: Array) -> None:
-    result = call.bring_home(result)
-    with call.home.activate():
-        call["out"][...] = result

@@ -15,6 +15,7 @@ from nbops.prototyping.arguments import Arguments, Description
 from nbops.prototyping.compilation import code_for, options_of
 from nbops.prototyping.messages import reworded
 from nbops.prototyping.mirror import Mirror
+from nbops.prototyping.write_guard import guarded
 from nbops.runtime.code import Code
 from nbops.runtime.devices import CPU, Array, device_of
 from nbops.runtime.emulator_device import EmulatorDevice
@@ -112,9 +113,10 @@ class UserKernel:
     ) -> Launcher:
         code = self._code(described, device.spec.arch)
         parameters = tuple(part for argument in described for part in argument.parameters())
-        launch = device.prepare(Launch(code, *shape, parameters))
+        planned = Launch(code, *shape, parameters)
+        launch = device.prepare(planned)
         if not isinstance(device, EmulatorDevice):
-            return launch
+            return guarded(launch, planned, device)
 
         def emulate(arrays: Sequence[Array]) -> None:
             device.note_host_writes(arrays)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbops.runtime.devices import Array, Device, device_of, is_cupy
+from nbops.runtime.storage import address_of, assign, byte_bounds, is_writable, read_only
 
 _ALIGNMENT = 16  # of the widest access
 
@@ -39,37 +40,33 @@ class Mirror:
         self._stretches.append((span, stretch))
         for position in span.members:
             original = self._originals[position]
-            copy = self.arrays[position] = _view(stretch, span, original)
-            if not (is_cupy(copy) or _is_writable(original)):
-                copy.flags.writeable = False
+            copy = _view(stretch, span, original)
+            self.arrays[position] = copy if is_writable(original) else read_only(copy)
+
+    def has_changed(self) -> bool:
+        """Whether the copies, on the originals' device, now differ from them."""
+        return any(
+            (stretch != _bytes_of(span, self._originals[span.members[0]])).any()
+            for span, stretch in self._stretches
+        )
 
     def write_back(self) -> None:
         """Update the originals' own elements, and nothing that lies between them."""
         for span, stretch in self._stretches:
             originals = [self._originals[position] for position in span.members]
-            if writable := list(filter(_is_writable, originals)):
+            if writable := list(filter(is_writable, originals)):
                 with span.home.activate():
                     returned = span.home.asarray(stretch)
                     for original in writable:
-                        original[...] = _view(returned, span, original)
-
-
-def _is_writable(array: Array) -> bool:
-    return is_cupy(array) or array.flags.writeable
-
-
-def _address(array: Array) -> int:
-    return array.data.ptr if is_cupy(array) else array.__array_interface__["data"][0]
+                        assign(original, _view(returned, span, original))
 
 
 def _spans(arrays: Sequence[Array]) -> list[_Span]:
-    singles = []
-    for position, array in enumerate(arrays):
-        reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-        low = _address(array) + sum(reach for reach in reaches if reach < 0)
-        high = _address(array) + sum(reach for reach in reaches if reach > 0) + array.itemsize
-        if array.size:
-            singles.append(_Span(device_of(array), low, high, [position]))
+    singles = [
+        _Span(device_of(array), *byte_bounds(array), [position])
+        for position, array in enumerate(arrays)
+        if array.size
+    ]
     merged: list[_Span] = []
     for span in sorted(singles, key=lambda span: (span.home.name, span.low)):
         if merged and merged[-1].home is span.home and span.low < merged[-1].high:
@@ -91,7 +88,7 @@ def _bytes_of(span: _Span, member: Array) -> Array:
 
 def _view(stretch: Array, span: _Span, like: Array) -> Array:
     """The array that lies in ``stretch`` as ``like`` does in ``span``."""
-    offset = _address(like) - span.low
+    offset = address_of(like) - span.low
     if is_cupy(stretch):
         cupy = device_of(stretch).xp
         return cupy.ndarray(like.shape, like.dtype, stretch.data + offset, like.strides)

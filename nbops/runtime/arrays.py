@@ -104,7 +104,7 @@ def empty_like(x: Any, dtype: Any = None, *, shape: tuple[int, ...] | None = Non
     if device is CPU:
         device = ACTIVE_EMULATOR.get() or CPU
     shape = array.shape if shape is None else shape
-    with device.activate():
+    with stream_of(x), device.activate():
         made = device.empty(shape, array.dtype if dtype is None else dtype)
         if (byte := FILL_BYTE.get()) is not None:
             made.reshape(-1).view(np.uint8).fill(byte)

@@ -51,7 +51,21 @@ class Code:
     @property
     def cubin(self) -> bytes:
         """Machine code. The driver never sees PTX, which may be newer than it can compile."""
+        if self.is_serialised:
+            raise CompileError(f"ptxas slowed kernel {self.name} down:\n{self.link_log}")
         return base64.b64decode(self._linked["cubin"])
+
+    @property
+    def is_serialised(self) -> bool:
+        return bool(_SERIALISED.search(self.link_log))
+
+    @property
+    def flaw(self) -> str | None:
+        """Why the machine code is slower than it was written to be, if it is."""
+        if self.is_serialised:
+            return "ptxas serialises its wgmma or ignores its setmaxnreg"
+        spilled = self.resources.spill_bytes
+        return f"it spills {spilled} bytes of registers" if spilled else None
 
     @property
     def link_log(self) -> str:
@@ -81,8 +95,6 @@ class Code:
             cubin, log = assembler.assemble(self.name, self.ptx, self.arch)
             linked = {"cubin": base64.b64encode(cubin).decode(), "log": log}
             CUBIN_STORE.put(key, linked)
-        if _SERIALISED.search(linked["log"]):
-            raise CompileError(f"ptxas slowed kernel {self.name} down:\n{linked['log']}")
         return linked
 
 

@@ -1,4 +1,4 @@
-"""The ``cuda`` device: CuPy's memory, streams and driver calls. Only this file needs a GPU."""
+"""The ``cuda`` device: CuPy's memory, streams and driver calls."""
 
 import contextlib
 import ctypes
@@ -19,6 +19,7 @@ from nbops.runtime.devices import Array, is_cupy
 from nbops.runtime.gpu import Address, GpuDevice, Launch, Launcher, TensorMap
 from nbops.runtime.gpu_specs import GpuSpec, nearest_spec, require_supported
 from nbops.runtime.profiling import record_launch
+from nbops.runtime.storage import aligned
 
 EMULATED = "Emulated"  # how the name of a GPU starts when the emulator is behind the driver
 
@@ -103,15 +104,36 @@ class CudaDevice(GpuDevice):
 
     def asarray(self, array: Any) -> Array:
         if is_cupy(array) and array.device.id == self.index:
-            return array
+            return aligned(array)
+        if not is_cupy(array):
+            array = np.asarray(array)
+        # CuPy keeps only C and Fortran order, and kernels want weights to stay channels-last.
+        axes = _outermost_first(array)
         with self.activate():
-            return self.xp.asarray(array)
+            ordered = array.transpose(axes)
+            moved = self._from_peer(ordered) if is_cupy(array) else self.xp.asarray(ordered)
+            return moved.transpose(np.argsort(axes).tolist())
+
+    def _from_peer(self, array: Array) -> Array:
+        """CuPy's own copy between GPUs waits for neither one's current stream."""
+        cuda, moved = self.xp.cuda, self.xp.empty(array.shape, array.dtype)
+        with array.device:
+            dense = aligned(array).astype(array.dtype, "C", copy=False)
+            theirs = cuda.get_current_stream()
+            ready = theirs.record()
+        ours = cuda.get_current_stream()
+        ours.wait_event(ready)
+        moved.data.copy_from_device_async(dense.data, moved.nbytes, ours)
+        copied = ours.record()
+        with array.device:
+            theirs.wait_event(copied)  # before the source's memory is used again
+        return moved
 
     def to_numpy(self, array: Any) -> np.ndarray:
         if not is_cupy(array):
             return np.asarray(array)
         with array.device:
-            return array.get(order="A")  # ordered after the work on the current stream
+            return aligned(array).get(order="A")  # ordered after the work on the current stream
 
     def synchronize(self) -> None:
         self.xp.cuda.get_current_stream(self.index).synchronize()
@@ -150,6 +172,12 @@ class CudaDevice(GpuDevice):
                 )
             self._functions[code] = function
         return self._functions[code]
+
+
+def _outermost_first(array: Array) -> list[int]:
+    """The axes in their order in memory. A broadcast has none."""
+    steps = [abs(stride) if 0 not in array.strides else 0 for stride in array.strides]
+    return sorted(range(array.ndim), key=lambda axis: -steps[axis])
 
 
 _bound = threading.local()

@@ -1,4 +1,4 @@
-"""Replaying a function's launches from a CUDA graph. Only a GPU can run this file."""
+"""Replaying a function's launches from a CUDA graph."""
 
 import contextvars
 import threading

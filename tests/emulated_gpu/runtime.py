@@ -135,7 +135,11 @@ class Runtime:
         on_gpu = tuple(self.machine.owner(address) is not None for address in (to, source))
         if _DIRECTIONS.get(kind, on_gpu) != on_gpu:
             raise CudaError(INVALID_VALUE, f"the addresses do not suit a copy of kind {kind}")
-        queue, target, data = self.machine.stream(stream), self._bytes(to, size), self._bytes(source, size)
+        queue, target, data = (
+            self.machine.stream(stream),
+            self._bytes(to, size),
+            self._bytes(source, size),
+        )
         if self._is_pageable(source) and queue.captured is None:
             data = data.copy()  # it is staged before the call returns
         queue.enqueue(functools.partial(np.copyto, target, data))

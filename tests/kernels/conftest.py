@@ -8,6 +8,7 @@ from nbops.kernels.backend import backend_for
 from nbops.kernels.cpu import config
 from nbops.runtime import host_memory
 from nbops.runtime.devices import get_device
+from tests.kernels.reference import STORAGES, placed
 
 # Small inputs take NumPy's path on cpu and mostly the mma.sync loop on sm_90. What follows a dash
 # runs each test again on the kernels that large inputs take.
@@ -18,6 +19,8 @@ EVERY_PATH = [
     "emulator",
     "emulator:sm_90-wgmma",
     pytest.param("emulator:sm_90", marks=pytest.mark.sweep),
+    "cuda-wgmma",
+    pytest.param("cuda", marks=pytest.mark.sweep),
 ]
 CHOSEN = os.environ.get("NBOPS_TEST_DEVICES")
 
@@ -27,13 +30,20 @@ def device(request, force_native, monkeypatch):
     name, _, path = request.param.partition("-")
     if path == "wgmma":
         # So few multiprocessors that each persistent block takes several tiles.
-        hopper = get_device(name)
-        monkeypatch.setattr(hopper, "spec", replace(hopper.spec, sms=3, failed_loops=("mma",)))
-        backend_for(hopper)._prepared.cache_clear()
-        request.addfinalizer(backend_for(hopper)._prepared.cache_clear)
+        gpu = get_device(name)
+        banned = ("mma",) if gpu.spec.capability == 90 else ()  # only Hopper has wgmma
+        monkeypatch.setattr(gpu, "spec", replace(gpu.spec, sms=3, failed_loops=banned))
+        backend_for(gpu)._prepared.cache_clear()
+        request.addfinalizer(backend_for(gpu)._prepared.cache_clear)
     elif path:
         force_native(config.CpuConfig(path, rows=30, columns=32, depth=32))
     return name
+
+
+@pytest.fixture(params=STORAGES, ids=lambda storage: storage.__name__)
+def store(request, device):
+    """Each awkward way to store an array, in the memory that the kernels will read."""
+    return lambda array: placed(request.param(array), device)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from nbops.kernels import SavedBatchNorm
+from nbops.runtime.devices import CPU, get_device
 from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, accumulator
 
 EPS = 1e-5
@@ -17,7 +18,7 @@ def normal(rng, shape, dtype):
 
 
 def wide(array, requires_grad=False):
-    return torch.tensor(np.asarray(array).astype(np.float64), requires_grad=requires_grad)
+    return torch.tensor(CPU.to_numpy(array).astype(np.float64), requires_grad=requires_grad)
 
 
 def assert_close(actual, expected, dtype, precision=None):
@@ -26,7 +27,8 @@ def assert_close(actual, expected, dtype, precision=None):
     assert (actual.shape, actual.dtype) == (expected.shape, dtype)
     bound = TOLERANCE[np.dtype(dtype if precision is None else precision)]
     bound *= np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=bound)
+    found = CPU.to_numpy(actual).astype(np.float64)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=bound)
 
 
 def conv2d(x, weight, stride=1, padding=0, dilation=1):
@@ -87,3 +89,19 @@ def misaligned(array):
 
 
 STORAGES = [fenced, gapped, reversed_strides, read_only, misaligned, np.asfortranarray]
+
+
+def placed(array, device):
+    """On a GPU, a view with the same strides and alignment, among the same neighbours.
+
+    A kernel that is handed the NumPy array would get a dense, aligned copy.
+    """
+    if not device.startswith("cuda"):
+        return array
+    cupy, whole = get_device(device).xp, array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    memory = cupy.empty(whole.nbytes + 16, np.uint8)[whole.ctypes.data % 16 :][: whole.nbytes]
+    memory.set(whole.ravel("K").view(np.uint8))
+    first = memory.data + (array.ctypes.data - whole.ctypes.data)
+    return cupy.ndarray(array.shape, array.dtype, first, array.strides)

@@ -6,7 +6,7 @@ from nbops import kernels
 from nbops.kernels.geometry import ConvGeometry
 from nbops.runtime.dtypes import FLOATS
 from tests.kernels import reference
-from tests.kernels.reference import STORAGES, assert_close, fenced, normal, wide
+from tests.kernels.reference import assert_close, fenced, normal, wide
 
 GEOMETRIES = {
     "pointwise": ((2, 5, 7, 16), (24, 16, 1, 1), {}),
@@ -65,7 +65,7 @@ def test_dtypes(device, rng, element):
     check_all_three(rng, ((1, 5, 6, 8), (8, 8, 3, 3), {"padding": 1}), element, device)
 
 
-@pytest.mark.parametrize("store", STORAGES)
+@pytest.mark.quick_on_cuda
 def test_awkward_storage(device, dtype, rng, store):
     check_all_three(rng, ((2, 4, 3, 8), (8, 8, 2, 2), {}), dtype, device, store)
 
@@ -83,6 +83,7 @@ def with_unit_gradient(x, weight, device, **options):
     return [result.ravel().tolist() for result in (y, dx, dw)]
 
 
+@pytest.mark.quick_on_cuda
 def test_cells_between_windows_get_zero(device, dtype):
     x = np.arange(1, 8, dtype=dtype).reshape(1, 1, 7, 1)
     weight = np.array([2, 5], dtype).reshape(1, 1, 1, 2)
@@ -112,6 +113,7 @@ def test_one_channel_with_channels_last_weights(device, dtype):
 
 
 @pytest.mark.parametrize("n, h, c, k", [(0, 4, 3, 2), (2, 0, 3, 2), (2, 4, 0, 2), (2, 4, 3, 0)])
+@pytest.mark.quick_on_cuda
 def test_empty_arrays(device, dtype, n, h, c, k):
     x, weight = np.ones((n, h, 4, c), dtype), np.ones((k, c, 3, 3), dtype)
     y, dx, dw = with_unit_gradient(x, weight, device, padding=1)

@@ -6,7 +6,7 @@ from nbops import kernels
 from nbops.kernels.geometry import ConvGeometry
 from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, accumulator
 from tests.kernels import reference
-from tests.kernels.reference import STORAGES, assert_close, normal, random_batch_norm, wide
+from tests.kernels.reference import assert_close, normal, random_batch_norm, wide
 
 MODES = ["plain", "shortcut", "dual"]
 
@@ -80,6 +80,7 @@ def resolve(pending):
 @pytest.mark.parametrize("saved", [False, True], ids=["recomputed", "saved"])
 @pytest.mark.parametrize("add", [False, True], ids=["", "add"])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.quick_on_cuda
 def test_modes(device, dtype, rng, mode, add, saved):
     unit = Unit(rng, dtype, mode, add, taps=3 if add == saved else 1)
     if saved:
@@ -103,6 +104,7 @@ def test_geometries(device, dtype, rng, shape, taps, conv):
 
 
 @pytest.mark.parametrize("steps", [(2, 2), (3, 1)])
+@pytest.mark.quick_on_cuda
 def test_grad_add_from_a_strided_consumer(device, dtype, rng, steps):
     unit = Unit(rng, dtype, "shortcut", False, (2, 7, 6, 16), taps=1)
     spread = np.zeros_like(unit.bn.input)
@@ -121,7 +123,7 @@ def test_dtypes(device, rng, element):
     unit.check(unit.run(device))
 
 
-@pytest.mark.parametrize("store", STORAGES)
+@pytest.mark.quick_on_cuda
 def test_awkward_storage(device, dtype, rng, store):
     unit = Unit(rng, dtype, "dual", True, (2, 3, 4, 8), taps=1)
     unit.check(unit.run(device, store))
@@ -189,6 +191,7 @@ def test_float16_sums_do_not_overflow(device):
 
 
 @pytest.mark.parametrize("defer", [False, True])
+@pytest.mark.quick_on_cuda
 def test_an_empty_batch_has_zero_gradients(device, dtype, defer):
     x, ones = np.ones((0, 4, 4, 3), dtype), np.ones(3)
     bn = kernels.SavedBatchNorm(x, ones, ones, ones, ones)

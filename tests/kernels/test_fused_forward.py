@@ -5,7 +5,7 @@ import torch
 from nbops import kernels
 from nbops.runtime.dtypes import FLOAT16, FLOAT32, FLOATS, accumulator
 from tests.kernels import reference
-from tests.kernels.reference import EPS, STORAGES, assert_close, normal, wide
+from tests.kernels.reference import EPS, assert_close, normal, wide
 
 
 def check_conv_bn(rng, dtype, device, shape, taps, prologue, store=np.asarray, **conv):
@@ -57,7 +57,7 @@ def test_conv_bn_dtypes(device, rng, element):
     check_conv_bn(rng, element, device, (2, 4, 4, 8), 3, ("scale", "bias"), padding=1)
 
 
-@pytest.mark.parametrize("store", STORAGES)
+@pytest.mark.quick_on_cuda
 def test_conv_bn_awkward_storage(device, dtype, rng, store):
     check_conv_bn(rng, dtype, device, (2, 3, 4, 8), 1, ("mean", "scale", "bias"), store)
 
@@ -90,6 +90,7 @@ def test_float16_is_widened_before_it_is_squared(device):
     np.testing.assert_allclose(y, [-1, 1, -1, 1], atol=1e-6)
 
 
+@pytest.mark.quick_on_cuda
 def test_the_running_variance_is_unbiased(device, dtype):
     result, _ = statistics([1, 5], dtype, device)
     assert result.running_var.item() == pytest.approx(1.7)
@@ -134,7 +135,7 @@ def test_add_relu_dtypes(device, rng, element):
     check_add_relu(rng, element, device, (2, 3, 3, 8), "dual")
 
 
-@pytest.mark.parametrize("store", STORAGES)
+@pytest.mark.quick_on_cuda
 def test_add_relu_awkward_storage(device, dtype, rng, store):
     check_add_relu(rng, dtype, device, (2, 3, 3, 8), "dual", store)
 

@@ -6,8 +6,9 @@ import torch
 
 import nbops
 from nbops import kernels
+from nbops.runtime.devices import CPU
 from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32
-from tests.kernels.reference import STORAGES, assert_close, gapped, normal, wide
+from tests.kernels.reference import assert_close, normal, placed, wide
 
 
 def operands(rng, m, n, k, dtype):
@@ -21,6 +22,7 @@ def int8_operands(rng, m, n, k):
 @pytest.mark.parametrize(
     "m, n, k", [(1, 1, 1), (3, 5, 7), (64, 64, 64), (131, 70, 45), (2, 9, 1100)]
 )
+@pytest.mark.quick_on_cuda
 def test_sizes(device, dtype, rng, m, n, k):
     a, b = operands(rng, m, n, k, dtype)
     out = np.full((m, n), np.nan, dtype)
@@ -35,13 +37,14 @@ def test_dtypes(device, rng, element):
 
 
 @pytest.mark.parametrize("order_a, order_b", ["CF", "FC", "FF"])
+@pytest.mark.quick_on_cuda
 def test_transposed_operands(device, dtype, rng, order_a, order_b):
     a, b = operands(rng, 40, 24, 56, dtype)
     result = kernels.gemm(a.copy(order_a), b.copy(order_b), device=device)
     assert_close(result, wide(a) @ wide(b), dtype)
 
 
-@pytest.mark.parametrize("store", STORAGES)
+@pytest.mark.quick_on_cuda
 def test_awkward_storage(device, dtype, rng, store):
     a, b = operands(rng, 16, 24, 32, dtype)
     bias = normal(rng, 24, FLOAT32)
@@ -52,6 +55,7 @@ def test_awkward_storage(device, dtype, rng, store):
 @pytest.mark.parametrize(
     "batch_a, batch_b", [((3,), (3,)), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((1,), (2, 1, 2))]
 )
+@pytest.mark.quick_on_cuda
 def test_batches_broadcast(device, dtype, rng, batch_a, batch_b):
     a, b = normal(rng, (*batch_a, 5, 16), dtype), normal(rng, (*batch_b, 16, 8), dtype)
     assert_close(kernels.gemm(a, b, device=device), wide(a) @ wide(b), dtype)
@@ -83,6 +87,7 @@ def test_halves_accumulate_in_float32(device):
     assert kernels.gemm(ones, ones.T, out_dtype="float32", device=device).item() == 4104
 
 
+@pytest.mark.quick_on_cuda
 def test_int8_is_exact(device, rng):
     a, b = int8_operands(rng, 9, 20, 2100)
     a[0], b[:, 0] = 127, 127
@@ -107,16 +112,30 @@ def test_tf32_is_at_least_as_good_as_float16(device, rng):
     assert_close(result, wide(a) @ wide(b), FLOAT32, precision=FLOAT16)
 
 
+@pytest.mark.quick_on_cuda
 def test_a_strided_out_keeps_its_gaps(device, dtype, rng):
-    a, b = operands(rng, 9, 8, 16, dtype)
-    out = gapped(np.full((9, 8), np.nan, dtype))
-    kernels.gemm(a, b, out=out, device=device)
+    a, b = (placed(x, device) for x in operands(rng, 9, 8, 16, dtype))
+    whole = placed(np.full((18, 16), np.nan, dtype), device)
+    out = kernels.gemm(a, b, out=whole[::2, ::2], device=device)
     assert_close(out, wide(a) @ wide(b), dtype)
-    assert np.isnan(out.base).sum() == out.base.size - out.size
+    assert np.isnan(CPU.to_numpy(whole)).sum() == whole.size - out.size
 
 
+@pytest.mark.quick_on_cuda
+def test_awkward_storage_of_out(device, dtype, rng, store):
+    a, b = (placed(x, device) for x in operands(rng, 9, 8, 16, dtype))
+    out = store(np.full((9, 8), np.nan, dtype))
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        with pytest.raises(ValueError, match="out must be writable"):
+            kernels.gemm(a, b, out=out, device=device)
+    else:
+        assert kernels.gemm(a, b, out=out, device=device) is out
+        assert_close(out, wide(a) @ wide(b), dtype)
+
+
+@pytest.mark.quick_on_cuda
 def test_out_may_be_an_input(device, dtype, rng):
-    a, b = operands(rng, 72, 72, 72, dtype)
+    a, b = (placed(x, device) for x in operands(rng, 72, 72, 72, dtype))
     kernels.gemm(a, b, out=np.empty_like(a), device=device)  # the same layout, without overlap
     expected = wide(a) @ wide(b)
     assert_close(kernels.gemm(a, b, out=a, device=device), expected, dtype)
@@ -132,12 +151,14 @@ def test_an_empty_result_needs_no_launch(device, dtype, shape_a, shape_b):
     assert not profile.launches
 
 
+@pytest.mark.quick_on_cuda
 def test_an_empty_sum_still_gets_its_epilogue(device, dtype):
     a, b, bias = np.ones((2, 0), dtype), np.ones((0, 2), dtype), np.array([-1.0, 3.0])
     result = kernels.gemm(a, b, bias, activation="relu", device=device)
     np.testing.assert_array_equal(result, [[0, 3], [0, 3]])
 
 
+@pytest.mark.quick_on_cuda
 def test_a_repeated_call_sees_new_values_and_runs_on_its_device(device, dtype, rng):
     for _ in range(2):
         a, b = operands(rng, 8, 8, 8, dtype)

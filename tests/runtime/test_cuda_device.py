@@ -1,27 +1,20 @@
-"""The cuda device against a stand-in for CuPy, whose driver hands launches to the emulator.
+"""The cuda device through real CuPy: streams, threads, two GPUs and other libraries' arrays."""
 
-This checks our side of the calls: argument bytes, streams and attributes. It is no GPU run.
-"""
-
-import contextlib
-import ctypes
-import operator
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import nbops
-from nbops import emulator
+from nbops import kernels
 from nbops.errors import DeviceError
-from nbops.kernels.backend import GemmProblem
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.gemm import plan_gemm
-from nbops.kernels.cuda.plan import Plan, Prepared
-from nbops.runtime import cuda_device
+from nbops.runtime import cuda_device, timer
 from nbops.runtime.devices import get_device, has_gpu
-from nbops.runtime.dtypes import FLOAT16
-from nbops.runtime.gpu import Address, TensorMap
+from tests.kernels.reference import misaligned, placed
 
 H100 = {
     "name": b"NVIDIA H100 80GB HBM3",
@@ -34,154 +27,193 @@ H100 = {
 }
 
 
-class FakeCupy:
-    def __init__(self, properties):
-        self.memory, self.maps, self.codes, self.limits, self.streams = {}, {}, [], {}, []
-        self.stream = SimpleNamespace(ptr=0)
-        self.cuda = SimpleNamespace(
-            runtime=SimpleNamespace(
-                getDeviceCount=lambda: 1,
-                getDevice=lambda: 0,
-                driverGetVersion=lambda: 13000,
-                setDevice=lambda index: None,
-                getDeviceProperties=lambda index: properties,
-            ),
-            driver=SimpleNamespace(launchKernel=self.launch, funcSetAttribute=self.set_attribute),
-            function=SimpleNamespace(Module=lambda: self),
-            get_current_stream=lambda index: self.stream,
-        )
-
-    def send(self, host):
-        self.memory[host.ctypes.data] = host
-        return SimpleNamespace(data=SimpleNamespace(ptr=host.ctypes.data), itemsize=host.itemsize)
-
-    def empty(self, shape, dtype):
-        return self.send(np.full(shape, np.nan, dtype))
-
-    def load(self, cubin):
-        (self.loaded,) = [i for i, code in enumerate(self.codes) if code.cubin == cubin]
-
-    def get_function(self, name):
-        assert name == self.codes[self.loaded].name
-        return SimpleNamespace(ptr=self.loaded)
-
-    def set_attribute(self, function, attribute, value):
-        self.limits[function, attribute] = value
-
-    def encode(self, tensor_map, address, itemsize):
-        token = bytes([len(self.maps) + 1]) * 128
-        self.maps[token] = emulator.TensorMap(self.memory[address], *tensor_map[1:])
-        return token
-
-    def launch(self, function, *rest):
-        *sizes, shared_bytes, stream, table, _ = rest
-        code, arguments = self.codes[function], []
-        assert shared_bytes <= self.limits[function, 8]
-        pointers = (ctypes.c_void_p * len(code.parameters)).from_address(table)
-        for pointer, parameter in zip(pointers, code.parameters, strict=True):
-            raw = ctypes.string_at(pointer, parameter.size)
-            number = int.from_bytes(raw, "little")
-            arguments.append(
-                {128: self.maps.get(raw), 8: self.memory.get(number), 4: number}[len(raw)]
-            )
-        emulator.run(code.ptx, tuple(sizes[:3]), tuple(sizes[3:]), arguments, None, shared_bytes)
-        self.streams.append(stream)
+def small_integers(*shape, seed=0):
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(np.float16)
 
 
-def fake_gpu(monkeypatch, **properties):
-    cupy = FakeCupy(H100 | properties)
-    monkeypatch.setattr(cuda_device, "_cupy", lambda: cupy)
-    monkeypatch.setattr(cuda_device, "_encode", cupy.encode)
-    return cupy, cuda_device.CudaDevice(0)
+def product(a, b):
+    return a.astype(int) @ b.astype(int)
 
 
 @pytest.mark.parametrize(
     "config",
-    [TileConfig((128, 128, 32), split_k=2), TileConfig((128, 256, 64), (8, 1), loop="wgmma")],
+    [TileConfig((64, 64, 32), split_k=2), TileConfig((128, 64, 64), (8, 1), loop="wgmma")],
     ids=str,
 )
-def test_each_call_launches_on_its_own_arrays_and_the_current_stream(monkeypatch, config):
-    cupy, device = fake_gpu(monkeypatch)
-    plan = Plan(device.spec, lambda *_: config)
-    views = plan.input("a", (40, 136), FLOAT16), plan.input("b", (136, 72), FLOAT16)
-    result = plan_gemm(plan, GemmProblem((), 40, 72, 136, FLOAT16, FLOAT16), *views)
-    cupy.codes = [step.code(device.spec) for step in plan.steps]
-    prepared, rng = Prepared(device, plan, result), np.random.default_rng(0)
-    for stream in (0, 0x7F00):
-        cupy.stream, cupy.streams = SimpleNamespace(ptr=stream), []
-        a, b = (rng.integers(-3, 4, view.shape).astype(FLOAT16) for view in views)
-        with nbops.profile() as profile:
-            out = prepared([cupy.send(a), cupy.send(b)])
-        np.testing.assert_array_equal(cupy.memory[out.data.ptr], a.astype(int) @ b.astype(int))
-        assert cupy.streams == [stream] * len(plan.steps)
+def test_each_call_launches_on_its_own_arrays_and_the_current_stream(machine, config):
+    import cupy
+
+    for seed, stream in enumerate([cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)]):
+        a, b = small_integers(40, 136, seed=seed), small_integers(136, 72, seed=seed)
+        with stream, nbops.profile() as profile:
+            out = kernels.gemm(cupy.asarray(a) + 1, cupy.asarray(b), config=config)
+            queued = len(machine.launches)
+            assert_array_equal(out.get(), product(a + 1, b))
+        assert "gemm" in machine.launches[queued:]  # so the call itself did not wait for it
         assert (profile.launches[0].device, profile.launches[0].report) == ("cuda:0", None)
 
 
-def test_a_tensor_map_is_encoded_in_aligned_memory_with_the_drivers_codes(monkeypatch):
-    from cuda.bindings import driver
+def test_the_emulated_gpu_shows_a_missing_wait_and_a_bad_address(machine):
+    import cupy
 
-    calls = []
-
-    def encode(target, kind, rank, address, shape, strides, box, steps, *codes):
-        where = ctypes.cast(target, ctypes.c_void_p).value
-        ctypes.memmove(where, bytes(range(128)), 128)
-        sizes = list(shape), list(strides)[: rank - 1], list(box), list(steps)
-        calls.append((where % 64, kind, address.value, *sizes, *codes))
-        return 0
-
-    library = SimpleNamespace(cuTensorMapEncodeTiled=encode)
-    monkeypatch.setattr(cuda_device, "_driver", lambda: library)
-    tensor_map = TensorMap(Address(0, "a"), (72, 40, 1), (144, 5760), (64, 32, 1), 128)
-    assert cuda_device._encode.__wrapped__(tensor_map, 1 << 40, 2) == bytes(range(128))
-    assert calls == [
-        (
-            *(0, driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 1 << 40),
-            *([72, 40, 1], [144, 5760], [64, 32, 1], [1, 1, 1]),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    ]
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.zeros(4) + 6
+    assert not (x.get() == 6).any()
+    stream.synchronize()
+    assert (x.get() == 6).all()
+    cupy.ndarray(4, np.float32, x.data + 1).fill(0.5)
+    with pytest.raises(RuntimeError, match="misaligned"):
+        x.get()
 
 
-def test_a_side_stream_gives_back_the_one_that_the_caller_chose(monkeypatch):
-    cupy, _ = fake_gpu(monkeypatch)
-    events = []
-    cupy.cuda.get_current_stream = lambda: SimpleNamespace(use=lambda: events.append("restored"))
-    with pytest.raises(KeyError), cuda_device.on_stream(contextlib.nullcontext()):
-        events.append("inside")
-        raise KeyError
-    assert events == ["inside", "restored"]
+def test_a_new_thread_can_launch(gpu):
+    a = gpu.asarray(small_integers(16, 16))
+    out = kernels.gemm(a, a)
+    out.fill(0)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kernels.gemm, a, a, out=out).result()
+    assert_array_equal(out.get(), product(a.get(), a.get()))
 
 
-def test_limits_come_from_the_device_and_rates_from_its_nearest_kin(monkeypatch):
-    _, device = fake_gpu(monkeypatch, name=b"NVIDIA H200", multiProcessorCount=66)
-    assert (device.spec.arch, device.spec.sms) == ("sm_90", 66)
-    assert (device.spec.bytes_per_second, device.spec.tensor_flops) == (4.3e12, 395e12)
+def test_a_side_stream_gives_back_the_one_that_the_caller_chose(gpu):
+    cuda = gpu.xp.cuda
+    chosen = cuda.Stream().use()
+    try:
+        with pytest.raises(KeyError), gpu.side_stream():
+            assert cuda.get_current_stream() != chosen
+            raise KeyError
+        assert cuda.get_current_stream() == chosen
+    finally:
+        cuda.Stream.null.use()
 
 
-def test_an_old_gpu_and_a_wrong_index_are_refused(monkeypatch):
+def test_a_call_runs_on_the_gpu_of_its_arrays(machine):
+    a = small_integers(16, 16)
+    out = kernels.gemm(*map(get_device("cuda:1").asarray, (a, a)))
+    assert (out.device.id, get_device("cuda").index) == (1, 0)
+    assert_array_equal(out.get(), product(a, a))
+
+
+@pytest.mark.parametrize("view", [np.s_[...], np.s_[::-1, :, ::2], np.s_[:0]], ids=str)
+def test_a_copy_between_gpus_keeps_channels_last_and_waits_for_both_streams(machine, view):
+    first, second = get_device("cuda:0"), get_device("cuda:1")
+    weight = small_integers(4, 3, 3, 8).transpose(0, 3, 1, 2)
+    with second.activate():
+        theirs = second.xp.cuda.Stream(non_blocking=True).use()
+    try:
+        with first.xp.cuda.Stream(non_blocking=True):
+            source = first.asarray(weight)
+            source += 1
+            moved = second.asarray(source[view])
+            source.fill(0)
+            first.synchronize()
+        assert_array_equal(second.to_numpy(moved), weight[view] + 1)
+    finally:
+        with second.activate():
+            theirs.null.use()
+    assert (moved.device.id, moved.transpose(0, 2, 3, 1).flags.c_contiguous) == (1, True)
+
+
+def test_a_misaligned_array_can_be_read_back_and_converted(gpu):
+    values = small_integers(8, 8)
+    odd = placed(misaligned(values), "cuda")
+    assert_array_equal(gpu.to_numpy(odd[::2]), values[::2])
+    assert_array_equal((nbops.tensor(odd) + 1).numpy(), values + 1)
+    assert_array_equal(kernels.gemm(odd, odd, odd[0]).get(), product(values, values) + values[0])
+
+
+class Foreign:
+    """A GPU array of a library that offers only DLPack. Each import of it is a stranger to CuPy."""
+
+    def __init__(self, array):
+        self.array = array
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_out_may_overlap_another_view_of_the_same_memory(gpu, imported):
+    values, b = small_integers(320, 256), small_integers(256, 256)
+    memory = gpu.asarray(values)
+    a, out = Foreign(memory[:256]), Foreign(memory[64:])
+    if imported:
+        a, out = gpu.xp.from_dlpack(a), gpu.xp.from_dlpack(out)
+    kernels.gemm(a, gpu.asarray(b), out=out)
+    assert_array_equal(memory.get()[64:], product(values[:256], b))
+
+
+@pytest.fixture
+def fake_torch(machine, monkeypatch):
+    """The little of a CUDA build of PyTorch that nbops calls, on a stream that is not CuPy's."""
+    import cupy
+
+    stream, allocated = cupy.cuda.Stream(non_blocking=True), []
+
+    class Tensor(Foreign):
+        is_cpu, is_cuda, requires_grad, layout, dtype = False, True, False, "strided", None
+        device = SimpleNamespace(index=0)
+        detach = resolve_neg = lambda self: self
+        data_ptr = lambda self: self.array.data.ptr  # noqa: E731
+
+    def empty(size, dtype, device):
+        with cupy.cuda.using_allocator(None):
+            allocated.append(Tensor(cupy.empty(size, dtype)))
+        return allocated[-1]
+
+    def from_dlpack(array):
+        assert cupy.cuda.get_current_stream().ptr == stream.ptr
+        return Tensor(array)
+
+    torch = SimpleNamespace(
+        Tensor=Tensor,
+        empty=empty,
+        from_dlpack=from_dlpack,
+        strided="strided",
+        uint8=np.uint8,
+        bfloat16=object(),
+        stream=stream,
+        allocated=allocated,
+        cuda=SimpleNamespace(current_stream=lambda device: stream),
+    )
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    return torch
+
+
+def test_results_for_pytorch_come_from_its_allocator_on_its_stream(fake_torch):
+    values = small_integers(16, 16)
+    with fake_torch.stream:
+        x = fake_torch.Tensor(get_device("cuda").asarray(values) + 1)
+    made = [nbops.empty_like(x), kernels.gemm(x, x)]
+    assert [each.data_ptr() for each in made] == [each.data_ptr() for each in fake_torch.allocated]
+    with fake_torch.stream:
+        assert_array_equal(made[1].array.get(), product(values + 1, values + 1))
+
+
+@pytest.mark.parametrize(("waits", "method"), [(False, "graph replay"), (True, "device events")])
+def test_the_timer_replays_a_graph_unless_a_call_waits(gpu, waits, method):
+    x, calls = gpu.xp.zeros(4), []
+
+    def call():
+        calls.append(gpu.xp.add(x, 1, out=x))
+        return waits and gpu.synchronize()
+
+    assert timer.measure(gpu, [call], repeats=2).method == method
+    assert (x.get()[0] > len(calls)) == (method == "graph replay")
+
+
+def test_limits_come_from_the_device_and_rates_from_its_nearest_kin():
+    spec = cuda_device._spec(H100 | {"name": b"NVIDIA H200", "multiProcessorCount": 66})
+    assert (spec.arch, spec.sms) == ("sm_90", 66)
+    assert (spec.bytes_per_second, spec.tensor_flops) == (4.3e12, 395e12)
+
+
+def test_an_old_gpu_and_a_wrong_index_are_refused(gpu):
     with pytest.raises(DeviceError, match=r"Tesla V100 has compute capability 7\.0.*7\.5"):
-        fake_gpu(monkeypatch, name=b"Tesla V100", major=7)
-    with pytest.raises(DeviceError, match="cuda:3"):
-        cuda_device.CudaDevice(3)
+        cuda_device._spec(H100 | {"name": b"Tesla V100", "major": 7})
+    with pytest.raises(DeviceError, match="cuda:99"):
+        get_device("cuda:99")
 
 
 @pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")
 def test_an_absent_gpu_is_an_error_that_offers_the_other_devices():
     with pytest.raises(DeviceError, match="'emulator'"):
         get_device("cuda")
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("driver.launchKernel", "driver.funcSetAttribute", "get_current_stream"),
-        *("function.Module.load", "function.Module.get_function", "function.Function.ptr"),
-        *("runtime.getDeviceProperties", "runtime.setDevice", "Stream.synchronize"),
-        *("runtime.driverGetVersion", "using_allocator", "Stream.use", "UnownedMemory"),
-    ],
-)
-def test_cupy_has_the_calls_that_we_make(name):
-    assert operator.attrgetter(name)(cuda_device._cupy().cuda) is not None

@@ -29,6 +29,7 @@ from nbops.kernels.search import gpu_choice, policy
 from nbops.runtime.devices import Array
 from nbops.runtime.gpu import GpuDevice
 from nbops.runtime.gpu_specs import GpuSpec
+from nbops.runtime.storage import aligned, assign
 
 _PLANS_KEPT = 4096
 
@@ -72,8 +73,7 @@ class GpuBackend:
         )
         if out is None or result is out:
             return result
-        with self.device.activate():
-            out[...] = result  # it was not aligned even to its elements
+        assign(out, result)  # it was not aligned even to its elements
         return out
 
     def conv2d(self, geometry: ConvGeometry, x: Array, weight: Array, search: bool) -> Array:
@@ -160,8 +160,7 @@ class GpuBackend:
             return float(given)
         address, strides, itemsize = self.device.address(given), given.strides, given.itemsize
         if math.gcd(address, *strides) % itemsize:
-            with self.device.activate():
-                return self._layout(given.copy(), inputs)
+            return self._layout(aligned(given), inputs)
         inputs.append(given)
         return given.shape, strides, given.dtype, address % CHUNK == 0
 
@@ -177,7 +176,7 @@ class GpuBackend:
     ) -> Prepared:
         if config is None:
             given = dict(zip(("geometry", *names), (*settings[:1], *layouts), strict=False))
-            choose = gpu_choice.chooser(self.device, planner, given, search)
+            choose = gpu_choice.chooser(self.device, planner, given, search, compiles=True)
         else:
             choose = functools.partial(_insist, config)
         call = Call(planner, settings, names, layouts)
@@ -196,6 +195,6 @@ def _declare(plan: Plan, name: str, layout: Any) -> Any:
         return type(layout)(*[_declare(plan, f"{name}.{field}", part) for field, part in members])
     if not isinstance(layout, tuple):
         return layout
-    shape, strides, dtype, aligned = layout
+    shape, strides, dtype, starts_a_chunk = layout
     in_elements = tuple(stride // dtype.itemsize for stride in strides)
-    return plan.input(name, shape, np.dtype(dtype), in_elements, aligned)
+    return plan.input(name, shape, np.dtype(dtype), in_elements, starts_a_chunk)

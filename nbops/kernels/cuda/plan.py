@@ -18,7 +18,7 @@ from nbops.kernels.cuda.views import View, dense_strides
 from nbops.kernels.isa.structs import run_time_values
 from nbops.runtime.code import Code
 from nbops.runtime.devices import Array
-from nbops.runtime.gpu import GpuDevice, Launch, TensorMap
+from nbops.runtime.gpu import GpuDevice, Launch, Launcher, TensorMap
 from nbops.runtime.gpu_specs import GpuSpec
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Step:
 
 @dataclass
 class Plan:
-    """Built up by a planning function. It compiles nothing and touches no device."""
+    """Built up by a planning function, with no arrays and no device."""
 
     spec: GpuSpec
     choose: Chooser
@@ -85,6 +85,10 @@ class Plan:
 
     def launch(self, name: str, kernel: Kernel) -> None:
         self.steps.append(Step(name, kernel))
+
+    def launchers(self, device: GpuDevice) -> list[Launcher]:
+        """Compiles and loads the steps."""
+        return [device.prepare(step.launch(device.spec)) for step in self.steps]
 
     def packed(self, view: View, shape: tuple[int, ...]) -> View:
         """``view`` dense, aligned and padded with zeros to ``shape``: itself if it already is."""
@@ -128,7 +132,7 @@ class Prepared:
         self.device = device
         self.result = result
         self.allocations = [(view.shape, view.dtype) for view in plan.allocations]
-        self.launchers = [device.prepare(step.launch(device.spec)) for step in plan.steps]
+        self.launchers = plan.launchers(device)
 
     def __call__(self, inputs: list[Array]) -> Any:
         with self.device.activate():

@@ -1,19 +1,21 @@
 """Which config a tiled launch gets, on a GPU or the emulator."""
 
+import functools
+import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nbops.errors import NbopsWarning
-from nbops.kernels.cuda import first_contact
+from nbops.kernels.cuda import space
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.gemm import plan_gemm
 from nbops.kernels.cuda.kernel import kernel_version
 from nbops.kernels.cuda.plan import Chooser
 from nbops.kernels.cuda.product import Product
-from nbops.kernels.search import cost, gpu_task, policy
+from nbops.kernels.search import cost, gpu_task, gpu_trials, policy, self_test
 from nbops.kernels.search.gpu_task import GpuTask
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request, precision_of
 from nbops.kernels.search.rows import Origin, Row, Wish
@@ -21,7 +23,8 @@ from nbops.runtime.gpu import GpuDevice
 from nbops.runtime.gpu_specs import GpuSpec
 from nbops.tuning import results, search
 
-_OPERATIONS = {planner: operation for operation, planner in gpu_task.PLANNERS.items()}
+_OPERATIONS = {planner: operation for operation, planner in gpu_trials.PLANNERS.items()}
+_MOST_TILES_TRIED = 4  # each costs a compile
 
 
 def origin_of(spec: GpuSpec) -> Origin:
@@ -33,10 +36,38 @@ def chooser(
     planner: Callable[..., Any] = plan_gemm,
     arguments: Mapping[str, Any] | None = None,
     exhaustive_search: bool = False,
+    compiles: bool = False,
 ) -> Chooser:
-    """A plan's ``choose``. ``arguments`` are a convolution planner's by name, or stand-ins."""
-    choose = _Choice(device, planner, arguments or {}, exhaustive_search)
-    return first_contact.checked(device, choose) if device and device.is_hardware else choose
+    """A plan's ``choose``. ``arguments`` are a convolution planner's by name, or stand-ins.
+
+    If it ``compiles``, a config whose machine code is flawed gives way to the next.
+    """
+    choose: Chooser = _Choice(device, planner, arguments or {}, exhaustive_search)
+    if compiles:
+        choose = functools.partial(soundest, choose)
+    return self_test.checked(device, choose) if device and device.is_hardware else choose
+
+
+def soundest(choose: Chooser, product: Product, spec: GpuSpec) -> TileConfig:
+    """The first config that ptxas neither spills nor slows, or else the one that spills least.
+
+    Only ptxas can tell: the model's registers are estimates, and know nothing of a user's function.
+    """
+    spills = {}
+    for config in itertools.islice(_tiles_in_turn(choose, product, spec), _MOST_TILES_TRIED):
+        code = space.trial_kernel(product, config, spec).code(product.name, spec.arch)
+        if code.flaw is None:
+            return config
+        spills[config] = math.inf if code.is_serialised else code.resources.spill_bytes
+    return min(spills, key=spills.__getitem__)
+
+
+def _tiles_in_turn(choose: Chooser, product: Product, spec: GpuSpec) -> Iterator[TileConfig]:
+    """The choice, then the model's best with ever fewer sums for a thread to hold."""
+    yield (last := choose(product, spec))
+    for config in cost.ranked(product, spec):
+        if space.sum_registers(product, config) < space.sum_registers(product, last):
+            yield (last := config)
 
 
 @dataclass(frozen=True)

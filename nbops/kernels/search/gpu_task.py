@@ -3,36 +3,26 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from nbops.kernels.cuda import conv, first_contact, resunit, space
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.gemm import plan_gemm
 from nbops.kernels.cuda.kernel import kernel_version
-from nbops.kernels.cuda.plan import Chooser, Plan, Step
+from nbops.kernels.cuda.plan import Plan, Step
 from nbops.kernels.cuda.product import Product, tile_order
-from nbops.kernels.search import cost, requests
+from nbops.kernels.search import cost, gpu_trials, requests, self_test
+from nbops.kernels.search.gpu_trials import plan_of, products_of
 from nbops.kernels.search.requests import Request, with_tuples
-from nbops.kernels.search.scratch import Scratch, arrays_of, bits
+from nbops.kernels.search.scratch import Scratch
 from nbops.runtime.compiler import installed_versions
 from nbops.runtime.devices import Array
-from nbops.runtime.gpu import GpuDevice, Launcher
+from nbops.runtime.gpu import GpuDevice
 from nbops.runtime.gpu_specs import GpuSpec
 from nbops.runtime.store import digest
 from nbops.tuning.results import Key, Settings
 from nbops.tuning.search import Calls, Rejected, Task
 from nbops.tuning.workers import Job
-
-PLANNERS: dict[str, Callable[..., Any]] = {
-    "gemm": plan_gemm,
-    "conv2d": conv.plan_conv2d,
-    "conv2d_dgrad": conv.plan_dgrad,
-    "conv2d_wgrad": conv.plan_wgrad,
-    "conv_bn": resunit.plan_conv_bn,
-    "fused_backward": resunit.plan_fused_backward,
-}
 
 _SHORTLIST = 32
 # The model is surest about small differences, so the shortlist goes to unlike configs.
@@ -40,7 +30,6 @@ _PIPELINES_PER_SHAPE = 2
 _SPLITS_PER_PIPELINE = 2
 _BANDS = (1, 4, 8, 16)
 _MOST_COPIES = 16
-_POISON = 0x7F  # repeated, a NaN or a number that no sum of the scratch data comes near
 
 
 def device_identity(spec: GpuSpec) -> str:
@@ -64,29 +53,6 @@ def settings_of(config: TileConfig) -> Settings:
 
 def config_of(settings: Settings, source: str) -> TileConfig:
     return TileConfig(**with_tuples(settings), source=source)
-
-
-def planned(request: Request, spec: GpuSpec, choose: Chooser) -> tuple[Plan, Any]:
-    """The plan, and the result with views in place of arrays."""
-    plan = Plan(spec, choose)
-    arguments = request.arguments(lambda shape, dtype: plan.input("scratch", shape, dtype))
-    return plan, PLANNERS[request.operation](plan, **arguments)
-
-
-def plan_of(
-    request: Request, spec: GpuSpec, forced: dict[str, TileConfig] | None = None
-) -> tuple[Plan, Any]:
-    """With the model's config for each product but the ``forced`` ones."""
-
-    def choose(product: Product, spec: GpuSpec) -> TileConfig:
-        return (forced or {}).get(product.name) or cost.best_by_model(product, spec)
-
-    return planned(request, spec, choose)
-
-
-def products_of(request: Request, spec: GpuSpec) -> dict[str, Product]:
-    steps = plan_of(request, spec)[0].steps
-    return {step.product.name: step.product for step in steps if step.product}
 
 
 def compile_ahead(request: Any, spec: Any, product: str, settings: Settings) -> None:
@@ -120,10 +86,15 @@ class GpuTask(Task):
     def set_up(self) -> None:
         if self.device.is_hardware:
             # No candidate may hang the GPU in a loop that has not yet proved itself there.
-            loops = space.loops_for(self.product, self.spec)
-            failed = [loop for loop in loops if first_contact.failure_of(self.device, loop)]
-            self.spec = replace(self.spec, failed_loops=(*self.spec.failed_loops, *failed))
+            while failed := self._failed_loops():
+                self.spec = replace(self.spec, failed_loops=(*self.spec.failed_loops, *failed))
             _ = self.scratch
+
+    def _failed_loops(self) -> set[str]:
+        """Those of the shortlist that are newly found wrong."""
+        configs = itertools.islice(self._varied(), _SHORTLIST)
+        failed = {c.loop for c in configs if self_test.failure_of(self.device, self.product, c)}
+        return failed - {*self.spec.failed_loops}
 
     def candidates(self) -> list[Settings]:
         return [settings_of(config) for config in itertools.islice(self._varied(), _SHORTLIST)]
@@ -158,8 +129,9 @@ class GpuTask(Task):
     def calls(self, settings: Settings) -> Calls:
         forced = {self.name: config_of(settings, "model")}
         plan, _ = plan_of(self.request, self.spec, forced)
-        launchers, workspace = _launchers(plan, self.device), _allocate(plan, self.device)
-        return [functools.partial(_launch, launchers, [*copy, *workspace]) for copy in self._copies]
+        launch = functools.partial(gpu_trials.launch_all, plan.launchers(self.device))
+        workspace = gpu_trials.allocate(plan, self.device)
+        return [functools.partial(launch, [*copy, *workspace]) for copy in self._copies]
 
     @functools.cached_property
     def _copies(self) -> list[list[Array]]:
@@ -199,32 +171,10 @@ def check(
     """Raises ``Rejected`` if the config spills or is wrong."""
     plan, result = plan_of(scratch.request, spec, {product: config})
     for step in _steps_of(plan, product):
-        if spilled := step.code(device.spec).resources.spill_bytes:
-            raise Rejected(f"it spills {spilled} bytes of registers")
-    workspace = _allocate(plan, device)
-    for array in workspace:
-        array.reshape(-1).view("u1").fill(_POISON)
-    arrays = [*scratch.arrays, *workspace]
-    _launch(_launchers(plan, device), arrays)
-    outputs = [arrays[view.index] for view in arrays_of(result)]
-    for output in outputs:
-        if (bits(output) == int.from_bytes([_POISON] * output.itemsize)).any():
-            raise Rejected("it leaves part of a result unwritten")
-    scratch.verify(outputs)
+        if flaw := step.code(device.spec).flaw:
+            raise Rejected(flaw)
+    gpu_trials.verify(plan, result, scratch, device)
 
 
 def _steps_of(plan: Plan, product: str) -> list[Step]:
     return [step for step in plan.steps if step.name in (product, f"{product}_reduce")]
-
-
-def _launchers(plan: Plan, device: GpuDevice) -> list[Launcher]:
-    return [device.prepare(step.launch(device.spec)) for step in plan.steps]
-
-
-def _allocate(plan: Plan, device: GpuDevice) -> list[Array]:
-    return [device.empty(view.shape, view.dtype) for view in plan.allocations]
-
-
-def _launch(launchers: list[Launcher], arrays: list[Array]) -> None:
-    for launch in launchers:
-        launch(arrays)

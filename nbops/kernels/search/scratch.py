@@ -30,7 +30,8 @@ _CANCELLATION = 8  # a few per-channel totals may all happen to be small beside 
 
 
 class Scratch:
-    def __init__(self, request: Request, device: Device) -> None:
+    def __init__(self, request: Request, device: Device, sampled: bool = True) -> None:
+        self._sampled = sampled  # or else the reference covers every element
         self.request = request
         self.device = device
         self.arrays: list[Array] = []  # dense, in the order that the request asks for them
@@ -73,7 +74,7 @@ class Scratch:
 
     def _spread(self, size: int, count: int) -> np.ndarray:
         """One position from each of ``count`` equal stretches, and both ends."""
-        if size <= count:
+        if size <= count or not self._sampled:
             return np.arange(size)
         edges = np.linspace(0, size, count + 1).astype(int)
         positions = self._random.integers(edges[:-1], edges[1:])

@@ -10,7 +10,7 @@ from nbops import kernels
 from nbops.kernels.cuda import space
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.search import cost
-from nbops.kernels.search.gpu_task import products_of
+from nbops.kernels.search.gpu_trials import products_of
 from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, GemmRequest
 from nbops.runtime.gpu_specs import TARGETS, target_spec
 

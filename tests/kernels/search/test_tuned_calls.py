@@ -11,10 +11,9 @@ import pytest
 import nbops
 from nbops import kernels
 from nbops.errors import NbopsWarning
-from nbops.kernels.cuda import first_contact
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.geometry import ConvGeometry
-from nbops.kernels.search import cpu_choice, gpu_task, offline
+from nbops.kernels.search import cpu_choice, gpu_task, gpu_trials, offline, self_test
 from nbops.kernels.search.gpu_choice import origin_of
 from nbops.kernels.search.requests import ConvRequest, GemmRequest
 from nbops.kernels.search.rows import Row
@@ -166,7 +165,8 @@ def test_a_live_search_leaves_the_callers_buffers_alone_and_runs_once(most_launc
 def test_a_loop_that_failed_on_this_gpu_is_neither_chosen_nor_tried(use_file, monkeypatch):
     device, hopper = get_device("emulator:sm_90"), TileConfig((128, 64, 64), (8, 1), loop="wgmma")
     monkeypatch.setattr(device, "is_hardware", True)
-    monkeypatch.setattr(first_contact, "failure_of", lambda _, loop: {"wgmma": "wrong"}.get(loop))
+    failures = {"wgmma": "wrong"}
+    monkeypatch.setattr(self_test, "_verdict", lambda _, check: failures.get(check.config.loop))
     use_file(PADDLE, search_budget=0)
     store(SMALL, hopper, device.spec)
     assert config_for(target="h100") == hopper
@@ -201,7 +201,7 @@ def test_a_candidate_that_spills_or_skips_work_is_rejected(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(search.Rejected, match="spills"):
         patch.setattr(Code, "resources", Resources(255, 8, 8, 0))
         gpu_task.check(*arguments)
-    monkeypatch.setattr(gpu_task, "_launch", lambda launchers, arrays: launchers[0](arrays))
+    monkeypatch.setattr(gpu_trials, "launch_all", lambda launchers, arrays: launchers[0](arrays))
     with pytest.raises(search.Rejected, match="unwritten"):
         gpu_task.check(*arguments)
 
@@ -223,7 +223,7 @@ def test_a_worker_compiles_what_the_search_then_needs(tmp_path, monkeypatch):
         pool.submit(task.compile_job(gpu_task.settings_of(SPLIT))).result()
     script = (
         "from nbops.runtime import compiler; compiler.compile_ptx = None\n"
-        "from nbops.runtime.code import Code; Code._link = None\n"
+        "from nbops.runtime import assembler; assembler.assemble = None\n"
         "from tests.kernels.search.test_tuned_calls import *\n"
         "gpu_task.GpuTask(SMALL, 'gemm', get_device('emulator'), A100)"
         ".check(gpu_task.settings_of(SPLIT))"
