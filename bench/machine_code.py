@@ -65,10 +65,10 @@ def defaults_section(report, quick):
             if new:
                 pairs = zip(small.steps, emulate(small), strict=True)
                 conflicts += sum(run.report.bank_conflicts for step, run in pairs if step.product)
-        used = [code.resources for code in codes]  # raises if ptxas serialised a wgmma
-        spilling = [code for code in codes if any(code.resources[1:3])]
+        used = [code.resources for code in codes]
+        spilling = [code for code in codes if code.flaw or code.resources.stack_bytes]
         for code in spilling:
-            print(f"{code.name} on {arch} spills: {code.resources}")
+            print(f"{code.name} on {arch}: {code.flaw}, {code.resources}")
         with_float64 = sum(".f64" in code.ptx for code in codes)
         most = max(resources.registers for resources in used)
         rows.append([arch, len(codes), most, len(spilling), with_float64, conflicts])

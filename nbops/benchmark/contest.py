@@ -7,16 +7,18 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from nbops.benchmark import main_loops
 from nbops.benchmark.results import OURS, Row
 from nbops.runtime import timer
 from nbops.runtime.arrays import as_array, as_kind_of
 from nbops.runtime.devices import CPU, Array, Device, get_device
 from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.gpu_specs import is_emulated
 from nbops.runtime.profiling import LaunchRecord, profile
 
 Choice = TypeVar("Choice")
@@ -36,7 +38,7 @@ class Settings:
     dtype_name: str | None = None  # None: float32 on cpu, else float16
     batch: int | None = None  # None: the suite's choice
     peers: bool = True  # whether to run contenders other than ours
-    timed: bool = True  # if not, each contender just runs once, which compiles it
+    timed: bool = True  # if not, each contender just runs once
 
     @property
     def device(self) -> Device:
@@ -55,8 +57,13 @@ class Settings:
     def on_gpu(self) -> bool:
         return self.device_name.startswith("cuda")
 
+    @property
+    def is_emulated(self) -> bool:
+        """Whether the emulator runs the kernels, as a device or behind a GPU's driver."""
+        return self.on_emulator or (self.on_gpu and is_emulated(cast(Any, self.device).spec.name))
+
     def pick(self, *, cpu: Choice, cuda: Choice, emulator: Choice) -> Choice:
-        return cuda if self.on_gpu else emulator if self.on_emulator else cpu
+        return emulator if self.is_emulated else cuda if self.on_gpu else cpu
 
     def random(self, rng: np.random.Generator, shape: tuple[int, ...], scale: float = 1) -> Array:
         """Normal data on the device. A large array repeats one block, and so is quick to make."""
@@ -67,11 +74,21 @@ class Settings:
 
     def copies(self, nbytes: int) -> int:
         """How many sets of buffers to rotate through, so that none stays in the last cache."""
-        if self.on_emulator or not self.timed:
+        if self.is_emulated or not self.timed:
             return 1
         device = self.device
         cache = device.spec.l2_bytes if isinstance(device, GpuDevice) else _CPU_CACHE_BYTES
         return min(-(-2 * cache // nbytes), _MOST_COPIES)
+
+    def measure(
+        self, contenders: Mapping[str, timer.Calls], repeats: int, capture: bool = True
+    ) -> dict[str, timer.Timing]:
+        """Nothing if the kernels are emulated. An emulated GPU still rehearses the timer."""
+        if self.on_emulator or not (self.timed and contenders):
+            return {}
+        repeats = 1 if self.is_emulated else repeats
+        found = timer.measure_interleaved(self.device, contenders, repeats=repeats, capture=capture)
+        return {} if self.is_emulated else found
 
     def torch(self) -> ModuleType | None:
         """PyTorch, set up for speed, if it is wanted and can work on this device's arrays."""
@@ -125,13 +142,13 @@ def contest(
             continue
         if name == OURS and settings.on_emulator:
             row.facts |= _counts(recorded.launches, nbytes)
+        if name == OURS and settings.on_gpu and (loops := main_loops.describe(recorded.launches)):
+            row.facts["loop"] = loops
         if error <= TOLERANCE[settings.dtype]:
             correct[name] = calls
         else:
             row.failures.append(f"{name}: error {error:.2g}, over {TOLERANCE[settings.dtype]:g}")
-    if correct and settings.timed and not settings.on_emulator:
-        repeats = 15 if settings.on_gpu else 5 if settings.quick else 7
-        row.timings = timer.measure_interleaved(settings.device, correct, repeats=repeats)
+    row.timings = settings.measure(correct, 15 if settings.on_gpu else 5 if settings.quick else 7)
     return row
 
 

@@ -1,134 +1,160 @@
-"""All that needs a GPU, in one bounded run: the kernel tests, then every benchmark suite.
+"""All that needs a GPU, in one bounded run: self-tests, tests and every benchmark suite.
 
-Run it from a checkout. It installs nothing and needs no network. The exit status is 1 if anything
-failed or ran out of time.
+Run it from a checkout. It installs nothing and needs no network. If time runs out, run it again
+and it goes on from there. The exit status is 1 if anything failed or has not run.
 """
 
 import argparse
-import functools
 import os
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from nbops.benchmark import environment, isolation, kernel_tests, report, runner
+from nbops.benchmark import environment, gpu_tests, main_loops, report
 from nbops.benchmark.contest import Settings, describe_failure
+from nbops.benchmark.isolation import NOT_RUN
 from nbops.benchmark.results import Results, Row, Table
-from nbops.benchmark.suites import SUITES, Suite
+from nbops.benchmark.sections import NAMES, Section, is_unfinished, section_named
 from nbops.errors import NbopsError
-from nbops.runtime import threads
+from nbops.runtime.code import source_hash
+from nbops.tuning import workers
 
 _SECONDS = 450
-_LEAST_SECONDS_PER_CASE = 30  # for a start-up, a compile and cuDNN's search
-_TESTS_WEIGHT = 12
-_COMPILE_SHARE = 0.15  # of the whole time, at most
-_REHEARSAL = Settings("emulator:sm_90", quick=True)
-_REHEARSED_TESTS = "tests/kernels/test_gemm.py::test_relu_keeps_nan"
+_REHEARSAL_SECONDS = 7200
 _MOST_FAILURES_SHOWN = 20
-
-
-class Section(NamedTuple):
-    table: Table
-    weight: int
-    rows: Callable[[float], Iterable[Row]]  # given its time limit in seconds
 
 
 def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    deadline = time.monotonic() + args.seconds
-    settings = _REHEARSAL if args.rehearse else Settings(args.device, args.quick, batch=args.batch)
+    deadline = time.monotonic() + (_SECONDS if args.seconds is None else args.seconds)
+    settings = Settings(args.device, args.quick, batch=args.batch)
     path = args.out or _default_path(args.rehearse)
-    names = args.sections or ["tests", *SUITES]
     try:
-        if not (settings.on_gpu or args.rehearse):
+        if args.rehearse:
+            return _rehearse(args, path)
+        if not settings.on_gpu:
             raise ValueError(f"--device must be cuda or cuda:N, got {args.device!r}")
-        sections = [_section(name, settings) for name in names]
-        results = Results(environment.describe(settings.device))
+        sections = [section_named(name, settings) for name in dict.fromkeys(args.sections or NAMES)]
+        results = resumed(args.resume or path, _environment(settings), sections)
         results.save(path)
     except (NbopsError, ValueError, OSError) as error:
         print(f"gpu-check: {error}", file=sys.stderr)
         return 2
     print(report.heading(results), end="\n\n", flush=True)
-    suites = [SUITES[name] for name in names if name in SUITES]
-    if suites and threads.count() > 1:
-        _compile_ahead(suites, settings, _COMPILE_SHARE * args.seconds)
-    run_sections(sections, results, path, deadline)
-    print(_summary(results, path))
-    return int(bool(results.failed_rows))
+    with workers.pool():
+        run_sections(sections, results, path, deadline)
+    print(summary(results, path))
+    asked = {section.name for section in sections}
+    return int(any(row.failures for t in results.tables if t.suite in asked for row in t.rows))
+
+
+def resumed(earlier: Path, described: dict[str, Any], sections: list[Section]) -> Results:
+    """Results with a table for each section, in which whatever is still to run says so.
+
+    An earlier run of the same code on the same GPU is kept. If it finished all these sections,
+    they are run again.
+    """
+    results = Results(described)
+    if earlier.is_file() and (loaded := _loaded(earlier)) and loaded.environment == described:
+        results = loaded
+    tables = {table.suite: table for table in results.tables}
+    goes_on = any(s.name not in tables or is_unfinished(tables[s.name]) for s in sections)
+    for section in sections:
+        if not (goes_on and section.name in tables):
+            tables[section.name] = section.blank_table()
+    results.tables = list(tables.values())
+    return results
 
 
 def run_sections(sections: list[Section], results: Results, path: Path, deadline: float) -> None:
-    """Each gets its share of the time that is left, and the file is saved after every row."""
-    for position, (table, weight, rows) in enumerate(sections):
-        start = time.monotonic()
-        share = weight / sum(section.weight for section in sections[position:])
-        results.tables.append(table)
+    """In order, each to its end while there is time. The file is saved after every row."""
+    tables = {table.suite: table for table in results.tables}
+    for section in sections:
+        table, start = tables[section.name], time.monotonic()
+        if start >= deadline or not is_unfinished(table):
+            continue
         try:
-            for row in rows(max(deadline - start, 0) * share):
-                table.rows.append(row)
+            for _ in section.fill(table, deadline):
                 results.save(path)
         except Exception as error:
-            table.rows.append(Row(table.suite, failures=[describe_failure("the section", error)]))
+            table.rows.append(Row(section.name, failures=[describe_failure("the section", error)]))
             results.save(path)
-        text = report.render(results, table) if table.rows else f"{table.title}: no cases here"
-        print(f"{text}\n({time.monotonic() - start:.0f} s)\n", flush=True)
+        print(f"{_rendered(results, table)}\n({time.monotonic() - start:.0f} s)\n", flush=True)
 
 
-def suite_section(name: str, suite: Suite, settings: Settings) -> Section:
-    def rows(seconds: float) -> Iterable[Row]:
-        # A hung case must leave time for the others.
-        per_case = max(_LEAST_SECONDS_PER_CASE, seconds / 2)
-        return isolation.isolated_rows(suite, settings, seconds=seconds, seconds_per_case=per_case)
-
-    return Section(runner.empty_table(name, suite, settings), suite.weight, rows)
-
-
-def _section(name: str, settings: Settings) -> Section:
-    if name in SUITES:
-        return suite_section(name, SUITES[name], settings)
-    if name != "tests":
-        raise ValueError(f"a section must be one of tests, {', '.join(SUITES)}, got {name!r}")
-    if not (kernel_tests.ROOT / "tests" / "kernels").is_dir():
-        raise ValueError("the tests section needs a checkout of nbops: run it from one")
-    selection = _REHEARSED_TESTS if settings.on_emulator else "tests/kernels"
-    table = Table(name, "Kernel tests", settings.device_name, "all types")
-    rows = functools.partial(kernel_tests.run, settings.device_name, selection)
-    return Section(table, _TESTS_WEIGHT, rows)
+def summary(results: Results, path: Path) -> str:
+    rows = [row for table in results.tables for row in table.rows]
+    failed = [row for row in rows if set(row.failures) - {NOT_RUN}]
+    lines = report.failures(failed)[:_MOST_FAILURES_SHOWN]
+    for table in results.tables:
+        if loops := _loops_of(table):
+            lines.append(f"Main loops in {table.suite}: {loops}")
+    if unfinished := [table.suite for table in results.tables if is_unfinished(table)]:
+        lines.append(f"Not finished: {', '.join(unfinished)}. Run this again to go on.")
+    return "\n".join([*lines, f"{len(failed)} of {len(rows)} rows failed. Saved {path}"])
 
 
-def _compile_ahead(suites: list[Suite], settings: Settings, seconds: float) -> None:
-    start = time.monotonic()
+def _loops_of(table: Table) -> str:
+    """How many launches of the tests, or how many cases of a suite, ran each."""
+    counts: Counter[str] = Counter()
+    for row in table.rows:
+        counts.update(row.facts.get("loop", "").split())
+        counts.update({kind: row.facts.get(kind, 0) for kind in main_loops.KINDS})
+    return ", ".join(f"{kind} {counts[kind]}" for kind in main_loops.KINDS if counts[kind])
+
+
+def _rendered(results: Results, table: Table) -> str:
+    rows = [row for row in table.rows if row.failures != [NOT_RUN]]
+    ran = Table(table.suite, table.title, table.device, table.dtype, rows)
+    return report.render(results, ran) if rows else f"{table.title}: nothing ran"
+
+
+def _environment(settings: Settings) -> dict[str, Any]:
+    source = source_hash(*filter(Path.is_dir, (gpu_tests.ROOT / n for n in ("nbops", "tests"))))
+    run = {"source": source, "quick": settings.quick, "batch": settings.batch}
+    return environment.describe(settings.device) | {"gpu-check": run}
+
+
+def _loaded(path: Path) -> Results | None:
     try:
-        isolation.compile_ahead(suites, settings, seconds)
-    except Exception as error:  # the sections will compile for themselves, or report the cause
-        print(f"Compiling ahead stopped: {error!r}")
-    print(f"Compiled ahead for {time.monotonic() - start:.0f} s.\n", flush=True)
+        return Results.load(path)
+    except ValueError:
+        return None
 
 
-def _summary(results: Results, path: Path) -> str:
-    rows = sum(len(table.rows) for table in results.tables)
-    failures = report.failures(results.failed_rows)[:_MOST_FAILURES_SHOWN]
-    return "\n".join([*failures, f"{len(results.failed_rows)} of {rows} rows failed. Saved {path}"])
+def _rehearse(args: argparse.Namespace, path: Path) -> int:
+    """This same program, at small sizes, on the emulated GPU of the tests."""
+    if not (gpu_tests.ROOT / "tests" / "emulated_gpu").is_dir():
+        raise ValueError("a rehearsal needs a checkout of nbops: run it from one")
+    seconds = _REHEARSAL_SECONDS if args.seconds is None else args.seconds
+    command = [sys.executable, "-m", "tests.emulated_gpu", args.arch]
+    command += ["-m", "nbops.benchmark.gpu_check", *args.sections, "--quick"]
+    command += [f"--seconds={seconds}", f"--out={path.absolute()}"]
+    command += [f"--resume={args.resume.absolute()}"] if args.resume else []
+    return subprocess.run(command, cwd=gpu_tests.ROOT).returncode
 
 
 def _default_path(is_rehearsal: bool) -> Path:
     """A rehearsal never replaces results from a GPU."""
-    folder = Path(os.environ.get("OUT") or kernel_tests.ROOT / "bench" / "results")
+    folder = Path(os.environ.get("OUT") or gpu_tests.ROOT / "bench" / "results")
     return folder / ("gpu-check-rehearsal.json" if is_rehearsal else "gpu-check.json")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m nbops.benchmark.gpu_check", description=__doc__)
     add = parser.add_argument
-    add("sections", nargs="*", help=f"any of tests, {', '.join(SUITES)} (default: all)")
+    add("sections", nargs="*", help=f"any of {', '.join(NAMES)} (default: all, in that order)")
     add("--device", default="cuda", help="cuda or cuda:N")
     add("--quick", action="store_true", help="a few cases of each suite")
     add("--batch", type=int, help="images per batch")
-    add("--seconds", type=float, default=_SECONDS, help="for the whole run (default: %(default)s)")
+    add("--seconds", type=float, help=f"for the whole run (default: {_SECONDS})")
     add("--out", type=Path, help="default: gpu-check.json, in $OUT or else in bench/results")
-    add("--rehearse", action="store_true", help="the same steps on the emulator, at tiny sizes")
+    add("--resume", type=Path, metavar="FILE", help="the run to go on from (default: --out)")
+    add("--rehearse", action="store_true", help="with no GPU: CuPy on the emulator, at small sizes")
+    add("--arch", default="sm_90", choices=("sm_80", "sm_90"), help="of the rehearsal's GPU")
     return parser
 
 

@@ -31,7 +31,7 @@ class UnitInputs(NamedTuple):
 
 def sized_layers(settings: Settings) -> Counter[Layer]:
     """On the emulator, images and channels shrink, and layers that become alike merge."""
-    if not settings.on_emulator:
+    if not settings.is_emulated:
         full, quick = (128, 32) if settings.on_gpu else (16, 4)
         return distinct_layers(settings.batch or (quick if settings.quick else full))
     reduced: Counter[Layer] = Counter()

@@ -7,6 +7,7 @@ from tabulate import tabulate
 
 from nbops.benchmark.environment import hardware
 from nbops.benchmark.results import OURS, Limits, Results, Row, Table
+from nbops.runtime.gpu_specs import is_emulated
 
 
 def heading(results: Results) -> str:
@@ -27,7 +28,7 @@ def render(results: Results, table: Table) -> str:
         colalign=["left", *["right"] * (len(columns) - 1)],
     )
     title = f"{table.title} ({table.device}, {table.dtype})"
-    return "\n".join([title, body, *_footnotes(table), *failures(table.rows)])
+    return "\n".join([title, body, *_footnotes(results, table), *failures(table.rows)])
 
 
 def failures(rows: list[Row]) -> list[str]:
@@ -63,8 +64,8 @@ def _cells(table: Table, row: Row, limits: Limits | None) -> dict[str, Any]:
     return cells | {"check": "FAILED" if row.failures else "ok"}
 
 
-def _footnotes(table: Table) -> list[str]:
-    if table.device.startswith("emulator") and table.suite != "tests":
+def _footnotes(results: Results, table: Table) -> list[str]:
+    if table.device.startswith("emulator") or is_emulated(hardware(results.environment)):
         return ["The GPU kernels ran on the emulator, at reduced size. Nothing was timed."]
     means = []
     for peer in table.peers:

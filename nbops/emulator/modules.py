@@ -37,7 +37,7 @@ class LoadedFunction:
     def read_arguments(self, table: int) -> list[bytes]:
         """Copies of the arguments that a table like cuLaunchKernel's points to."""
         sizes = [symbol.variable.size for symbol in self._kernel.listing.params]
-        pointers = (ctypes.c_void_p * len(sizes)).from_address(table) if sizes else []
+        pointers = (ctypes.c_void_p * len(sizes)).from_address(table)
         return list(map(ctypes.string_at, pointers, sizes))
 
     def check(self, grid: Dim3, block: Dim3, shared_bytes: int) -> None:

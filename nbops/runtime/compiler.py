@@ -4,10 +4,13 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import re
+import shutil
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +19,8 @@ import numpy as np
 from nbops.errors import CompileError, MissingExtra
 
 _lock = threading.RLock()
-_TOOLS = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
+_NVVM_WHEELS = ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
+_TOOLS = ("numba", "numba-cuda", "llvmlite", *_NVVM_WHEELS)
 _UNUSED_ENVIRONMENT = re.compile(r"^.*\.common \.global .*NumbaEnv.*\n", re.MULTILINE)
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)")
 
@@ -28,6 +32,15 @@ def require_toolchain() -> None:
             "GPU kernels need numba-cuda, on the emulator too: "
             "run pip install '.[cu13]' (or '.[cu12]') in a clone of nbops"
         )
+    _find_toolkit()
+
+
+@functools.cache
+def _find_toolkit() -> None:
+    """Without NVVM's wheel, Numba finds the CUDA toolkit's only through ``CUDA_HOME``."""
+    is_told = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if not (is_told or installed_versions(_NVVM_WHEELS)) and (nvcc := shutil.which("nvcc")):
+        os.environ["CUDA_HOME"] = str(Path(nvcc).resolve().parents[1])
 
 
 @functools.cache

@@ -21,8 +21,6 @@ from nbops.runtime.gpu_specs import GpuSpec, nearest_spec, require_supported
 from nbops.runtime.profiling import record_launch
 from nbops.runtime.storage import aligned
 
-EMULATED = "Emulated"  # how the name of a GPU starts when the emulator is behind the driver
-
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # in CUfunction_attribute
 _ALREADY_CURRENT = contextlib.nullcontext()
 _TENSOR_MAP_BYTES = 128

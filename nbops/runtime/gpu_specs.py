@@ -8,6 +8,7 @@ KIB = 1024
 MIB = 1024 * KIB
 OLDEST_CAPABILITY = 75  # CUDA 13 compiles for nothing older
 REGISTERS_PER_SM = 64 * KIB
+EMULATED = "Emulated"  # how a GPU's name starts when the emulator is behind its driver
 _REGISTER_GRANULE = 8
 _SHARED_RESERVED_PER_BLOCK = KIB
 
@@ -78,6 +79,11 @@ def nearest_spec(capability: int, name: str) -> GpuSpec:
         TARGETS.values(),
         key=lambda spec: (abs(spec.capability - capability), spec.name not in spelled),
     )
+
+
+def is_emulated(name: str) -> bool:
+    """Such a GPU gets small problems, and has no speed."""
+    return name.startswith(EMULATED)
 
 
 def require_supported(capability: int, name: str) -> None:

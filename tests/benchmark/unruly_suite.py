@@ -1,9 +1,7 @@
 """Cases that go wrong in each way that a GPU kernel can"""
 
-import functools
 import os
 import time
-from pathlib import Path
 
 from nbops.benchmark.contest import Case
 from nbops.benchmark.results import Row
@@ -13,16 +11,9 @@ def _passes():
     return Row(facts={"process": os.getpid()})
 
 
-def _leaves_a_file(name):
-    Path(name).touch()
-    return Row()
-
-
 def cases(settings):
-    if not settings.timed:
-        return [Case(name, functools.partial(_leaves_a_file, name)) for name in "abc"]
     if settings.quick:
-        return [Case("hangs", lambda: time.sleep(600)), Case("after", _passes)]
+        return [*[Case("hangs", lambda: time.sleep(600))] * 2, Case("after", _passes)]
     return [
         Case("first", _passes),
         Case("raises", lambda: 1 // 0),

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from nbops import kernels
+from nbops.runtime.devices import CPU
 from nbops.runtime.dtypes import FLOAT16, FLOAT32, FLOATS, accumulator
 from tests.kernels import reference
 from tests.kernels.reference import EPS, assert_close, normal, wide
@@ -24,6 +25,7 @@ def check_conv_bn(rng, dtype, device, shape, taps, prologue, store=np.asarray, *
         device=device,
     )
 
+    result = type(result)(*map(CPU.to_numpy, result))
     np.testing.assert_equal([running_mean, running_var], [v.numpy() for v in running])
     activation = wide(x)
     if prologue:

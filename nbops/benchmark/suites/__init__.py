@@ -9,16 +9,18 @@ from typing import NamedTuple
 class Suite(NamedTuple):
     module: str
     is_default: bool  # whether ``nbops bench`` runs it unasked
-    weight: int  # its share of gpu-check's time
+    seconds_per_case: float = 120  # after which gpu-check takes a case for hung
 
 
 SUITES = {
-    "limits": Suite(f"{__name__}.limits", is_default=True, weight=2),
-    "loops": Suite(f"{__name__}.loops", is_default=False, weight=3),
-    "gemm": Suite(f"{__name__}.gemm", is_default=True, weight=4),
-    "fused": Suite(f"{__name__}.fused", is_default=True, weight=10),
-    "conv": Suite(f"{__name__}.conv", is_default=False, weight=6),
-    "resnet50": Suite(f"{__name__}.resnet50", is_default=False, weight=14),
-    "compiled": Suite(f"{__name__}.compiled", is_default=False, weight=6),
-    "tuning": Suite(f"{__name__}.tuning", is_default=False, weight=14),
+    "selftest": Suite(f"{__name__}.selftest", is_default=False),
+    "limits": Suite(f"{__name__}.limits", is_default=True),
+    "gemm": Suite(f"{__name__}.gemm", is_default=True),
+    "fused": Suite(f"{__name__}.fused", is_default=True),
+    # With no core to spare, its one case compiles some 200 kernels.
+    "resnet50": Suite(f"{__name__}.resnet50", is_default=False, seconds_per_case=900),
+    "loops": Suite(f"{__name__}.loops", is_default=False),
+    "conv": Suite(f"{__name__}.conv", is_default=False),
+    "compiled": Suite(f"{__name__}.compiled", is_default=False, seconds_per_case=240),
+    "tuning": Suite(f"{__name__}.tuning", is_default=False),
 }

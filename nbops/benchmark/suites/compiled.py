@@ -42,7 +42,8 @@ def cases(settings: Settings) -> Iterator[Case]:
                 f"{name} {shape[0]}x{shape[1]}", functools.partial(chain, settings, name, shape)
             )
     if _EXAMPLE.exists() and not (settings.on_emulator or settings.quick):
-        yield Case("force field, 192 atoms", functools.partial(force_field, settings, 192))
+        atoms = settings.pick(cpu=192, cuda=192, emulator=24)
+        yield Case(f"force field, {atoms} atoms", functools.partial(force_field, settings, atoms))
 
 
 def torch_library(torch: Any) -> Any:

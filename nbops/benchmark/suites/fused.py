@@ -31,7 +31,7 @@ _QUICK_ON_EMULATOR = ("layer1.0.conv2",)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    quick = _QUICK_ON_EMULATOR if settings.on_emulator else _QUICK
+    quick = _QUICK_ON_EMULATOR if settings.is_emulated else _QUICK
     for layer, count in layer_data.sized_layers(settings).items():
         if layer.mode and (layer.name in quick or not settings.quick):
             name = f"{layer.shape_label} {layer.mode_label}"
@@ -49,7 +49,7 @@ def _run(settings: Settings, layer: Layer, count: int) -> Row:
     check = _checker(settings, geometry, inputs)
     flops, nbytes = 2 * geometry.flops, _least_elements(layer) * settings.dtype.itemsize
     row = contest(settings, contenders, inputs, check, flops=flops, nbytes=nbytes)
-    if not settings.on_emulator:
+    if not settings.is_emulated:
         row.facts["layers"] = count
     return row
 

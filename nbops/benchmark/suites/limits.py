@@ -18,8 +18,8 @@ _MIB = 1 << 20
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    if settings.on_emulator and not settings.peers:
-        return  # it has no speed; with peers this is a rehearsal of the GPU's run
+    if settings.on_emulator:
+        return  # it has no speed
     mebibytes = settings.pick(cpu=128, cuda=512, emulator=1)
     yield Case(f"copy {mebibytes} MiB", functools.partial(_copy_rate, settings, mebibytes))
     size = settings.pick(cpu=1024 if settings.quick else 2048, cuda=8192, emulator=128)

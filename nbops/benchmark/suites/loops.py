@@ -26,6 +26,6 @@ def cases(settings: Settings) -> Iterator[Case]:
     capability, most = device.spec.capability, 1 if settings.quick else None
     configs = _MMA[:most] * (capability >= 80) + _WGMMA[:most] * (capability == 90)
     for config in configs:
-        for shape in (_ON_GPU if settings.on_gpu else _ON_EMULATOR)[:most]:
+        for shape in (_ON_EMULATOR if settings.is_emulated else _ON_GPU)[:most]:
             name = f"{shape} {config.loop} {'x'.join(map(str, config.tile))}"
             yield Case(name, functools.partial(gemm.run, settings, shape, config))

@@ -15,11 +15,10 @@ import numpy as np
 
 import nbops
 from nbops import nn, ops, passes
-from nbops.benchmark import reference
+from nbops.benchmark import main_loops, reference
 from nbops.benchmark.contest import Case, Settings
 from nbops.benchmark.resnet50_layers import layers
 from nbops.benchmark.results import OURS, Row
-from nbops.runtime import timer
 from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, accumulator
 
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 1e-4
@@ -30,6 +29,7 @@ PASSES = {OURS: [passes.fuse_resunit], "unfused": []}
 # Rounding flips some ReLUs, which moves a gradient by about the square root of the precision.
 _TOLERANCE = {FLOAT16: 0.3, BFLOAT16: 0.7, FLOAT32: 2e-2, FLOAT64: 1e-8}
 _QUICK_SHAPE = 2, 64
+_EMULATED_SHAPE = 4, 32, 32, 3
 _LAST_GAMMA = 0.2  # at 1, an untrained network of this depth amplifies rounding errors to order 1
 
 
@@ -71,17 +71,14 @@ def cases(settings: Settings) -> Iterator[Case]:
     if settings.on_emulator:  # it would spend minutes compiling
         return
     batch, size = _QUICK_SHAPE if settings.quick else (128 if settings.on_gpu else 16, IMAGE_SIZE)
-    shape = settings.batch or batch, size, size, 3
-    if settings.on_gpu and not settings.timed:
-        for stage in range(1, 5):
-            for variant in PASSES:
-                compile_stage = functools.partial(_compile_stage, settings, shape, stage, variant)
-                yield Case(f"layer{stage}, {variant}", compile_stage)
+    shape = _EMULATED_SHAPE if settings.is_emulated else (settings.batch or batch, size, size, 3)
     yield Case("x".join(map(str, shape)), functools.partial(run, settings, shape))
 
 
 def make_model(settings: Settings) -> nn.ResNet:
-    model = nn.resnet50(rng=0)
+    """An emulated GPU gets one block of each kind, and few channels."""
+    sliver = functools.partial(nn.ResNet, (2, 1), 16, bottleneck=True, width=8)
+    model = (sliver if settings.is_emulated else nn.resnet50)(rng=0)
     with nbops.no_grad():
         for name, param in model.parameters().items():
             if name.endswith("bn3.weight"):
@@ -99,13 +96,17 @@ def run(settings: Settings, shape: tuple[int, ...]) -> Row:
     model, batch = make_model(settings), make_batch(settings, shape)
     trainers = {variant: Trainer(model, variant, *batch) for variant in PASSES}
     row = Row(flops=_flops(shape))
-    row.errors[OURS] = error = reference.relative_error(*map(_first_gradient, trainers.values()))
+    with nbops.profile() as recorded:
+        gradients = list(map(_first_gradient, trainers.values()))
+    row.errors[OURS] = error = reference.relative_error(*gradients)
+    if settings.on_gpu:
+        row.facts["loop"] = main_loops.describe(recorded.launches)
     if not error <= _TOLERANCE[settings.dtype]:
         row.failures.append(f"{OURS}: error {error:.2g}, over {_TOLERANCE[settings.dtype]:g}")
-    elif settings.timed:
+    else:
         calls = {variant: [trainer.step] for variant, trainer in trainers.items()}
         # The check of the labels waits for the GPU, so a step cannot be captured as a graph.
-        row.timings = timer.measure_interleaved(settings.device, calls, repeats=5, capture=False)
+        row.timings = settings.measure(calls, repeats=5, capture=False)
     for variant, trainer in trainers.items():
         prefix = "" if variant == OURS else f"{variant} "
         if variant in row.timings:
@@ -172,16 +173,3 @@ def _peak_on_gpu(call: Callable[[], None]) -> int:
     with cupy.cuda.using_allocator(allocate):
         call()
     return max(used) - used[0]
-
-
-def _compile_stage(settings: Settings, shape: tuple[int, ...], stage: int, variant: str) -> Row:
-    """Run one stage, from the block before it, so that several processes can compile at once."""
-    model, (batch, height, width, _) = make_model(settings), shape
-    if stage == 1:
-        start = [model.conv1, model.bn1, nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    else:
-        start = [getattr(model, f"layer{stage - 1}")[-1]]
-        shape = batch, height >> stage, width >> stage, 64 << stage
-    part = nn.Sequential(*start, getattr(model, f"layer{stage}"), nn.GlobalAvgPool2d())
-    Trainer(part, variant, *make_batch(settings, shape)).step()
-    return Row()

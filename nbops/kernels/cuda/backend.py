@@ -11,7 +11,7 @@ from nbops.kernels.backend import GemmProblem
 from nbops.kernels.cuda import conv, resunit
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.gemm import plan_gemm
-from nbops.kernels.cuda.plan import Chooser, Plan, Prepared
+from nbops.kernels.cuda.plan import Chooser, Plan, Prepared, Step
 from nbops.kernels.cuda.product import Product
 from nbops.kernels.cuda.space import rejection
 from nbops.kernels.geometry import ConvGeometry
@@ -25,7 +25,7 @@ from nbops.kernels.records import (
     SavedBatchNorm,
     Subsampled,
 )
-from nbops.kernels.search import gpu_choice, policy
+from nbops.kernels.search import cost, gpu_choice, policy
 from nbops.runtime.devices import Array
 from nbops.runtime.gpu import GpuDevice
 from nbops.runtime.gpu_specs import GpuSpec
@@ -53,6 +53,12 @@ class GpuBackend:
     def __init__(self, device: GpuDevice) -> None:
         self.device = device
         self._prepared = functools.lru_cache(_PLANS_KEPT)(self._prepare)
+        self._note: Callable[[list[Step]], None] | None = None
+
+    def dry_run(self, note: Callable[[list[Step]], None]) -> None:
+        """From now on, hand each new plan's steps to ``note``, and compile and launch nothing."""
+        self._note = note
+        self._prepared.cache_clear()
 
     def gemm(
         self,
@@ -174,13 +180,19 @@ class GpuBackend:
         config: TileConfig | None,
         epoch: policy.Epoch | None,  # only a key: new flags or results call for a new plan
     ) -> Prepared:
-        if config is None:
+        choose: Chooser
+        if config is not None:
+            choose = functools.partial(_insist, config)
+        elif self._note is not None:
+            choose = cost.best_by_model
+        else:
             given = dict(zip(("geometry", *names), (*settings[:1], *layouts), strict=False))
             choose = gpu_choice.chooser(self.device, planner, given, search, compiles=True)
-        else:
-            choose = functools.partial(_insist, config)
-        call = Call(planner, settings, names, layouts)
-        return Prepared(self.device, *call.plan(self.device.spec, choose))
+        plan, result = Call(planner, settings, names, layouts).plan(self.device.spec, choose)
+        if self._note is not None:
+            self._note(plan.steps)
+            plan.steps = []
+        return Prepared(self.device, plan, result)
 
 
 def _insist(config: TileConfig, product: Product, spec: GpuSpec) -> TileConfig:

@@ -73,9 +73,8 @@ def test_a_serialised_wgmma_is_an_error(rng):
         _ = unfenced.cubin
 
 
+@pytest.mark.parametrize("device", ["emulator", "emulator:sm_90-wgmma"], indirect=True)
 def test_kernels_use_only_pinned_forms_and_no_float64(rng, device):
-    if not device.startswith("emulator"):
-        pytest.skip("about the emulator's own coverage")
     launches = [large_tile_gemm(rng, device), *fused_backward(rng, device)]
     for dtype, tf32 in ((np.int8, False), (np.float32, True), ("bfloat16", False)):
         a = rng.integers(-3, 4, (16, 32)).astype(dtype)

@@ -1,0 +1,67 @@
+"""Compiling a suite's kernels on all cores, before one process times them.
+
+A dry run of each case finds its kernels, however they are reached, and compiles none of them.
+"""
+
+import base64
+import concurrent.futures
+import contextlib
+import dataclasses
+import pickle
+import time
+from collections.abc import Sequence
+from typing import Any, cast
+
+from nbops.benchmark import runner
+from nbops.benchmark.contest import Case, Settings
+from nbops.benchmark.isolation import Worker, WorkerLost
+from nbops.benchmark.results import Row
+from nbops.benchmark.suites import Suite
+from nbops.kernels.backend import backend_for
+from nbops.kernels.cuda.plan import Step
+from nbops.kernels.isa.structs import type_of
+from nbops.runtime import threads
+from nbops.tuning.workers import Job, Pool
+
+_MOST_DRY_RUNS = 8  # each holds a case's arrays on the GPU
+
+
+def compile_ahead(
+    suite: Suite, settings: Settings, indices: Sequence[int], pool: Pool, deadline: float
+) -> int:
+    """Returns how many kernels these cases have. What fails here fails again when it is timed."""
+    untimed = dataclasses.replace(settings, peers=False, timed=False)
+    count = min(threads.count(), _MOST_DRY_RUNS, len(indices))
+    jobs = {}
+    with contextlib.ExitStack() as stack:
+        shares = [indices[first::count] for first in range(count)]
+        workers = [Worker(suite, untimed, share, dry_run) for share in shares]
+        for worker in workers:
+            stack.callback(worker.close)
+        for turn in range(len(indices)):
+            with contextlib.suppress(WorkerLost):
+                patience = min(suite.seconds_per_case, deadline - time.monotonic())
+                for job in workers[turn % count].next_row(patience).facts["jobs"]:
+                    jobs[job.identity] = pool.submit(job)
+    concurrent.futures.wait(filter(None, jobs.values()), max(deadline - time.monotonic(), 0))
+    return len(jobs)
+
+
+def dry_run(case: Case, settings: Settings) -> Row:
+    """A row that lists jobs. The case sees unwritten results, so its own verdict means nothing."""
+    device, steps = cast(Any, settings.device), list[Step]()
+    cast(Any, backend_for(device)).dry_run(steps.extend)
+    steps += runner.run_case(case, settings).facts.get("steps", [])
+    jobs = []
+    for step in steps:
+        with contextlib.suppress(pickle.PicklingError, AttributeError):  # it holds a local function
+            pickled = base64.b64encode(pickle.dumps((step.kernel, step.name))).decode()
+            identity = f"{step.name} {type_of(step.kernel).description}"
+            jobs.append(Job(identity, f"{__name__}:compile_kernel", (pickled, device.spec.arch)))
+    return Row(facts={"jobs": jobs})
+
+
+def compile_kernel(pickled: str, arch: str) -> None:
+    """A worker's job: fill the caches of both PTX and machine code."""
+    kernel, name = pickle.loads(base64.b64decode(pickled))
+    _ = kernel.code(name, arch).link_log
