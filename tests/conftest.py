@@ -1,5 +1,6 @@
 import os
 import tempfile
+from dataclasses import replace
 
 import pytest
 
@@ -24,3 +25,18 @@ def large_pool(monkeypatch):
     monkeypatch.setattr(threads, "_state", state)
     yield
     state.pool.shutdown()
+
+
+@pytest.fixture
+def prefer_wgmma(request, monkeypatch):
+    """Give a GPU device's small problems the kernels of large ones: on Hopper, wgmma."""
+    from nbops.kernels.backend import backend_for
+
+    def prefer(gpu):
+        banned = ("mma",) if gpu.spec.capability == 90 else ()
+        # So few multiprocessors that each persistent block takes several tiles.
+        monkeypatch.setattr(gpu, "spec", replace(gpu.spec, sms=3, failed_loops=banned))
+        backend_for(gpu)._prepared.cache_clear()
+        request.addfinalizer(backend_for(gpu)._prepared.cache_clear)
+
+    return prefer

@@ -51,7 +51,8 @@ def run(selection: Selection, gpu: int, done: Collection[str], deadline: float) 
     by_file: dict[str, dict[str, Any]] = defaultdict(dict)
     for outcome in map(json.loads, complete_lines):
         file, _, test = outcome["test"].partition("::")
-        by_file[file][test] = by_file[file].get(test, {}) | outcome
+        if not by_file[file].get(test, {}).get("failure"):  # the first failure names the cause
+            by_file[file][test] = by_file[file].get(test, {}) | outcome
     rows = [_row(file, tests) for file, tests in by_file.items()]
     rows = [row for row in rows if row.failures != [NOT_RUN]]
 

@@ -5,6 +5,7 @@ children. Its events count launches, not time, so nothing under it has a speed.
 """
 
 import functools
+import math
 import types
 
 ARCH_VARIABLE = "NBOPS_EMULATED_GPU"
@@ -28,10 +29,24 @@ def install(arch):
     cuda_device._driver = lambda: library
     _keep_ptx(driver)
     cupy.cuda.compiler._use_ptx = True
-    # CUB comes as machine code, with a copy of the runtime of its own.
+    # CUB and Thrust come as machine code, each with a copy of the runtime of its own.
+    cupy.cuda.thrust.argsort = functools.partial(_argsort, machine)
     cupy._core.set_routine_accelerators([])
     cupy._core.set_reduction_accelerators([])
     return machine
+
+
+def _argsort(machine, dtype, indices, data, keys, shape):
+    """Like Thrust's: along the last axis, stable, and it waits for its stream."""
+    import cupy
+    import numpy as np
+
+    cupy.cuda.get_current_stream().synchronize()
+    values, order = (
+        machine.gpu.memory.view(address, math.prod(shape) * np.dtype(kind).itemsize).view(kind)
+        for address, kind in ((data, dtype), (indices, np.intp))
+    )
+    order[:] = np.argsort(values.reshape(shape), kind="stable").ravel()
 
 
 def _keep_ptx(driver):

@@ -1,6 +1,7 @@
 """Swapped blocks against the blocks that they replace."""
 
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -16,23 +17,27 @@ from nbops.interop.torch import fuse_residual_blocks, library
 from nbops.interop.torch.swap import FusedBlock
 from tests.nn import torch_resnet
 
+# No emulated GPU can serve PyTorch, so only a machine with a real one runs these on cuda.
+EACH_DEVICE = pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+pytestmark = pytest.mark.quick_on_cuda
 
-def models(bottleneck=True, depths=(3, 2)):
+
+def models(bottleneck=True, depths=(3, 2), device="cpu"):
     torch.manual_seed(0)
     plain = torch_resnet.ResNet(depths, 5, bottleneck, width=4).double()
     for module in plain.modules():
         if isinstance(module, nn.BatchNorm2d):
             nn.init.normal_(module.weight), nn.init.normal_(module.bias)
-    return plain, fuse_residual_blocks(copy.deepcopy(plain))
+    return plain.to(device), fuse_residual_blocks(copy.deepcopy(plain))
 
 
 def step(model, run=None, batch=3):
     """Everything that a forward and a backward give or change."""
     generator = torch.Generator().manual_seed(1)
-    images = torch.randn(batch, 3, 21, 18, generator=generator).to(model.fc.weight.dtype)
+    images = torch.randn(batch, 3, 21, 18, generator=generator).to(model.fc.weight)
     model.zero_grad()
     logits = (model if run is None else run)(images)
-    nn.functional.cross_entropy(logits.double(), torch.arange(batch)).backward()
+    nn.functional.cross_entropy(logits.double(), torch.arange(batch).to(images.device)).backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     return logits, gradients, model.state_dict()
 
@@ -47,9 +52,10 @@ def launches(model):
     return Counter(launch.name for launch in profile.launches)
 
 
+@EACH_DEVICE
 @pytest.mark.parametrize("bottleneck", [False, True])
-def test_training_and_inference_are_unchanged(bottleneck):
-    plain, fused = models(bottleneck)
+def test_training_and_inference_are_unchanged(bottleneck, device):
+    plain, fused = models(bottleneck, device=device)
     assert list(fused.state_dict()) == list(plain.state_dict())
     for training in (True, True, False):
         assert_same(step(fused.train(training)), step(plain.train(training)))
@@ -128,10 +134,20 @@ def test_blocks_are_known_by_what_they_do():
     assert_same((fused(x), fused.state_dict()), (plain(x), plain.state_dict()))
 
 
-def test_autocast_keeps_float32_weights():
-    plain, fused = models(depths=(2,))
+@EACH_DEVICE
+def test_the_kernels_follow_pytorchs_current_stream(device):
+    plain, fused = models(depths=(1,), device=device)
+    wanted, library_of = step(plain), torch.get_device_module(device)
+    library_of.synchronize()
+    with library_of.stream(library_of.Stream()):
+        assert_same(step(fused), wanted)
+
+
+@EACH_DEVICE
+def test_autocast_keeps_float32_weights(device):
+    plain, fused = models(depths=(2,), device=device)
     wanted = step(plain)[0]
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         logits, gradients, _ = step(fused.float())
     assert logits.dtype == torch.bfloat16
     assert {gradient.dtype for gradient in gradients.values()} == {torch.float32}
@@ -146,7 +162,8 @@ def test_a_second_derivative_is_refused():
         gradient.square().sum().backward()
 
 
-def test_the_kernels_read_torchs_memory(monkeypatch):
+@EACH_DEVICE
+def test_the_kernels_read_torchs_memory(monkeypatch, device):
     kernel, addresses = nbops.kernels.fused_scale_bias_relu_conv_bn, []
 
     def spy(x, weight, *others, **options):
@@ -154,19 +171,21 @@ def test_the_kernels_read_torchs_memory(monkeypatch):
         return kernel(x, weight, *others, **options)
 
     monkeypatch.setattr(nbops.kernels, "fused_scale_bias_relu_conv_bn", spy)
-    block = fuse_residual_blocks(torch_resnet.BasicBlock(4, 4, 1))
-    x = torch.randn(2, 4, 5, 6).contiguous(memory_format=torch.channels_last)
+    block = fuse_residual_blocks(torch_resnet.BasicBlock(4, 4, 1).to(device))
+    x = torch.randn(2, 4, 5, 6, device=device).contiguous(memory_format=torch.channels_last)
     assert block(x).is_contiguous(memory_format=torch.channels_last)
     assert addresses[0] == (x.data_ptr(), block.conv1.weight.data_ptr())
 
 
+@EACH_DEVICE
 @pytest.mark.parametrize("count", [1, 4, 5, 8])
-def test_the_ops_pass_torchs_own_checks(count):
+def test_the_ops_pass_torchs_own_checks(count, device):
     def leaf(*shape):
-        return torch.randn(*shape).requires_grad_()
+        return torch.randn(*shape, device=device).requires_grad_()
 
-    branches = [t for _ in "12" for t in (leaf(2, 5, 4, 3), torch.rand(5, 3), leaf(3), leaf(3))]
-    vectors = [torch.rand(6) for _ in range(3)]
+    rand = functools.partial(torch.rand, device=device)
+    branches = [t for _ in "12" for t in (leaf(2, 5, 4, 3), rand(5, 3), leaf(3), leaf(3))]
+    vectors = [rand(6) for _ in range(3)]
     operands = branches[:count], leaf(6, 3, 3, 3), *vectors, [2, 1, 1, 1, 1, 1], 1e-5, 0.1
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
     torch.library.opcheck(library.conv_bn, operands, test_utils=checks)
@@ -177,11 +196,13 @@ def test_the_ops_pass_torchs_own_checks(count):
 @pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
 )
-def test_torch_compile_takes_the_whole_model_as_one_graph(backend):
-    plain, fused = models(bottleneck=False, depths=(2, 1))
+@EACH_DEVICE
+def test_torch_compile_takes_the_whole_model_as_one_graph(backend, device):
+    plain, fused = models(bottleneck=False, depths=(2, 1), device=device)
     compiled = torch.compile(fused, backend=backend, fullgraph=True)
     for batch in (3, 4):  # the second makes the batch symbolic
-        with nbops.profile() as profile:
+        # A GPU's backward would otherwise run on a thread that the profile does not see.
+        with nbops.profile() as profile, torch.autograd.set_multithreading_enabled(False):
             assert_same(step(fused, compiled, batch), step(plain, batch=batch))
         assert "fused_dconv_drelu_dbn" in {launch.name for launch in profile.launches}
     assert_same(step(fused.eval(), compiled), step(plain.eval()))

@@ -1,10 +1,8 @@
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from nbops.kernels.backend import backend_for
 from nbops.kernels.cpu import config
 from nbops.runtime import host_memory
 from nbops.runtime.devices import get_device
@@ -26,15 +24,10 @@ CHOSEN = os.environ.get("NBOPS_TEST_DEVICES")
 
 
 @pytest.fixture(params=CHOSEN.split(",") if CHOSEN else EVERY_PATH)
-def device(request, force_native, monkeypatch):
+def device(request, force_native, prefer_wgmma):
     name, _, path = request.param.partition("-")
     if path == "wgmma":
-        # So few multiprocessors that each persistent block takes several tiles.
-        gpu = get_device(name)
-        banned = ("mma",) if gpu.spec.capability == 90 else ()  # only Hopper has wgmma
-        monkeypatch.setattr(gpu, "spec", replace(gpu.spec, sms=3, failed_loops=banned))
-        backend_for(gpu)._prepared.cache_clear()
-        request.addfinalizer(backend_for(gpu)._prepared.cache_clear)
+        prefer_wgmma(get_device(name))
     elif path:
         force_native(config.CpuConfig(path, rows=30, columns=32, depth=32))
     return name

@@ -1,0 +1,71 @@
+"""Training steps on cuda, against PyTorch on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+
+import nbops
+from nbops import nn, ops
+from nbops.benchmark import main_loops
+from tests.nn import torch_resnet
+from tests.nn.test_resnet import error, fused, nchw, photographs, pretrained  # noqa: F401
+
+LOSS_SCALE = 64
+
+
+def gradients_of_pytorch(reference, images, labels, dtype):
+    """The logits, and the gradients by name. float16 is by autocast."""
+    reference.zero_grad()
+    with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
+        logits = reference(nchw(images).to(reference.fc.weight.dtype))
+    (
+        LOSS_SCALE * torch.nn.functional.cross_entropy(logits.double(), torch.tensor(labels))
+    ).backward()
+    return logits.detach().double(), {k: p.grad.clone() for k, p in reference.named_parameters()}
+
+
+def check_a_float16_step(model, reference, images, labels, gpu):
+    """Rounding flips ReLUs, so the yardstick is how far PyTorch's own float16 step strays."""
+    rounded_logits, rounded = gradients_of_pytorch(reference, images, labels, torch.float16)
+    logits, exact = gradients_of_pytorch(reference.double(), images, labels, torch.float64)
+
+    parameters = model.to("cuda").parameters()
+    before = {name: param.numpy() for name, param in parameters.items()}
+    optimiser = nn.SGD(parameters, lr=0.01)
+    with nbops.profile() as profile:
+        found = fused(model)(nbops.tensor(images, device="cuda"))
+        (LOSS_SCALE * ops.cross_entropy(found, labels)).backward()
+    ours = {name: param.grad.numpy() for name, param in parameters.items()}
+    optimiser.step()
+
+    def joined(named):
+        return np.concatenate([np.ravel(named[name]) for name in parameters])
+
+    errors = [error(joined(each), joined(exact)) for each in (ours, rounded)]
+    print(f"gradient error: {errors[0]:.3g}, and {errors[1]:.3g} in PyTorch's float16")
+    assert error(found.numpy(), logits) < 2 * error(rounded_logits, logits)
+    assert errors[0] < 2 * errors[1]
+    for name, param in parameters.items():
+        np.testing.assert_allclose(param.numpy(), before[name] - 0.01 * ours[name], 1e-5, 1e-7)
+    assert {launch.device for launch in profile.launches} == {gpu.name}
+    assert "batch_norm_dx" in {launch.name for launch in profile.launches}  # the fused backward's
+    loops = main_loops.count(profile.launches)
+    if gpu.spec.capability == 90:
+        assert loops.keys() == {"wgmma", "TMA"}
+
+
+def test_a_fused_float16_step(gpu, prefer_wgmma):
+    prefer_wgmma(gpu)
+    torch.manual_seed(0)
+    reference = torch_resnet.ResNet((1,), 8, False, width=8)
+    model = nn.ResNet((1,), 8, width=8).load_state_dict(reference.state_dict())
+    images = np.random.default_rng(0).standard_normal((4, 16, 16, 3)).astype(np.float16)
+    check_a_float16_step(model, reference, images, np.arange(4), gpu)
+
+
+@pytest.mark.sweep
+@pytest.mark.network
+def test_a_fused_float16_step_with_pretrained_weights(pretrained, gpu, prefer_wgmma):  # noqa: F811
+    prefer_wgmma(gpu)
+    images = photographs(96).astype(np.float16)
+    check_a_float16_step(*pretrained, images, np.array([698, 985]), gpu)
