@@ -19,12 +19,12 @@ from nbops.autodiff.tensor import Tensor, api
 from nbops.errors import NbopsError
 from nbops.ir import REGISTRY, Op, TraceError, Value, dtypes
 from nbops.ir.dims import Sym
-from nbops.ir.dtypes import FLOAT32, FLOAT64, is_float
+from nbops.ir.dtypes import BOOL, FLOAT32, FLOAT64, is_float, wide
 from nbops.ir.execution import run_op, to_array
 from nbops.ir.op import Attrs
 from nbops.runtime.devices import CPU, Device, device_of
 
-_NUMBERS = {bool: dtypes.BOOL, int: dtypes.INT64, float: FLOAT64}
+_NUMBERS = {bool: BOOL, int: dtypes.INT64, float: FLOAT64}
 
 
 class GradientError(NbopsError, RuntimeError):
@@ -113,7 +113,7 @@ def apply_binary(op: Op, a: Any, b: Any) -> Tensor:
         if type(b) is Tensor:
             y, right = b._data, b._record
             if y.dtype is not dtype or b._device is not CPU or type(y) is not ndarray:
-                return apply(op, (a, b))
+                return apply_arithmetic(op, a, b)
         else:
             y, right = _constant_like(b, dtype), None
     elif type(b) is Tensor:
@@ -121,7 +121,7 @@ def apply_binary(op: Op, a: Any, b: Any) -> Tensor:
         dtype = y.dtype
         x, left = _constant_like(a, dtype), None
     else:
-        return apply(op, (a, b))
+        return apply_arithmetic(op, a, b)
     mode = MODE.get()
     if (
         (dtype is not FLOAT64 and dtype is not FLOAT32)
@@ -131,7 +131,7 @@ def apply_binary(op: Op, a: Any, b: Any) -> Tensor:
         or type(lead._data) is not ndarray
         or (mode is not EAGER and (left or right or mode.tracer is not None))
     ):
-        return apply(op, (a, b))
+        return apply_arithmetic(op, a, b)
 
     z = op.on_cpu(x, y)
     if type(z) is not ndarray:
@@ -157,6 +157,27 @@ def apply_binary(op: Op, a: Any, b: Any) -> Tensor:
         levels, (left, right), z.shape, dtype, CPU, rule, saved, NO_ATTRS, rule.partials
     )
     return Tensor(z, CPU, record)
+
+
+def apply_arithmetic(op: Op, a: Any, b: Any) -> Tensor:
+    """``apply``, in float32 if a Python number meets a 16-bit float that cannot hold it.
+
+    Rounded first, as in NumPy, 70000 would be infinite and ``x / 70000`` would be 0.
+    """
+    for array, number in ((a, b), (b, a)):
+        dtype = getattr(array, "dtype", BOOL)
+        if isinstance(dtype, np.dtype) and wide(dtype) != dtype and _is_rounded(number, dtype):
+            widened = api.cast(array, FLOAT32)
+            operands = (widened, b) if array is a else (a, widened)
+            return api.cast(apply(op, operands), dtype)
+    return apply(op, (a, b))
+
+
+def _is_rounded(number: Any, dtype: np.dtype) -> bool:
+    if type(number) in _NUMBERS:
+        with np.errstate(over="ignore"):
+            return float(dtype.type(float(number))) != number
+    return weak_dtype(number) is not None  # its value is not known yet
 
 
 def _constant_like(operand: Any, dtype: np.dtype) -> Any:

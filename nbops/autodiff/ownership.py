@@ -26,6 +26,23 @@ def copy(array: Array) -> Array:
         return array.copy(order="C" if 0 in array.strides else "K")
 
 
+def dense(array: Array, order: str) -> Array:
+    """The array with the strides of NumPy's ``copy(order)``, copied only if it lacks them."""
+    if array.flags.c_contiguous or (order == "K" and array.flags.f_contiguous):
+        return array
+    with device_of(array).activate():
+        return array.copy() if order == "C" else copy(array)
+
+
+def laid_out_like(model: Array, array: Array) -> Array:
+    """A dense copy of ``array``, whose axes lie in memory as those of ``model`` do."""
+    device = device_of(model)
+    with device.activate():
+        result = device.xp.empty_like(model, order="C" if 0 in model.strides else "K")
+        result[...] = array
+    return result
+
+
 def snapshot(array: Array) -> Array:
     """The array's present contents. A loop that saves one large array many times pays for one."""
     if array.nbytes < _WORTH_SHARING or not isinstance(array, np.ndarray):
@@ -64,6 +81,10 @@ def all_unshared(results: Sequence[Array], borrowed: Borrowed) -> list[Array]:
         result if _owns_memory(owner) and id(owner) not in owners else unshared(result, borrowed)
         for result, owner in zip(results, map(_owner, results), strict=True)
     ]
+
+
+def is_view_of(result: Array, array: Array) -> bool:
+    return _owner(result) is _owner(array)
 
 
 def _owner(array: Array) -> Any:

@@ -50,8 +50,7 @@ def _operators(name: str) -> tuple[_Method, _Method, _Method]:
         return getattr(api, name)(other, self)
 
     def in_place(self: "Tensor", other: Any) -> "Tensor":
-        self._check_writable()
-        return self._become(getattr(api, name)(self, other))
+        return api.write(self, getattr(api, name)(self, other))
 
     return forward, reflected, in_place
 
@@ -68,16 +67,18 @@ def _equality(name: str) -> Callable[..., Any]:
 class Tensor:
     """An array on a device, with its place on the tape. Make one with ``nbops.tensor``.
 
-    Its memory is never written to: ``+=`` and item assignment give this Tensor a new array, and
-    leave its views and the tape with the old one.
+    Its memory is never written to: ``+=`` and item assignment give a new array to this Tensor and
+    to any that it is a view of, and leave its own views and the tape with the old one.
     """
 
-    __slots__ = ("__weakref__", "_data", "_device", "_record")
+    __slots__ = ("__weakref__", "_data", "_device", "_origin", "_record", "_views")
 
     def __init__(self, data: Array | Value, device: Device, record: Record | None = None) -> None:
         self._data: Any = data
         self._device = device
         self._record: Any = record
+        self._origin: Any = None  # this and the next belong to ``views``
+        self._views: Any = None
 
     @property
     def shape(self) -> Shape:
@@ -257,17 +258,8 @@ class Tensor:
         data = self._data if tracer is None else tracer.lift(self)
         return Tensor(data, self._device, self._record)
 
-    def _check_writable(self) -> None:
-        tracer = MODE.get().tracer
-        if tracer is not None and not tracer.is_intermediate(self):
-            raise TraceError.at_user_line(
-                "a traced function cannot mutate its arguments or the Tensors that it captures; "
-                "return the new value instead"
-            )
-        if type(self._record) is Leaf and self._levels():
-            raise ValueError("a Tensor that requires a gradient can change only under no_grad()")
-
-    def _become(self, result: "Tensor") -> "Tensor":
+    def _fitted(self, result: "Tensor") -> "Tensor":
+        """``result`` as this Tensor can hold it."""
         if result.shape != self.shape:
             raise ValueError(f"cannot store shape {result.shape} in a Tensor of {self.shape}")
         if result.dtype != self.dtype:
@@ -276,18 +268,18 @@ class Tensor:
             result = api.cast(result, self.dtype)
         if result._device is not self._device:
             raise ValueError(f"cannot store a {result.device} result in a {self.device} Tensor")
+        return result
+
+    def _become(self, result: "Tensor") -> "Tensor":
+        """Change this Tensor alone."""
+        result = self._fitted(result)
         self._data = result._data
         if result._levels() or self._levels():  # under no_grad it keeps its place on the tape
             self._record = result._record
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if MODE.get().tracer is not None:
-            raise TraceError.at_user_line(
-                "a traced value cannot be mutated; build the new one with ops.where"
-            )
-        self._check_writable()
-        self._become(api.with_items(self, index, value))
+        api.set_items(self, index, value)
 
     # NumPy's methods and operators
 
@@ -297,7 +289,7 @@ class Tensor:
         return self.shape[0]
 
     def __iter__(self) -> Iterator["Tensor"]:
-        return iter(api.unstack(self))
+        return api.rows(self)
 
     def __getitem__(self, index: Any) -> "Tensor":
         return api.getitem(self, index)
@@ -309,9 +301,10 @@ class Tensor:
         return api.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def copy(self) -> "Tensor":
-        if MODE.get().tracer is None and type(self._record) is not Leaf:
-            return Tensor(self._data, self._device, self._record if self._levels() else None)
-        return api.identity(self)
+        return api.copy(self, "C")
+
+    def flatten(self) -> "Tensor":
+        return self.ravel().copy()
 
     def to(self, device: str | Device) -> "Tensor":
         """The Tensor on another device. Gradients flow back."""
@@ -335,7 +328,7 @@ class Tensor:
     __gt__, __ge__ = _method("greater"), _method("greater_equal")
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __hash__ = object.__hash__
-    __abs__, __invert__, __pos__ = _method("abs"), _method("invert"), copy
+    __abs__, __invert__, __pos__ = _method("abs"), _method("invert"), _method("copy")
 
     astype, clip, dot = _method("cast"), _method("clip"), _method("dot")
     sum, prod, cumsum = _method("sum"), _method("prod"), _method("cumsum")
@@ -343,7 +336,7 @@ class Tensor:
     max, min, any, all = _method("max"), _method("min"), _method("any"), _method("all")
     argmax, argmin = _method("argmax"), _method("argmin")
     squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
-    ravel = flatten = _method("ravel")
+    ravel = _method("ravel")
 
 
 def tensor(
@@ -353,7 +346,7 @@ def tensor(
     if isinstance(data, Tensor):
         # Under grad or trace, dropping the gradient here would be a silent loss.
         followed = data._levels() - {USER} or MODE.get().tracer is not None
-        made = data.copy() if followed and not requires_grad else data.detach()
+        made = api.copy(data) if followed and not requires_grad else data.detach()
         made = made if dtype is None else made.astype(dtype)
         made = made if device is None else made.to(device)
     else:

@@ -3,8 +3,8 @@
 Names and arguments are NumPy's, or else those of ``torch.nn.functional``. Channels come last.
 """
 
-from nbops.autodiff import functional, tensor
-from nbops.ops import creation, indexing, numpy_protocols, reductions
+from nbops.autodiff import functional, tensor, views
+from nbops.ops import creation, indexing, numpy_protocols, reductions, slicing
 from nbops.ops.activations import clip, elu, gelu, hardswish, leaky_relu, relu, silu, softplus
 from nbops.ops.arithmetic import (
     add,
@@ -194,12 +194,16 @@ __all__ = [
 # What the layer below reaches by name.
 vars(tensor.api).update(
     {name: globals()[name] for name in __all__},
+    copy=creation.copy,
     getitem=indexing.getitem,
-    identity=creation.identity,
     numpy_function=numpy_protocols.numpy_function,
     numpy_ufunc=numpy_protocols.numpy_ufunc,
+    rows=indexing.rows,
     rule_from_decomposition=functional.rule_from_decomposition,
+    set_items=views.set_items,
     to_device=creation.to_device,
     unbroadcast=reductions.unbroadcast,
     with_items=indexing.with_items,
+    with_slice=slicing.with_slice,
+    write=views.write,
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nbops.autodiff.dispatch import apply, apply_binary, apply_unary, operand
+from nbops.autodiff.dispatch import apply, apply_arithmetic, apply_binary, apply_unary, operand
 from nbops.autodiff.tensor import Tensor
 from nbops.ir.dtypes import is_float
 from nbops.ops.common import binary, elementwise, in_float32, unary
@@ -94,11 +94,15 @@ add = binary(ADD, "``a + b``.")
 subtract = binary(SUBTRACT, "``a - b``.")
 multiply = binary(MULTIPLY, "``a * b``.")
 divide = binary(DIVIDE, "``a / b``.")
-floor_divide = binary(FLOOR_DIVIDE, "``a // b``, which has no gradient.")
 remainder = binary(REMAINDER, "``a % b``, with the sign of ``b``.")
 maximum = binary(MAXIMUM, "The larger of each pair; NaN wins, and a tie shares the gradient.")
 minimum = binary(MINIMUM, "The smaller of each pair; NaN wins, and a tie shares the gradient.")
 negative = unary(NEGATIVE, "``-x``.")
+
+
+def floor_divide(a: Any, b: Any) -> Tensor:
+    """``a // b``, which has no gradient."""
+    return apply_arithmetic(FLOOR_DIVIDE, a, b)
 
 
 def pow(x: Any, exponent: Any) -> Tensor:

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff import views
 from nbops.autodiff.dispatch import apply, apply_binary, apply_unary, operand
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Kind, Op, Spec, dims
 from nbops.ir.dims import Dim, Shape
 from nbops.ir.dtypes import FLOAT32, floating, is_float, wide
+from nbops.ir.op import Attrs
 from nbops.runtime.devices import Array, Device
 
 Function = Callable[..., Any]
@@ -118,6 +120,11 @@ def elementwise(name: str, forward: Function | str, **options: Any) -> Op:
 
 def _ufunc(name: str, device: Device, *arrays: Array) -> Array:
     return getattr(device.xp, name)(*arrays)
+
+
+def view(op: Op, x: Any, attrs: Attrs) -> Tensor:
+    """Apply an op whose result shares its operand's memory in NumPy."""
+    return views.link(apply_unary(op, x, attrs), x, op, attrs)
 
 
 def named(function: Function, op: Op, doc: str) -> Function:

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import apply, as_tensor, operand, weak_dtype
+from nbops.autodiff.records import Leaf
 from nbops.autodiff.rules import define
+from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor, api
-from nbops.ir import Kind, dims
+from nbops.ir import Kind, Value, dims
 from nbops.ir.dims import Dim, Shape
 from nbops.ir.dtypes import FLOAT64, INT64, as_dtype
 from nbops.ops.common import as_shape, same_as_first, spec
@@ -79,7 +82,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) 
         fill_value, dtype = fill_value.item(), fill_value.dtype if dtype is None else dtype
     if not isinstance(fill_value, int | float | dims.Sym):
         value = as_tensor(fill_value, device).to(device)
-        return api.broadcast_to(value if dtype is None else cast(value, dtype), shape)
+        return api.broadcast_to(value if dtype is None else cast(value, dtype), shape).copy()
     dtype = weak_dtype(fill_value) if dtype is None else as_dtype(dtype)
     return apply(FULL, (), {"shape": shape, "value": fill_value, "dtype": dtype}, device)
 
@@ -124,7 +127,25 @@ def arange(size: Dim, *, device: Any = None) -> Tensor:
 
 def cast(x: Any, dtype: Any) -> Tensor:
     """``x`` in another dtype."""
-    return apply(CAST, (x,), {"dtype": as_dtype(dtype)})
+    return _with_own_layout(apply(CAST, (x,), {"dtype": as_dtype(dtype)}), "K")
+
+
+def copy(x: Any, order: str = "K") -> Tensor:
+    """The same values in a Tensor that is no view. The array is shared if its layout allows."""
+    if order not in ("C", "K"):
+        raise ValueError(f"copy: order must be 'C' or 'K', got {order!r}")
+    if type(x) is Tensor and MODE.get().tracer is None and type(x._record) is not Leaf:
+        made = Tensor(x._data, x._device, x._record if x._levels() else None)
+    else:
+        made = identity(x)
+    return _with_own_layout(made, order)
+
+
+def _with_own_layout(made: Tensor, order: str) -> Tensor:
+    """With the strides that NumPy gives a copy, which decide whether its reshape is a view."""
+    if type(made._data) is not Value:
+        made._data = ownership.dense(made._data, order)
+    return made
 
 
 def stop_gradient(x: Any) -> Tensor:

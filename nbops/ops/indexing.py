@@ -1,5 +1,6 @@
 """NumPy's square brackets, in terms of slice, reshape, transpose and gather."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from nbops.autodiff.dispatch import apply, apply_unary, as_tensor, operand
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import dims
 from nbops.ir.dtypes import BOOL
+from nbops.ops.common import view
 from nbops.ops.gathering import GATHER
-from nbops.ops.layout import expand_dims, transpose
+from nbops.ops.layout import expand_dims, transpose, unstack
 from nbops.ops.logic import where
 from nbops.ops.slicing import SLICE, WHOLE, span
 from nbops.runtime.devices import device_of
@@ -81,12 +83,14 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         return has_arrays and entry is not None and entry is not ... and type(entry) is not tuple
 
     places = [place for place, entry in enumerate(entries) if is_gathered(entry)]
+    # One element is a scalar in NumPy, and no view.
+    is_element = len(entries) == x.ndim and all(type(entry) in (int, dims.Sym) for entry in entries)
     entries = _one_for_each_axis(entries, x.shape)
     spans = tuple(
         [WHOLE if is_gathered(entry) else entry for entry in entries if entry is not None]
     )
     if not has_arrays or any(entry != WHOLE for entry in spans):
-        x = apply_unary(SLICE, x, {"index": spans})
+        x = (apply_unary if is_element else view)(SLICE, x, {"index": spans})
 
     kept = [entry for entry in entries if has_arrays or entry is None or type(entry) is tuple]
     new_axes = [axis for axis, entry in enumerate(kept) if entry is None]
@@ -101,6 +105,19 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         x = transpose(x, axes + [axis for axis in range(x.ndim) if axis not in axes])
         axes = [0]
     return apply(GATHER, (x, *indices), {"axis": axes[0]})
+
+
+def rows(x: Tensor) -> Iterator[Tensor]:
+    """``iter(x)``. One split serves until the loop writes to ``x``; then each row is taken anew."""
+    data, waiting = x._data, unstack(x)[::-1]
+
+    def row(position: int) -> Tensor:
+        if x._data is data and waiting:
+            return waiting.pop()
+        waiting.clear()
+        return x[position]
+
+    return map(row, range(len(waiting)))
 
 
 def with_items(x: Tensor, index: Any, value: Any) -> Tensor:

@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff import ownership, views
 from nbops.autodiff.dispatch import apply, apply_unary, as_tensor, call, operand
 from nbops.autodiff.rules import define
+from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
-from nbops.ir import Kind, Op, Spec, dims
+from nbops.autodiff.views import Sharing
+from nbops.ir import Kind, Op, Spec, Value, dims
 from nbops.ir.dims import Dim, Shape
-from nbops.ops.common import Axes, Axis, as_shape, one_axis, replaced, some_axes, spec
+from nbops.ops.common import Axes, Axis, as_shape, one_axis, replaced, some_axes, spec, view
 from nbops.ops.creation import filled
+from nbops.ops.slicing import SLICE, WHOLE, span
 from nbops.runtime.devices import Array, Device
 
 _CHEAPER_TO_FILL = 1024  # elements; NumPy takes microseconds to set up a broadcast view
@@ -45,12 +49,34 @@ def reshape(x: Any, shape: Any) -> Tensor:
         if len(free) > 1 or shape[free[0]] != -1 or rest == 0:
             raise ValueError(f"reshape: shape {x.shape} cannot become {shape}")
         shape = replaced(shape, free[0], math.prod(x.shape) // rest)
-    return apply_unary(RESHAPE, x, {"shape": shape})
+    attrs = {"shape": shape}
+    y = apply_unary(RESHAPE, x, attrs)
+    if type(y._data) is Value:
+        sharing = Sharing.UNKNOWN if _merges_axes(x.shape, shape) else Sharing.WRITABLE
+        return views.link(y, x, RESHAPE, attrs, sharing)
+    if type(x) is Tensor and ownership.is_view_of(y._data, x._data):
+        views.link(y, x, RESHAPE, attrs)
+    return y
+
+
+def _merges_axes(old: Shape, new: Shape) -> bool:
+    """Splitting axes never copies. Merging them does if the strides do not line up."""
+    boundaries = list(itertools.accumulate(new, operator.mul, initial=1))
+    return any(at not in boundaries for at in itertools.accumulate(old, operator.mul))
 
 
 def ravel(x: Any) -> Tensor:
     """The elements in one dimension."""
-    return reshape(x, -1)
+    x = operand(x)
+    if type(x) is not Tensor:
+        return reshape(x, -1)
+    # Unlike reshape, NumPy's ravel copies whatever is not contiguous.
+    if MODE.get().tracer is None:
+        return reshape(x if x._data.flags.c_contiguous else x.copy(), -1)
+    y = reshape(x, -1)
+    if x._origin is not None:
+        y._origin.sharing = Sharing.UNKNOWN
+    return y
 
 
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
@@ -94,11 +120,11 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
     x = operand(x)
     ndim = x.ndim
     if axes is None:
-        return apply_unary(TRANSPOSE, x, {"axes": tuple(range(ndim - 1, -1, -1))})
+        return view(TRANSPOSE, x, {"axes": tuple(range(ndim - 1, -1, -1))})
     order = tuple([one_axis(axis, ndim) for axis in as_shape(axes)])
     if sorted(order) != list(range(ndim)):
         raise ValueError(f"transpose: {axes} is not an order of {ndim} axes")
-    return apply_unary(TRANSPOSE, x, {"axes": order})
+    return view(TRANSPOSE, x, {"axes": order})
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
@@ -136,7 +162,9 @@ BROADCAST_TO = define(
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
     """``x`` repeated along new axes and axes of size 1."""
-    return apply_unary(BROADCAST_TO, x, {"shape": as_shape(shape)})
+    attrs = {"shape": as_shape(shape)}
+    y = apply_unary(BROADCAST_TO, x, attrs)
+    return views.link(y, x, BROADCAST_TO, attrs, Sharing.READ_ONLY)
 
 
 def _concatenate_spec(*parts: Any, axis: int) -> Spec:
@@ -218,7 +246,13 @@ def split(x: Any, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> li
         sizes = tuple(stop - start for start, stop in itertools.pairwise([0, *cuts, length]))
         for size in sizes:
             dims.require(size, "is at least", 0, f"split: the indices {cuts} must not decrease")
-    return list(apply(SPLIT, (x,), {"axis": axis, "sizes": sizes}))
+    parts = list(apply(SPLIT, (x,), {"axis": axis, "sizes": sizes}))
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    partition = object()
+    for part, (start, stop) in zip(parts, bounds, strict=True):
+        index = replaced((WHOLE,) * x.ndim, axis, span(start, stop))
+        views.link(part, x, SLICE, {"index": index}, partition=partition)
+    return parts
 
 
 def _position(index: Dim, length: Dim) -> Dim:
@@ -233,7 +267,8 @@ def unstack(x: Any, *, axis: int = 0) -> list[Tensor]:
     if not x.ndim:
         raise TypeError("an array of no dimensions has no slices")
     count = operator.index(x.shape[one_axis(axis, x.ndim)])
-    return [squeeze(part, axis) for part in split(x, count, axis)] if count else []
+    parts = [squeeze(part, axis) for part in split(x, count, axis)] if count else []
+    return parts if x.ndim > 1 else [part.copy() for part in parts]  # NumPy's scalars are no views
 
 
 def _stack_spec(*parts: Any, axis: int) -> Spec:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from nbops.autodiff import ownership
+from nbops.autodiff import ownership, views
 from nbops.autodiff.tensor import Tensor, api
 from nbops.ir import trees
-from nbops.ops import functions, gathering, layout, logic
+from nbops.ops import creation, functions, gathering, layout, logic
 from nbops.ops.common import Function, some_axes
 
 _SAME_NAME = """
@@ -22,14 +22,13 @@ _SAME_NAME = """
     greater_equal bitwise_and bitwise_or bitwise_xor invert where clip dot sum prod max min any all
     argmax argmin cumsum cumprod mean var std norm reshape ravel transpose swapaxes squeeze
     expand_dims broadcast_to concatenate stack unstack split flip pad take_along_axis
-    zeros_like ones_like full_like erf
+    zeros_like ones_like full_like erf copy
 """
 _RENAMED = {
     "absolute": "abs",
     "fabs": "abs",
     "power": "pow",
-    "positive": "identity",
-    "copy": "identity",
+    "positive": "copy",
     "astype": "cast",
     "empty_like": "zeros_like",
     "amax": "max",
@@ -142,7 +141,17 @@ def numpy_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         for name, value in kwargs.items()
         if not (name in ("out", "dtype") and value is None)
     }
+    out = given.get("out")
+    out = out[0] if type(out) is tuple and len(out) == 1 else out
+    if type(out) is Tensor:
+        del given["out"]
     op = _accepts(function, len(args), tuple(given))
+    if op is not None and type(out) is Tensor:
+        result = op(*args, **given)
+        spreads = isinstance(function, np.ufunc) and result.shape != out.shape
+        return views.write(
+            out, creation.full_like(out, result, result.dtype) if spreads else result
+        )
     if op is not None:
         return op(*args, **given)
     use = f"numpy.{function.__name__}"

@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from nbops.autodiff.dispatch import apply_unary, call, operand
+from nbops.autodiff import ownership
+from nbops.autodiff.dispatch import apply, apply_unary, call, operand
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Kind, Op, Spec, dims
 from nbops.ir.dims import Dim, Shape
-from nbops.ops.common import Axis, one_axis, replaced, some_axes, spec
+from nbops.ir.execution import unscalar
+from nbops.ops.common import Axis, one_axis, replaced, same_as_first, some_axes, spec, view
+from nbops.ops.creation import filled
 from nbops.runtime.devices import Array, Device
 
 Index = tuple[Any, ...]
@@ -101,11 +104,36 @@ UNSLICE: Op = define(
 )
 
 
+def _set_slice(device: Device, x: Array, value: Array, *, index: Index) -> Array:
+    result = ownership.copy(unscalar(x))
+    result[_python_index(index)] = value
+    return result
+
+
+#: The first operand, with the second broadcast to ``index``.
+SET_SLICE: Op = define(
+    "set_slice",
+    same_as_first,
+    _set_slice,
+    kind=Kind.LAYOUT,
+    vjp=[
+        lambda g, y, x, value, *, index: call(SET_SLICE, g, filled(g, (), 0), index=index),
+        lambda g, y, x, value, *, index: call(SLICE, g, index=index),
+    ],
+    reads="",
+)
+
+
+def with_slice(x: Tensor, index: Index, value: Tensor) -> Tensor:
+    """``x`` with ``value``, of its dtype, at ``index``."""
+    return apply(SET_SLICE, (x, value), {"index": index})
+
+
 def slice(x: Any, start: Dim = None, stop: Dim = None, step: int = 1, *, axis: int = 0) -> Tensor:
     """``x[start:stop:step]`` along one axis."""
     x = operand(x)
     index = replaced((WHOLE,) * x.ndim, one_axis(axis, x.ndim), span(start, stop, step))
-    return apply_unary(SLICE, x, {"index": index})
+    return view(SLICE, x, {"index": index})
 
 
 def flip(x: Any, axis: Axis = None) -> Tensor:
@@ -113,7 +141,7 @@ def flip(x: Any, axis: Axis = None) -> Tensor:
     x = operand(x)
     axes = some_axes(axis, x.ndim)
     index = tuple(span(step=-1) if position in axes else WHOLE for position in range(x.ndim))
-    return apply_unary(SLICE, x, {"index": index})
+    return (view if x.ndim else apply_unary)(SLICE, x, {"index": index})
 
 
 def _interior(widths: Widths) -> Index:

@@ -141,6 +141,22 @@ case("split", lambda x: ops.split(x, [1, 3], 1)[1] ** 2, lambda x: x[:, 1:3] ** 
 case("unstack", lambda x: math.prod(ops.unstack(x, axis=1)), lambda x: x[:, 0] * x[:, 1], CUBE)
 case("slice", lambda x: x[1:, None, 1, ::2] * x[:-1, None, -2, -1:], None, CUBE)
 case("slice-backwards", lambda x: ops.slice(x, -2, None, -2, axis=1), lambda x: x.flip(1)[:, 1::2])
+
+
+def _written_through_a_view(x, row):
+    y = x * x
+    view = y[1:, None]
+    view *= row
+    return y
+
+
+case(
+    "set_slice",
+    _written_through_a_view,
+    lambda x, row: torch.cat([x[:1] ** 2, x[1:] ** 2 * row]),
+    MATRIX,
+    ("m",),
+)
 case("flip", lambda x: ops.flip(x, 0), lambda x: x.flip(0))
 case(
     "pad",
