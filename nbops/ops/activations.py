@@ -144,7 +144,7 @@ def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 hardswish = unary(
     _activation(
         "hardswish",
-        lambda x: x * np.minimum(np.maximum(x + 3, 0), 6) / 6,
+        lambda x: x * (np.minimum(np.maximum(x + 3, 0), 6) / 6),
         lambda g, x: np.where(x <= -3, 0, np.where(x < 3, g * (x / 3 + 0.5), g)),
     ),
     "``x * clip(x + 3, 0, 6) / 6``.",

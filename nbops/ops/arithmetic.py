@@ -1,5 +1,6 @@
 """Arithmetic on two operands. In the rules, ``g`` is the cotangent and ``y`` the result."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,8 @@ import numpy as np
 from nbops.autodiff.dispatch import apply, apply_arithmetic, apply_binary, apply_unary, operand
 from nbops.autodiff.tensor import Tensor
 from nbops.ir.dtypes import is_float
-from nbops.ops.common import binary, elementwise, in_float32, unary
-from nbops.ops.creation import filled
+from nbops.ops.common import binary, elementwise, in_float32, unary, widen
+from nbops.ops.creation import constant, filled
 
 ADD = elementwise("add", "add", vjp=[lambda g, y, a, b: g, lambda g, y, a, b: g], reads="")
 SUBTRACT = elementwise(
@@ -60,6 +61,7 @@ def _pow_vjp(g: Any, y: Any, x: Any, *, exponent: float) -> Any:
         return filled(g, g.shape, 0)
     if exponent == 1:
         return g
+    g, x = widen(g), widen(x)  # the power alone may overflow 16 bits
     return g * (exponent * (x if exponent == 2 else x ** (exponent - 1)))
 
 
@@ -79,7 +81,9 @@ POW = elementwise(
 
 
 def _base_vjp(g: Any, y: Any, a: Any, b: Any) -> Any:
-    return g * b * a ** np.where((a == 0) & (b == 0), 0, b - 1)
+    g, a, b = widen(g), widen(a), widen(b)
+    is_flat = (b == 0) & ~(abs(1 / constant(a)) < math.inf)  # the power rule would give 0 * inf
+    return g * b * a ** np.where(is_flat, 0, b - 1)
 
 
 def _exponent_vjp(g: Any, y: Any, a: Any, b: Any) -> Any:

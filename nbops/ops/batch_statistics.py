@@ -218,6 +218,8 @@ def batch_norm(
         raise ValueError(f"batch_norm: x should have the shape [N, ..., C], got {x.shape}")
     if (mean is None) != (var is None):
         raise ValueError("batch_norm: give both mean and var for inference, or neither")
+    if mean is None and 0 in x.shape[:-1] and not return_stats:  # any statistics serve no rows
+        mean, var = filled(x, x.shape[-1:], 0), filled(x, x.shape[-1:], 1)
     vectors = {
         "gamma": filled(x, x.shape[-1:], 1) if gamma is None else gamma,
         "beta": filled(x, x.shape[-1:], 0) if beta is None else beta,

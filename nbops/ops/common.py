@@ -14,7 +14,7 @@ from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Kind, Op, Spec, dims
 from nbops.ir.dims import Dim, Shape
-from nbops.ir.dtypes import FLOAT32, floating, is_float, wide
+from nbops.ir.dtypes import FLOAT32, FLOAT64, INT64, floating, is_float, wide
 from nbops.ir.op import Attrs
 from nbops.runtime.devices import Array, Device
 
@@ -23,6 +23,8 @@ Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]
 
 spec = Spec.unchecked
+
+SHORT_SUM = 256  # terms that float32 can add one after another with no error to speak of
 
 
 def same_as_first(x: Any, *others: Any, **attrs: Any) -> Spec:
@@ -41,13 +43,13 @@ def one_axis(axis: int, ndim: int) -> int:
 
 
 def some_axes(axis: Axis, ndim: int) -> Axes:
-    """Sorted and not negative. None is all of them."""
+    """Sorted and not negative. None is all of them, and a scalar's axis 0 or -1 is none."""
     return _some_axes(tuple(axis) if isinstance(axis, list) else axis, ndim)
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _some_axes(axis: Axis, ndim: int) -> Axes:
-    if axis is None:
+    if axis is None or (not ndim and axis in (0, -1, (0,), (-1,))):
         return tuple(range(ndim))
     axes = [one_axis(each, ndim) for each in (axis if isinstance(axis, Sequence) else [axis])]
     if len(set(axes)) != len(axes):
@@ -84,8 +86,13 @@ def float_operand(x: Any) -> Any:
     return narrow(x, floating(x.dtype))
 
 
+def index_operand(x: Any) -> Any:
+    """An operand, where an empty list holds integers."""
+    return np.empty(0, INT64) if isinstance(x, list | tuple) and not x else operand(x)
+
+
 def integer_operand(x: Any, name: str) -> Any:
-    x = operand(x)
+    x = index_operand(x)
     if x.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got {x.dtype}")
     return x
@@ -105,6 +112,18 @@ def in_float32(function: Function) -> Function:
             return function(device, *arrays, **attrs)
         result = function(device, *map(widen, arrays), **attrs)
         return result.astype(dtype) if result.dtype == FLOAT32 else result
+
+    return forward
+
+
+def in_float64(function: Function) -> Function:
+    """For an array function that would lose digits in any narrower float."""
+
+    def forward(device: Device, *arrays: Array, **attrs: Any) -> Array:
+        dtype = arrays[-1].dtype
+        if not is_float(dtype):
+            return function(device, *arrays, **attrs)
+        return narrow(function(device, *[narrow(x, FLOAT64) for x in arrays], **attrs), dtype)
 
     return forward
 

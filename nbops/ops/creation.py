@@ -113,7 +113,7 @@ def ones_like(x: Any, dtype: Any = None) -> Tensor:
     return full_like(x, 1, dtype)
 
 
-def filled(like: Any, shape: Shape, value: int) -> Any:
+def filled(like: Any, shape: Shape, value: float) -> Any:
     """For rules: a constant of the dtype and device of ``like``, and bare if that is."""
     make = functools.partial(full, device=like._device) if type(like) is Tensor else np.full
     return make(shape, value, like.dtype)

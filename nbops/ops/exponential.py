@@ -8,14 +8,25 @@ import numpy as np
 from nbops.autodiff.dispatch import apply, apply_unary, call
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
-from nbops.ops.common import Axes, Axis, float_operand, narrow, same_as_first, some_axes, widen
+from nbops.ops.common import (
+    Axes,
+    Axis,
+    binary,
+    broadcast_result,
+    float_operand,
+    narrow,
+    same_as_first,
+    some_axes,
+    widen,
+)
 from nbops.ops.creation import constant
-from nbops.ops.reductions import MAX, reduce, reduced_spec, total, with_axes
+from nbops.ops.functions import SIGMOID
+from nbops.ops.reductions import reduce, reduced_spec, supremum, total, with_axes
 
 
 def _shift(x: Any, axis: Axes, keepdims: bool = True) -> Any:
     """The maximum, or 0 where that is infinite and subtracting it would give NaN."""
-    largest = call(MAX, constant(x), axis=axis, keepdims=keepdims)
+    largest = supremum(constant(x), axis, keepdims)
     return np.where(abs(largest) == math.inf, 0, largest)
 
 
@@ -89,3 +100,29 @@ LOGSUMEXP = define(
 def logsumexp(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
     """``log(sum(exp(x)))``, without overflow."""
     return reduce(LOGSUMEXP, float_operand(x), axis, keepdims)
+
+
+def _gap(a: Any, b: Any) -> Any:
+    """``a - b``, and 0 between equal infinities."""
+    return np.where((a == b) & (abs(a) == math.inf), 0, widen(a) - widen(b))
+
+
+def _logaddexp(a: Any, b: Any) -> Any:
+    return narrow(widen(np.maximum(a, b)) + np.log1p(np.exp(-abs(_gap(a, b)))), a.dtype)
+
+
+def _logaddexp_vjp(g: Any, y: Any, a: Any, b: Any) -> Any:
+    return np.where(y == -math.inf, 0, widen(g) * call(SIGMOID, _gap(a, b)))
+
+
+LOGADDEXP = define(
+    "logaddexp",
+    broadcast_result,
+    decomposition=_logaddexp,
+    bare=True,
+    promote_from=0,
+    floating=True,
+    vjp=[_logaddexp_vjp, lambda g, y, a, b: _logaddexp_vjp(g, y, b, a)],
+    reads="x0 x1 y0",
+)
+logaddexp = binary(LOGADDEXP, "``log(exp(a) + exp(b))``, accurate where one term is tiny.")

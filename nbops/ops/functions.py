@@ -7,7 +7,7 @@ import numpy as np
 
 from nbops.autodiff.dispatch import call
 from nbops.ir import Op
-from nbops.ops.common import Function, elementwise, in_float32, unary
+from nbops.ops.common import Function, elementwise, in_float32, in_float64, unary, widen
 from nbops.ops.creation import filled
 from nbops.runtime.devices import Array, Device
 
@@ -15,6 +15,13 @@ from nbops.runtime.devices import Array, Device
 def _function(name: str, partial: Function, reads: str, forward: Function | None = None) -> Op:
     implementation = name if forward is None else in_float32(forward)
     return elementwise(name, implementation, floating=True, vjp=[partial], reads=reads)
+
+
+def _logarithm(base: int) -> Op:
+    """``log(x) / log(base)`` misses the powers of the base, and so does NumPy's float32 log10."""
+    name = f"log{base}"
+    forward = in_float64(lambda device, x: getattr(device.xp, name)(x))
+    return _function(name, lambda g, y, x: widen(g) / math.log(base) / widen(x), "x0", forward)
 
 
 def _sigmoid(device: Device, x: Array) -> Array:
@@ -34,12 +41,15 @@ EXP = _function("exp", lambda g, y, x: g * y, "y0")
 EXPM1 = _function("expm1", lambda g, y, x: g * np.exp(x), "x0")
 LOG = _function("log", lambda g, y, x: g / x, "x0")
 LOG1P = _function("log1p", lambda g, y, x: g / (1 + x), "x0")
+LOG2, LOG10 = _logarithm(2), _logarithm(10)
 SQRT = _function("sqrt", lambda g, y, x: g / (y + y), "y0")
 RSQRT = _function(
-    "rsqrt", lambda g, y, x: g * y * y * y * -0.5, "y0", lambda device, x: 1 / device.xp.sqrt(x)
+    "rsqrt", lambda g, y, x: g * -0.5 * y * y * y, "y0", lambda device, x: 1 / device.xp.sqrt(x)
 )
 SIN = _function("sin", lambda g, y, x: g * np.cos(x), "x0")
 COS = _function("cos", lambda g, y, x: -g * np.sin(x), "x0")
+SINH = _function("sinh", lambda g, y, x: g * np.cosh(x), "x0")
+COSH = _function("cosh", lambda g, y, x: g * np.sinh(x), "x0")
 TANH = _function("tanh", lambda g, y, x: g * (1.0 - y * y), "y0")
 SIGMOID = _function("sigmoid", lambda g, y, x: g * (y * (1.0 - y)), "y0", _sigmoid)
 ERF = _function(
@@ -56,10 +66,14 @@ exp = unary(EXP, "The exponential.")
 expm1 = unary(EXPM1, "``exp(x) - 1``, accurate near 0.")
 log = unary(LOG, "The natural logarithm.")
 log1p = unary(LOG1P, "``log(1 + x)``, accurate near 0.")
+log2 = unary(LOG2, "The logarithm to base 2.")
+log10 = unary(LOG10, "The logarithm to base 10.")
 sqrt = unary(SQRT, "The square root.")
 rsqrt = unary(RSQRT, "``1 / sqrt(x)``.")
 sin = unary(SIN, "The sine.")
 cos = unary(COS, "The cosine.")
+sinh = unary(SINH, "The hyperbolic sine.")
+cosh = unary(COSH, "The hyperbolic cosine.")
 tanh = unary(TANH, "The hyperbolic tangent.")
 sigmoid = unary(SIGMOID, "``1 / (1 + exp(-x))``.")
 erf = unary(ERF, "The error function.")

@@ -1,5 +1,6 @@
 """Reading and adding at positions given by integer arrays."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Spec, dims
 from nbops.ir.dims import Shape
-from nbops.ir.dtypes import INT64, wide
-from nbops.ops.common import integer_operand, narrow, one_axis, replaced, spec
+from nbops.ir.dtypes import FLOAT64, INT64, is_float, wide
+from nbops.ops.common import SHORT_SUM, integer_operand, narrow, one_axis, replaced, spec
 from nbops.ops.creation import filled
 from nbops.ops.layout import ravel
 from nbops.runtime.devices import CPU, Array, Device
@@ -43,7 +44,10 @@ def _along_axis(device: Device, shape: Shape, indices: Array, axis: int) -> tupl
 
 
 def _add_at(device: Device, x: Array, index: tuple, updates: Array) -> Array:
-    result = x.astype(wide(x.dtype), order="C")
+    # NumPy adds one update after another, so errors pile up where many land on one element.
+    count = math.prod(np.broadcast_shapes(*[getattr(part, "shape", ()) for part in index]))
+    is_long = device is CPU and is_float(x.dtype) and count > SHORT_SUM
+    result = x.astype(FLOAT64 if is_long else wide(x.dtype), order="C")
     updates = narrow(updates, result.dtype)
     if device is CPU:
         np.add.at(result, index, updates)

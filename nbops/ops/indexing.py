@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from nbops.autodiff import ownership
-from nbops.autodiff.dispatch import apply, apply_unary, as_tensor, operand
+from nbops.autodiff.dispatch import apply, apply_unary, as_tensor
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import dims
 from nbops.ir.dtypes import BOOL
-from nbops.ops.common import view
+from nbops.ops.common import index_operand, view
 from nbops.ops.gathering import GATHER
 from nbops.ops.layout import expand_dims, transpose, unstack
 from nbops.ops.logic import where
@@ -26,8 +26,8 @@ def _entry(given: Any) -> Any:
         return span(given.start, given.stop, given.step)
     if isinstance(given, np.integer | dims.Sym):
         return dims.as_dim(given)
-    array = np.empty(0, int) if isinstance(given, list | tuple) and not given else operand(given)
-    if array.dtype.kind not in "biu" or (array.dtype == BOOL and not array.ndim):
+    array = index_operand(given)
+    if array.dtype.kind not in "biu":
         raise IndexError(f"an index must be integers, slices or a mask, got {array.dtype}")
     return array
 
@@ -75,9 +75,21 @@ def _positions(mask: Any, shape: dims.Shape) -> Any:
         return mask.nonzero()
 
 
+def _with_axes_for_scalar_masks(x: Tensor, entries: list[Any]) -> tuple[Tensor, list[Any]]:
+    """A mask of no dimensions indexes a new axis of size 1."""
+    spare, axis = x.ndim - sum(map(_width, entries)), 0
+    for place, entry in enumerate(entries):
+        if _is_array(entry) and not _width(entry) and spare >= 0:
+            x, entries[place] = expand_dims(x, axis), entry.reshape(1)
+        axis += spare if entry is Ellipsis else _width(entries[place])
+    return x, entries
+
+
 def getitem(x: Tensor, index: Any) -> Tensor:
     entries = [_entry(given) for given in (index if type(index) is tuple else (index,))]
     has_arrays = any(map(_is_array, entries))
+    if has_arrays:
+        x, entries = _with_axes_for_scalar_masks(x, entries)
 
     def is_gathered(entry: Any) -> bool:  # beside an array, NumPy takes a position for one too
         return has_arrays and entry is not None and entry is not ... and type(entry) is not tuple

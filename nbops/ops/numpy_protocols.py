@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from nbops.autodiff import ownership, views
+from nbops.autodiff.dispatch import operand
 from nbops.autodiff.tensor import Tensor, api
 from nbops.ir import trees
-from nbops.ops import creation, functions, gathering, layout, logic
-from nbops.ops.common import Function, some_axes
+from nbops.ops import creation, exponential, functions, gathering, layout, logic
+from nbops.ops.common import Function, float_operand, narrow, some_axes, widen
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative square maximum minimum matmul
@@ -41,8 +42,16 @@ def _logical(operation: Function) -> Function:
     return lambda a, b: operation(logic.as_bool(a), logic.as_bool(b))
 
 
+def _at_least(ndim: int, x: Any) -> Any:
+    """With leading axes of size 1. An array stays one, so it goes to the device of the others."""
+    x = operand(x)
+    return x if x.ndim >= ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
+
+
 def _take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
-    return gathering.gather(layout.ravel(x) if axis is None else x, indices, axis or 0)
+    return gathering.gather(
+        layout.ravel(x) if axis is None else _at_least(1, x), indices, axis or 0
+    )
 
 
 def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
@@ -50,13 +59,15 @@ def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
     return layout.transpose(x, order)
 
 
-def _as_rows(x: Any) -> Any:
-    return x if np.ndim(x) > 1 else layout.reshape(x, (1, -1))
+def _hstack(parts: Any) -> Tensor:
+    parts = [_at_least(1, part) for part in parts]
+    return layout.concatenate(parts, 0 if parts[0].ndim == 1 else 1)
 
 
-def _logaddexp(a: Any, b: Any) -> Tensor:
-    both = layout.stack([logic.where(True, a, b), logic.where(False, a, b)])  # broadcast, promoted
-    return api.logsumexp(both, 0)
+def _tan(x: Tensor) -> Tensor:
+    x = float_operand(x)
+    wide = widen(x)
+    return narrow(functions.sin(wide) / functions.cos(wide), x.dtype)
 
 
 def _diff(x: Tensor, n: int = 1, axis: int = -1) -> Tensor:
@@ -72,12 +83,12 @@ def _size(x: Tensor, axis: int | None = None) -> Any:
 _COMPOSED: dict[str, Function] = {
     "reciprocal": lambda x: x**-1,
     "ceil": lambda x: -functions.floor(-x),
-    "tan": lambda x: functions.sin(x) / functions.cos(x),
-    "sinh": lambda x: (functions.expm1(x) - functions.expm1(-x)) / 2,
-    "cosh": lambda x: (functions.exp(x) + functions.exp(-x)) / 2,
+    "tan": _tan,
+    "sinh": functions.sinh,
+    "cosh": functions.cosh,
     "exp2": lambda x: 2.0**x,
-    "log2": lambda x: functions.log(x) / math.log(2),
-    "log10": lambda x: functions.log(x) / math.log(10),
+    "log2": functions.log2,
+    "log10": functions.log10,
     "isnan": lambda x: x != x,
     "isinf": lambda x: abs(x) == math.inf,
     "isfinite": lambda x: abs(x) < math.inf,
@@ -85,11 +96,11 @@ _COMPOSED: dict[str, Function] = {
     "logical_and": _logical(logic.bitwise_and),
     "logical_or": _logical(logic.bitwise_or),
     "logical_xor": _logical(logic.bitwise_xor),
-    "outer": lambda a, b: layout.reshape(a, (-1, 1)) * layout.ravel(b),
+    "outer": lambda a, b: api.multiply(operand(a).reshape(-1, 1), operand(b).reshape(-1)),
     "matrix_transpose": lambda x: x.mT,
-    "hstack": lambda parts: layout.concatenate(parts, min(np.ndim(parts[0]) - 1, 1)),
-    "vstack": lambda parts: layout.concatenate([_as_rows(part) for part in parts]),
-    "logaddexp": _logaddexp,
+    "hstack": _hstack,
+    "vstack": lambda parts: layout.concatenate([_at_least(2, part) for part in parts]),
+    "logaddexp": exponential.logaddexp,
     "take": _take,
     "moveaxis": _moveaxis,
     "diff": _diff,

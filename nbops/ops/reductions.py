@@ -1,5 +1,6 @@
 """Primitive reductions. Each has a sorted tuple ``axis`` and ``keepdims`` as attributes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,21 @@ from nbops.autodiff.tensor import Tensor
 from nbops.ir import Kind, Op, Spec, dims
 from nbops.ir.dims import Shape
 from nbops.ir.dtypes import FLOAT32, FLOAT64, INT64
-from nbops.ops.common import Axes, Axis, count_along, in_float32, narrow, some_axes, spec, widen
+from nbops.ops.common import (
+    SHORT_SUM,
+    Axes,
+    Axis,
+    count_along,
+    in_float32,
+    narrow,
+    some_axes,
+    spec,
+    widen,
+)
 from nbops.ops.layout import BROADCAST_TO
 from nbops.ops.logic import as_bool
 from nbops.ops.scans import accumulating, products_of_others
 from nbops.runtime.devices import Array, Device
-
-_SHORT_SUM = 256  # terms that float32 can add one after another with no error to speak of
 
 
 def reduced_shape(shape: Shape, axis: Axes, keepdims: bool) -> Shape:
@@ -43,9 +52,9 @@ def reduce(op: Op, x: Any, axis: Axis, keepdims: bool, **attrs: Any) -> Tensor:
 
 def _sum(device: Device, x: Array, *, axis: Axes, keepdims: bool) -> Array:
     # NumPy adds in pairs only along the axis that is contiguous; elsewhere errors would pile up.
-    if x.size > _SHORT_SUM and x.dtype == FLOAT32 and device.xp is np and axis:
+    if x.size > SHORT_SUM and x.dtype == FLOAT32 and device.xp is np and axis:
         pairwise = x.flags.c_contiguous and axis[0] == x.ndim - len(axis)
-        if not pairwise and count_along(x.shape, axis) > _SHORT_SUM:
+        if not pairwise and count_along(x.shape, axis) > SHORT_SUM:
             return x.sum(axis, FLOAT64, keepdims=keepdims).astype(FLOAT32)
     return x.sum(axis, x.dtype, keepdims=keepdims)
 
@@ -119,27 +128,42 @@ def prod(x: Any, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False
     return reduce(PROD, accumulating(x, dtype), axis, keepdims)
 
 
-def _extreme_spec(x: Any, *, axis: Axes, keepdims: bool) -> Spec:
-    for position in axis:
+def _extreme_spec(x: Any, *, axis: Axes, keepdims: bool, may_be_empty: bool = False) -> Spec:
+    for position in () if may_be_empty else axis:
         reason = f"axis {position} of {x.shape} is empty, so it has no extreme"
         dims.require(x.shape[position], "is at least", 1, reason)
     return reduced_spec(x, axis=axis, keepdims=keepdims)
 
 
-def _extreme_vjp(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool) -> Any:
+def _extreme_vjp(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool, **others: Any) -> Any:
     g, y = (with_axes(part, x.shape, axis, keepdims) for part in (widen(g), y))
     is_extreme = x == y
     return np.where(is_extreme, g / total(is_extreme.astype(g.dtype), axis), 0)
 
 
-def _extreme(name: str) -> Op:
-    forward = in_float32(lambda device, x, **attrs: getattr(x, name)(**attrs))
+def _extreme(name: str, of_nothing: float) -> Op:
+    def forward(device: Device, x: Array, *, may_be_empty: bool = False, **attrs: Any) -> Array:
+        if may_be_empty and not x.size:
+            return device.xp.full(reduced_shape(x.shape, **attrs), of_nothing, x.dtype)
+        return getattr(x, name)(**attrs)
+
     return define(
-        name, _extreme_spec, forward, kind=Kind.REDUCTION, vjp=[_extreme_vjp], reads="x0 y0"
+        name,
+        _extreme_spec,
+        in_float32(forward),
+        kind=Kind.REDUCTION,
+        vjp=[_extreme_vjp],
+        reads="x0 y0",
+        hidden=("may_be_empty",),
     )
 
 
-MAX, MIN = _extreme("max"), _extreme("min")
+MAX, MIN = _extreme("max", -math.inf), _extreme("min", math.inf)
+
+
+def supremum(x: Any, axis: Axes, keepdims: bool = True) -> Any:
+    """``max`` for decompositions, which is -inf along an empty axis."""
+    return call(MAX, x, axis=axis, keepdims=keepdims, may_be_empty=True)
 
 
 def max(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Tensor:

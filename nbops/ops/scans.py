@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""Running sums and products. They run in float64, as each step's error stays in all the rest."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from nbops.ir.dtypes import INT64, as_dtype, is_float
 from nbops.ops.common import (
     Axes,
     count_along,
-    in_float32,
+    in_float64,
     narrow,
     one_axis,
     replaced,
@@ -57,7 +57,7 @@ def _cumsum_vjp(g: Any, y: Any, x: Any, *, axis: int) -> Any:
 CUMSUM = define(
     "cumsum",
     same_as_first,
-    in_float32(lambda device, x, *, axis: x.cumsum(axis, x.dtype)),
+    in_float64(lambda device, x, *, axis: x.cumsum(axis, x.dtype)),
     vjp=[_cumsum_vjp],
     reads="",
 )
@@ -87,12 +87,12 @@ def _recurrence_vjp(g: Any, h: Any, a: Any, b: Any, *, wanted: Any, axis: int) -
 #: ``h[i] = a[i] * h[i - 1] + b[i]``. Its derivatives are recurrences too, and nothing divides,
 #: so a product's gradients stay right at zeros to any order.
 RECURRENCE = define(
-    "recurrence", same_as_first, in_float32(_recurrence), vjp=_recurrence_vjp, reads="x0 y0"
+    "recurrence", same_as_first, in_float64(_recurrence), vjp=_recurrence_vjp, reads="x0 y0"
 )
 CUMPROD = define(
     "cumprod",
     same_as_first,
-    in_float32(lambda device, x, *, axis: x.cumprod(axis, x.dtype)),
+    in_float64(lambda device, x, *, axis: x.cumprod(axis, x.dtype)),
     vjp=[lambda g, y, x, *, axis: _from_the_end(x, g, axis) * _shifted(y, axis, 1, later=True)],
     reads="x0 y0",
 )
@@ -113,7 +113,8 @@ def products_of_others(x: Any, axes: Axes) -> Any:
 
 
 def _scan(op: Op, x: Any, axis: int | None, dtype: Any) -> Tensor:
-    x = accumulating(ravel(x) if axis is None else x, dtype)
+    x = accumulating(x, dtype)
+    x = ravel(x) if axis is None or not x.ndim else x
     return apply_unary(op, x, {"axis": one_axis(axis or 0, x.ndim)})
 
 

@@ -9,11 +9,13 @@ from nbops.autodiff.dispatch import call
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import dims
-from nbops.ops import functions, reductions
+from nbops.ops import functions
 from nbops.ops.common import Axes, Axis, count_along, float_operand, narrow, some_axes, widen
-from nbops.ops.creation import cast, constant
+from nbops.ops.creation import cast, constant, filled
 from nbops.ops.layout import BROADCAST_TO
-from nbops.ops.reductions import reduce, reduced_spec, total, with_axes
+from nbops.ops.reductions import reduce, reduced_spec, supremum, total, with_axes
+
+_HEADROOM = 2.0**20  # its square is the most terms that a variance is sure to sum
 
 
 def average(x: Any, axis: Axes, keepdims: bool = True) -> Any:
@@ -50,14 +52,44 @@ def mean(x: Any, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False
     return reduce(MEAN, float_operand(x if dtype is None else cast(x, dtype)), axis, keepdims)
 
 
+def _magnitude(x: Any, axis: Axes, keepdims: bool) -> Any:
+    return supremum(abs(constant(x)), axis, keepdims)
+
+
+def _scale_for_squares(x: Any, axis: Axes, keepdims: bool) -> Any:
+    """A power of two that keeps a sum of squares from overflowing or vanishing. Mostly it is 1."""
+    size, top = _magnitude(x, axis, keepdims), np.finfo(x.dtype).maxexp
+    limit, factor = 2.0 ** (top // 3 - 4), 2.0 ** (top * 2 // 3 - 1)
+    upward = np.where(size < 1 / limit, filled(size, (), factor), 1)
+    return np.where(size > limit, 1 / factor, upward)
+
+
+def _scaled_var(x: Any, scale: Any, axis: Axes, keepdims: bool, ddof: int) -> Any:
+    x = x * with_axes(scale, x.shape, axis, keepdims)
+    centred = x - accurate_mean(x, axis)
+    freedom = dims.larger(count_along(x.shape, axis) - ddof, 0)
+    return total(centred * centred, axis, keepdims) / freedom
+
+
 def _var(x: Any, *, axis: Axes, keepdims: bool, ddof: int) -> Any:
     wide = widen(x)
-    centred = wide - accurate_mean(wide, axis)
-    freedom = dims.larger(count_along(x.shape, axis) - ddof, 0)
-    return narrow(total(centred * centred, axis, keepdims) / freedom, x.dtype)
+    # A sum may overflow where its mean does not. A stronger scale would overflow the gradient.
+    size = _magnitude(wide, axis, keepdims)
+    scale = np.where(size > _HEADROOM**2, filled(size, (), 1 / _HEADROOM), 1)
+    return narrow(_scaled_var(wide, scale, axis, keepdims, ddof) / (scale * scale), x.dtype)
+
+
+def _std(x: Any, *, axis: Axes, keepdims: bool, ddof: int) -> Any:
+    wide = widen(x)
+    scale = _scale_for_squares(wide, axis, keepdims)
+    variance = _scaled_var(wide, scale, axis, keepdims, ddof)
+    is_flat = variance == 0  # the root's slope there is infinite, and would give 0 * inf
+    root = np.where(is_flat, 0, np.sqrt(np.where(is_flat, 1, variance)))
+    return narrow(root / scale, x.dtype)
 
 
 VAR = define("var", reduced_spec, decomposition=_var, bare=True)
+STD = define("std", reduced_spec, decomposition=_std, bare=True)
 
 
 def var(x: Any, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
@@ -66,25 +98,34 @@ def var(x: Any, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> 
 
 
 def std(x: Any, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The standard deviation."""
-    x = float_operand(x)
-    return narrow(functions.sqrt(var(widen(x), axis, ddof=ddof, keepdims=keepdims)), x.dtype)
+    """The standard deviation. Its gradient is 0 where the values are all equal."""
+    return reduce(STD, float_operand(x), axis, keepdims, ddof=ddof)
 
 
 def _norm(x: Any, *, axis: Axes, keepdims: bool, order: float) -> Any:
     wide = widen(x)
+    if order <= 1:
+        return narrow(total(abs(wide) ** order, axis, keepdims) ** (1 / order), x.dtype)
     if order == 2:
-        return narrow(np.sqrt(total(wide * wide, axis, keepdims)), x.dtype)
-    return narrow(total(abs(wide) ** order, axis, keepdims) ** (1 / order), x.dtype)
+        scale = _scale_for_squares(wide, axis, keepdims)
+        scaled = wide * with_axes(scale, x.shape, axis, keepdims)
+        return narrow(np.sqrt(total(scaled * scaled, axis, keepdims)) / scale, x.dtype)
+    size = _magnitude(wide, axis, keepdims)
+    unit = np.where((size > 0) & (size < math.inf), size, 1)
+    powers = (abs(wide) / with_axes(unit, x.shape, axis, keepdims)) ** order
+    return narrow(total(powers, axis, keepdims) ** (1 / order) * unit, x.dtype)
 
 
 def _norm_vjp(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool, order: float) -> Any:
     g, y = (with_axes(widen(part), x.shape, axis, keepdims) for part in (g, y))
     x = widen(x)
-    ratio = x / np.where(y == 0, 1, y)
+    size = np.where(y == 0, 1, y)
     if order == 2:
-        return np.where(y == 0, 0, g) * ratio
-    return g * np.sign(x) * np.where(x == 0, 1, abs(ratio)) ** (order - 1)
+        return np.where(y == 0, 0, g) * (x / size)
+    if order < 1:  # their ratio may vanish, though its negative power fits
+        x_size, size = np.where(x == 0, 1, abs(x)), np.where(x == 0, 1, size)
+        return g * np.sign(x) * x_size ** (order - 1) * size ** (1 - order)
+    return g * np.sign(x) * np.where(x == 0, 1, abs(x / size)) ** (order - 1)
 
 
 NORM = define("norm", reduced_spec, decomposition=_norm, bare=True, vjp=[_norm_vjp], reads="x0 y0")
@@ -98,11 +139,12 @@ def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> 
     x = float_operand(x)
     if ord is None or ord == "fro":
         ord = 2
-    elif isinstance(ord, str) or not ord > 0 or len(some_axes(axis, x.ndim)) != 1:
+    elif isinstance(ord, str) or not ord > 0 or len(some_axes(axis, x.ndim)) != min(x.ndim, 1):
         raise ValueError(
             f"norm: ord={ord!r} is not supported over axis={axis} of {x.shape}; it must be above "
             "0, along one axis"
         )
     if ord == math.inf:
-        return reductions.max(functions.abs(x), axis, keepdims=keepdims)
+        largest = supremum(functions.abs(x), some_axes(axis, x.ndim), bool(keepdims))
+        return np.where(largest < 0, 0, largest)  # of no elements
     return reduce(NORM, x, axis, keepdims, order=float(ord))

@@ -53,6 +53,9 @@ for name in ("exp", "expm1", "sin", "cos", "tanh", "erf", "sigmoid", "abs", "sig
 case("negative", lambda x: -ops.square(x), lambda x: -(x**2))
 for name in ("log", "log1p", "sqrt", "rsqrt"):
     case(name, getattr(ops, name), getattr(torch, name), positive=True)
+for name in ("sinh", "cosh", "tan", "log2", "log10"):
+    case(name, getattr(np, name), getattr(torch, name), positive=True)
+case("logaddexp", np.logaddexp, torch.logaddexp, MATRIX, ("m",))
 for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "remainder"):
     case(name, getattr(ops, name), getattr(torch, name), ("n", 1, "m"), (2, 1))
 case(

@@ -13,7 +13,7 @@ X = np.random.default_rng(0).uniform(0.5, 2, (3, 4))
 bounds = st.none() | st.integers(-6, 6)
 slices = st.builds(slice, bounds, bounds, st.sampled_from([None, 1, 2, -1, -3]))
 arrays = st.sampled_from([[0, 2, 2], np.array([[1], [-3]]), np.array([True, False, True]), []])
-entries = st.integers(-4, 3) | slices | arrays | st.sampled_from([None, ...])
+entries = st.integers(-4, 3) | slices | arrays | st.sampled_from([None, ..., True, np.False_])
 
 
 @settings(max_examples=400, deadline=None, derandomize=True, database=None)
