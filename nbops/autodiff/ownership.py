@@ -28,10 +28,13 @@ def copy(array: Array) -> Array:
 
 def dense(array: Array, order: str) -> Array:
     """The array with the strides of NumPy's ``copy(order)``, copied only if it lacks them."""
-    if array.flags.c_contiguous or (order == "K" and array.flags.f_contiguous):
+    if array.flags.c_contiguous:
         return array
+    if order == "K":
+        outermost_first = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+        return array if array.transpose(outermost_first).flags.c_contiguous else copy(array)
     with device_of(array).activate():
-        return array.copy() if order == "C" else copy(array)
+        return array.copy()
 
 
 def laid_out_like(model: Array, array: Array) -> Array:

@@ -271,9 +271,9 @@ class Tensor:
         return result
 
     def _become(self, result: "Tensor") -> "Tensor":
-        """Change this Tensor alone."""
+        """Change this Tensor alone, which is then no view."""
         result = self._fitted(result)
-        self._data = result._data
+        self._data, self._origin = result._data, None
         if result._levels() or self._levels():  # under no_grad it keeps its place on the tape
             self._record = result._record
         return self
@@ -313,6 +313,9 @@ class Tensor:
     def __neg__(self) -> "Tensor":
         return api.negative(self)
 
+    def __pos__(self) -> "Tensor":
+        return api.copy(self)
+
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
     __mul__, __rmul__, __imul__ = _operators("multiply")
@@ -328,7 +331,7 @@ class Tensor:
     __gt__, __ge__ = _method("greater"), _method("greater_equal")
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __hash__ = object.__hash__
-    __abs__, __invert__, __pos__ = _method("abs"), _method("invert"), _method("copy")
+    __abs__, __invert__ = _method("abs"), _method("invert")
 
     astype, clip, dot = _method("cast"), _method("clip"), _method("dot")
     sum, prod, cumsum = _method("sum"), _method("prod"), _method("cumsum")

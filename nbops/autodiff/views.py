@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import apply_unary
 from nbops.autodiff.records import Leaf, Source
-from nbops.autodiff.state import MODE, Mode, in_mode
+from nbops.autodiff.state import MODE, Mode, in_mode, tick
 from nbops.autodiff.tensor import Tensor, api
 from nbops.errors import NbopsError
 from nbops.ir import Op, TraceError, Value
@@ -24,7 +24,7 @@ from nbops.ir.op import Attrs
 
 _OUTDATED = "it was written through a view that held the values from before an earlier write"
 _UNRECORDED = "it was written through a view that was taken under no_grad()"
-_UNKNOWN = "a trace cannot tell whether a reshape copies, and one side of it was written to"
+_UNKNOWN = "a trace cannot follow a write across a reshape that may copy, or a traced index"
 
 
 class StaleError(NbopsError, RuntimeError):
@@ -49,7 +49,7 @@ class Stale:
 class Sharing(enum.Enum):
     WRITABLE = enum.auto()
     READ_ONLY = enum.auto()  # a broadcast: a write makes it a Tensor of its own
-    UNKNOWN = enum.auto()  # a traced reshape, which copies or not as the strides will have it
+    UNKNOWN = enum.auto()  # traced, and it depends on the strides or an index what is shared
 
 
 class Earlier(NamedTuple):
@@ -149,7 +149,6 @@ def write(target: Tensor, value: Tensor) -> Tensor:
     if not _same_strides(top._data, laid_out._data):  # they decide whether a reshape is a view
         laid_out._data = ownership.laid_out_like(top._data, laid_out._data)
     top._become(laid_out)
-    top._origin = None
     for view in reversed(line[:-1]):
         _take_again(view)
     for view, may_overlap in others:
@@ -195,9 +194,10 @@ def _other_views(line: list[Tensor]) -> list[tuple[Tensor, bool]]:
 
 def _take_again(view: Tensor) -> None:
     origin, (tracer, floor) = view._origin, MODE.get()
-    with in_mode(Mode(tracer, max(floor, origin.floor))):
+    floor = tick() if type(view._record) is Leaf else max(floor, origin.floor)  # a leaf stays one
+    with in_mode(Mode(tracer, floor)):
         view._become(apply_unary(origin.op, origin.base, origin.attrs))
-    origin.seen = origin.base._data
+    view._origin, origin.seen = origin, origin.base._data
 
 
 def _catch_up(view: Tensor, may_overlap: bool, written: Any) -> None:

@@ -132,8 +132,6 @@ def cast(x: Any, dtype: Any) -> Tensor:
 
 def copy(x: Any, order: str = "K") -> Tensor:
     """The same values in a Tensor that is no view. The array is shared if its layout allows."""
-    if order not in ("C", "K"):
-        raise ValueError(f"copy: order must be 'C' or 'K', got {order!r}")
     if type(x) is Tensor and MODE.get().tracer is None and type(x._record) is not Leaf:
         made = Tensor(x._data, x._device, x._record if x._levels() else None)
     else:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from nbops.autodiff import ownership
+from nbops.autodiff import ownership, views
 from nbops.autodiff.dispatch import apply, apply_unary, as_tensor
+from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import dims
 from nbops.ir.dtypes import BOOL
@@ -29,7 +30,12 @@ def _entry(given: Any) -> Any:
     array = index_operand(given)
     if array.dtype.kind not in "biu":
         raise IndexError(f"an index must be integers, slices or a mask, got {array.dtype}")
-    return array
+    return int(array) if _is_position(array) and MODE.get().tracer is None else array
+
+
+def _is_position(entry: Any) -> bool:
+    """Whether it is a Tensor that would be an integer scalar in NumPy, and so takes a view."""
+    return type(entry) is Tensor and not entry.ndim and entry.dtype != BOOL
 
 
 def _is_array(entry: Any) -> bool:
@@ -96,7 +102,9 @@ def getitem(x: Tensor, index: Any) -> Tensor:
 
     places = [place for place, entry in enumerate(entries) if is_gathered(entry)]
     # One element is a scalar in NumPy, and no view.
-    is_element = len(entries) == x.ndim and all(type(entry) in (int, dims.Sym) for entry in entries)
+    is_element = len(entries) == x.ndim and all(
+        type(entry) in (int, dims.Sym) or _is_position(entry) for entry in entries
+    )
     entries = _one_for_each_axis(entries, x.shape)
     spans = tuple(
         [WHOLE if is_gathered(entry) else entry for entry in entries if entry is not None]
@@ -116,7 +124,11 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     if places[-1] - places[0] >= len(places):  # index arrays that stand apart come first
         x = transpose(x, axes + [axis for axis in range(x.ndim) if axis not in axes])
         axes = [0]
-    return apply(GATHER, (x, *indices), {"axis": axes[0]})
+    attrs = {"axis": axes[0]}
+    y = apply(GATHER, (x, *indices), attrs)
+    if is_element or not all(map(_is_position, filter(_is_array, indices))):
+        return y
+    return views.link(y, x, GATHER, attrs, views.Sharing.UNKNOWN)
 
 
 def rows(x: Tensor) -> Iterator[Tensor]:

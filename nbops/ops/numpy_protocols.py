@@ -6,6 +6,7 @@ Those listed here become ops. Any other runs in NumPy, unless that would lose a 
 import functools
 import inspect
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,12 @@ _SAME_NAME = """
     greater_equal bitwise_and bitwise_or bitwise_xor invert where clip dot sum prod max min any all
     argmax argmin cumsum cumprod mean var std norm reshape ravel transpose swapaxes squeeze
     expand_dims broadcast_to concatenate stack unstack split flip pad take_along_axis
-    zeros_like ones_like full_like erf copy
+    zeros_like ones_like full_like erf
 """
 _RENAMED = {
     "absolute": "abs",
     "fabs": "abs",
     "power": "pow",
-    "positive": "copy",
     "astype": "cast",
     "empty_like": "zeros_like",
     "amax": "max",
@@ -81,6 +81,8 @@ def _size(x: Tensor, axis: int | None = None) -> Any:
 
 
 _COMPOSED: dict[str, Function] = {
+    "copy": operator.pos,
+    "positive": operator.pos,
     "reciprocal": lambda x: x**-1,
     "ceil": lambda x: -functions.floor(-x),
     "tan": _tan,

@@ -13,9 +13,8 @@ from nbops.ops import functions
 from nbops.ops.common import Axes, Axis, count_along, float_operand, narrow, some_axes, widen
 from nbops.ops.creation import cast, constant, filled
 from nbops.ops.layout import BROADCAST_TO
+from nbops.ops.logic import where
 from nbops.ops.reductions import reduce, reduced_spec, supremum, total, with_axes
-
-_HEADROOM = 2.0**20  # its square is the most terms that a variance is sure to sum
 
 
 def average(x: Any, axis: Axes, keepdims: bool = True) -> Any:
@@ -52,16 +51,23 @@ def mean(x: Any, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False
     return reduce(MEAN, float_operand(x if dtype is None else cast(x, dtype)), axis, keepdims)
 
 
-def _magnitude(x: Any, axis: Axes, keepdims: bool) -> Any:
-    return supremum(abs(constant(x)), axis, keepdims)
+def _rescaling(x: Any, *, axis: Axes, keepdims: bool, low: float, high: float, by: float) -> Any:
+    size = supremum(abs(constant(x)), axis, keepdims)
+    return np.where(size > high, 1 / by, np.where(size < low, filled(size, (), by), 1))
+
+
+#: What to multiply by before a sum, if the largest magnitude is outside a range, and otherwise 1.
+#: It is a power of two, which changes no digit.
+RESCALING = define(
+    "rescaling", reduced_spec, decomposition=_rescaling, bare=True, differentiable=False
+)
 
 
 def _scale_for_squares(x: Any, axis: Axes, keepdims: bool) -> Any:
-    """A power of two that keeps a sum of squares from overflowing or vanishing. Mostly it is 1."""
-    size, top = _magnitude(x, axis, keepdims), np.finfo(x.dtype).maxexp
-    limit, factor = 2.0 ** (top // 3 - 4), 2.0 ** (top * 2 // 3 - 1)
-    upward = np.where(size < 1 / limit, filled(size, (), factor), 1)
-    return np.where(size > limit, 1 / factor, upward)
+    """With this factor a sum of squares neither overflows nor vanishes."""
+    top = np.finfo(x.dtype).maxexp
+    high, by = 2.0 ** (top // 3 - 4), 2.0 ** (top * 2 // 3 - 1)
+    return call(RESCALING, x, axis=axis, keepdims=keepdims, low=1 / high, high=high, by=by)
 
 
 def _scaled_var(x: Any, scale: Any, axis: Axes, keepdims: bool, ddof: int) -> Any:
@@ -74,8 +80,7 @@ def _scaled_var(x: Any, scale: Any, axis: Axes, keepdims: bool, ddof: int) -> An
 def _var(x: Any, *, axis: Axes, keepdims: bool, ddof: int) -> Any:
     wide = widen(x)
     # A sum may overflow where its mean does not. A stronger scale would overflow the gradient.
-    size = _magnitude(wide, axis, keepdims)
-    scale = np.where(size > _HEADROOM**2, filled(size, (), 1 / _HEADROOM), 1)
+    scale = call(RESCALING, wide, axis=axis, keepdims=keepdims, low=0.0, high=2.0**40, by=2.0**20)
     return narrow(_scaled_var(wide, scale, axis, keepdims, ddof) / (scale * scale), x.dtype)
 
 
@@ -110,7 +115,7 @@ def _norm(x: Any, *, axis: Axes, keepdims: bool, order: float) -> Any:
         scale = _scale_for_squares(wide, axis, keepdims)
         scaled = wide * with_axes(scale, x.shape, axis, keepdims)
         return narrow(np.sqrt(total(scaled * scaled, axis, keepdims)) / scale, x.dtype)
-    size = _magnitude(wide, axis, keepdims)
+    size = supremum(abs(constant(wide)), axis, keepdims)
     unit = np.where((size > 0) & (size < math.inf), size, 1)
     powers = (abs(wide) / with_axes(unit, x.shape, axis, keepdims)) ** order
     return narrow(total(powers, axis, keepdims) ** (1 / order) * unit, x.dtype)
@@ -146,5 +151,5 @@ def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> 
         )
     if ord == math.inf:
         largest = supremum(functions.abs(x), some_axes(axis, x.ndim), bool(keepdims))
-        return np.where(largest < 0, 0, largest)  # of no elements
+        return where(largest < 0, 0, largest)  # of no elements
     return reduce(NORM, x, axis, keepdims, order=float(ord))

@@ -24,6 +24,12 @@ def chained_assignment(x):
     return y
 
 
+def computed_positions(x):
+    y = x * x
+    y[np.argmax(x[:, 0])][1:] *= x[0, 0]
+    return y
+
+
 def rows(x):
     y = x * x
     for row in y:
@@ -101,7 +107,12 @@ TRACEABLE = [
     out_arguments,
     copies_are_no_views,
 ]
-EAGER_ONLY = [chained_assignment, rows_see_earlier_turns, strides_decide_what_a_reshape_is]
+EAGER_ONLY = [
+    computed_positions,
+    chained_assignment,
+    rows_see_earlier_turns,
+    strides_decide_what_a_reshape_is,
+]
 W = np.random.default_rng(0).uniform(1, 2, 12)
 
 
@@ -178,12 +189,13 @@ def test_a_base_that_a_write_cannot_reach_raises_when_it_is_read():
         y.sum()
 
 
-def test_a_traced_reshape_may_be_a_view_or_a_copy():
+@pytest.mark.parametrize("take", [lambda y: y.reshape(-1), lambda y: y[y[:, 0].argmax()]])
+def test_a_view_that_a_trace_cannot_follow_leaves_its_base_stale(take):
     def f(x, read_base):
         y = x * x
-        flat = y.reshape(-1)
-        flat += 1
-        return y if read_base else flat
+        view = take(y)
+        view += 1
+        return y if read_base else view
 
     assert_array_equal(nbops.to_static(f)(X, False), f(X, False))
     with pytest.raises(RuntimeError, match=r"stale.*reshape"):
@@ -209,6 +221,17 @@ def test_a_view_is_as_protected_as_its_base():
         w.T[1][2] = 0
     (w * w).sum().backward()
     assert_array_equal(w.grad[2], 2 * X[2] * [1, 0, 1, 1])
+
+
+def test_parameters_may_be_views_of_one_buffer():
+    buffer = tensor(X)
+    first, rest = buffer[0], buffer[1:]
+    first.requires_grad = True
+    rest *= 2
+    (first * rest).sum().backward()
+    with nbops.no_grad():
+        first -= first.grad
+    assert_array_equal(buffer, [X[0] - 2 * X[1:].sum(0), *2 * X[1:]])
 
 
 def test_views_need_no_collector_and_no_recursion():

@@ -117,7 +117,8 @@ def test_the_catalogue_reaches_every_op():
         loss = lambda *x, f=case.function: (f(*x) ** 2).sum()  # noqa: E731
         twice = nbops.grad(lambda *x, loss=loss: (nbops.grad(loss, -1)(*x) ** 2).sum())
         reached.update(nbops.trace(case.function, *arrays).op_names())
-        reached.update(passes.decompose(nbops.trace(twice, *arrays)).op_names())
+        program = nbops.trace(twice, *arrays)
+        reached.update(program.op_names(), passes.decompose(program).op_names())
     forward = {name for name, op in REGISTRY.items() if op.builtin and not op.gradient_of}
     of_resnets = {"batch_norm_scale", "batch_statistics", "running_statistics", "sgd_step"}
     unreached = {name for name in forward - reached - of_resnets if not name.startswith("fused_")}
