@@ -8,7 +8,7 @@ from nbops.autodiff.dispatch import apply_unary, call, operand
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Op
-from nbops.ir.dtypes import INT64, as_dtype, is_float
+from nbops.ir.dtypes import FLOAT64, INT64, as_dtype, is_float
 from nbops.ops.common import (
     Axes,
     count_along,
@@ -89,26 +89,34 @@ def _recurrence_vjp(g: Any, h: Any, a: Any, b: Any, *, wanted: Any, axis: int) -
 RECURRENCE = define(
     "recurrence", same_as_first, in_float64(_recurrence), vjp=_recurrence_vjp, reads="x0 y0"
 )
+
+
+def _cumprod_vjp(g: Any, y: Any, x: Any, *, axis: int) -> Any:
+    g, x = narrow(g, FLOAT64), narrow(x, FLOAT64)  # one factor may overflow where the other is 0
+    return _from_the_end(x, g, axis) * _before(x, axis)
+
+
+def _before(x: Any, axis: int) -> Any:
+    """For each element, the product of those before it."""
+    return _shifted(call(CUMPROD, x, axis=axis), axis, 1, later=True)
+
+
 CUMPROD = define(
     "cumprod",
     same_as_first,
     in_float64(lambda device, x, *, axis: x.cumprod(axis, x.dtype)),
-    vjp=[lambda g, y, x, *, axis: _from_the_end(x, g, axis) * _shifted(y, axis, 1, later=True)],
-    reads="x0 y0",
+    vjp=[_cumprod_vjp],
+    reads="x0",
 )
 
 
 def products_of_others(x: Any, axes: Axes) -> Any:
-    """For each element, the product of the others along ``axes``."""
+    """For each element, the product of the others along ``axes``, in float64."""
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     order, last = (*kept, *axes), len(kept)
-    moved = x.transpose(order)
+    moved = narrow(x, FLOAT64).transpose(order)
     rows = moved.reshape((*moved.shape[:last], count_along(x.shape, axes)))
-
-    def before(factors: Any) -> Any:
-        return _shifted(call(CUMPROD, factors, axis=last), last, 1, later=True)
-
-    others = before(rows) * _reversed(before(_reversed(rows, last)), last)
+    others = _before(rows, last) * _reversed(_before(_reversed(rows, last), last), last)
     return others.reshape(moved.shape).transpose(tuple(map(order.index, range(len(order)))))
 
 

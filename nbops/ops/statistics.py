@@ -80,7 +80,9 @@ def _scaled_var(x: Any, scale: Any, axis: Axes, keepdims: bool, ddof: int) -> An
 def _var(x: Any, *, axis: Axes, keepdims: bool, ddof: int) -> Any:
     wide = widen(x)
     # A sum may overflow where its mean does not. A stronger scale would overflow the gradient.
-    scale = call(RESCALING, wide, axis=axis, keepdims=keepdims, low=0.0, high=2.0**40, by=2.0**20)
+    count = count_along(x.shape, axis)
+    by = 2.0 ** (count.bit_length() if type(count) is int else 20)
+    scale = call(RESCALING, wide, axis=axis, keepdims=keepdims, low=0.0, high=2.0**40, by=by)
     return narrow(_scaled_var(wide, scale, axis, keepdims, ddof) / (scale * scale), x.dtype)
 
 
@@ -124,6 +126,8 @@ def _norm(x: Any, *, axis: Axes, keepdims: bool, order: float) -> Any:
 def _norm_vjp(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool, order: float) -> Any:
     g, y = (with_axes(widen(part), x.shape, axis, keepdims) for part in (g, y))
     x = widen(x)
+    if order == 1:
+        return g * np.sign(x)
     size = np.where(y == 0, 1, y)
     if order == 2:
         return np.where(y == 0, 0, g) * (x / size)

@@ -97,6 +97,15 @@ def test_roots_of_sums_scale_with_their_input(run, dtype, f, reference):
 def test_a_variance_fits_though_its_sum_of_squares_does_not(run):
     x = np.float32([1.5e19, -1.5e19] * 2)
     assert_within_rounding(run(ops.var, x), by_pytorch(lambda x: x.var(correction=0), x), x.dtype)
+    x = np.float32([1e37, -1e37])  # and a gradient though the variance does not
+    assert_array_equal(run(ops.var, x)[1], x)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, np.float32])
+def test_a_zero_factor_hides_a_product_that_overflows(run, dtype):
+    x = np.array([0, 0, *[100] * 25], dtype)
+    assert_array_equal(run(ops.cumprod, x)[1], [1] + [0] * 26)
+    assert not run(ops.prod, x)[1].any()
 
 
 @pytest.mark.parametrize("dtype", HALVES)
