@@ -43,10 +43,16 @@ def _along_axis(device: Device, shape: Shape, indices: Array, axis: int) -> tupl
     return replaced(tuple(grid), axis, *_checked(device, shape, [indices], axis))
 
 
-def _add_at(device: Device, x: Array, index: tuple, updates: Array) -> Array:
-    # NumPy adds one update after another, so errors pile up where many land on one element.
+def _piles_up(x: Array, index: tuple, updates: Array) -> bool:
+    """Whether to add in float64: NumPy adds one update after another, and many may land on one
+    element. Widening a large table for a few of its rows would cost more than the adding.
+    """
     count = math.prod(np.broadcast_shapes(*[getattr(part, "shape", ()) for part in index]))
-    is_long = device is CPU and is_float(x.dtype) and count > SHORT_SUM
+    return count > SHORT_SUM and 8 * max(count, updates.size) >= x.size
+
+
+def _add_at(device: Device, x: Array, index: tuple, updates: Array) -> Array:
+    is_long = device is CPU and is_float(x.dtype) and _piles_up(x, index, updates)
     result = x.astype(FLOAT64 if is_long else wide(x.dtype), order="C")
     updates = narrow(updates, result.dtype)
     if device is CPU:

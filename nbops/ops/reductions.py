@@ -110,7 +110,7 @@ def unbroadcast(g: Any, shape: Shape) -> Any:
 
 
 def _prod_vjp(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool) -> Any:
-    return with_axes(g, x.shape, axis, keepdims) * products_of_others(x, axis)
+    return narrow(with_axes(g, x.shape, axis, keepdims) * products_of_others(x, axis), x.dtype)
 
 
 PROD = define(

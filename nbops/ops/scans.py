@@ -92,8 +92,9 @@ RECURRENCE = define(
 
 
 def _cumprod_vjp(g: Any, y: Any, x: Any, *, axis: int) -> Any:
-    g, x = narrow(g, FLOAT64), narrow(x, FLOAT64)  # one factor may overflow where the other is 0
-    return _from_the_end(x, g, axis) * _before(x, axis)
+    factors = narrow(x, FLOAT64)  # or the product after a 0 may overflow, and give 0 * inf
+    after = _from_the_end(factors, narrow(g, FLOAT64), axis)
+    return narrow(after * _before(factors, axis), x.dtype)
 
 
 def _before(x: Any, axis: int) -> Any:
