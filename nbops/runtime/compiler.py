@@ -7,10 +7,10 @@ import importlib.util
 import os
 import re
 import shutil
+import subprocess
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,8 +39,12 @@ def require_toolchain() -> None:
 def _find_toolkit() -> None:
     """Without NVVM's wheel, Numba finds the CUDA toolkit's only through ``CUDA_HOME``."""
     is_told = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    if not (is_told or installed_versions(_NVVM_WHEELS)) and (nvcc := shutil.which("nvcc")):
-        os.environ["CUDA_HOME"] = str(Path(nvcc).resolve().parents[1])
+    if is_told or installed_versions(_NVVM_WHEELS) or not (nvcc := shutil.which("nvcc")):
+        return
+    # It has to be asked: the one on the path may be a script that starts the real one.
+    settings = subprocess.run([nvcc, "--dryrun", "-E", "x.cu"], capture_output=True, text=True)
+    if top := re.search(r"^#\$ TOP=(.+)$", settings.stderr, re.MULTILINE):
+        os.environ["CUDA_HOME"] = os.path.realpath(top[1])
 
 
 @functools.cache

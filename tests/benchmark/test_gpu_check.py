@@ -162,15 +162,15 @@ def test_a_test_that_faults_the_gpu_fails_alone_and_finished_files_are_left(tmp_
     assert "an illegal address" in file.failures[0]
 
 
-def test_nvvm_is_looked_for_beside_nvcc_if_it_has_no_wheel(tmp_path, monkeypatch):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin" / "nvcc").touch(0o755)
-    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path / "bin")})
+def test_nvvm_comes_from_the_toolkit_of_nvcc_if_it_has_no_wheel(tmp_path, monkeypatch):
+    (tmp_path / "nvcc").write_text("#!/bin/sh\necho '#$ TOP=/opt/toolkit/bin/..' >&2")
+    (tmp_path / "nvcc").chmod(0o755)
+    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
     compiler._find_toolkit.__wrapped__()
     assert "CUDA_HOME" not in os.environ
     monkeypatch.setattr(compiler, "installed_versions", lambda packages: {})
     compiler._find_toolkit.__wrapped__()
-    assert os.environ["CUDA_HOME"] == str(tmp_path.resolve())
+    assert os.environ["CUDA_HOME"] == "/opt/toolkit"
 
 
 def test_without_a_gpu_it_stops_at_once(tmp_path, capsys):
