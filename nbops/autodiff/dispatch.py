@@ -15,7 +15,7 @@ from nbops.autodiff import ownership
 from nbops.autodiff.ownership import NOTHING_BORROWED, Borrowed
 from nbops.autodiff.records import NO_ATTRS, Port, Record
 from nbops.autodiff.state import EAGER, MODE, NO_LEVELS, Level, live
-from nbops.autodiff.tensor import Tensor, api
+from nbops.autodiff.tensor import Tensor, api, homes_in
 from nbops.errors import NbopsError
 from nbops.ir import REGISTRY, Op, TraceError, Value, dtypes
 from nbops.ir.dims import Sym
@@ -273,15 +273,9 @@ def _prepare(
 def _plain(operand: Any) -> Any:
     if type(operand) in _NUMBERS or type(operand) is Sym:
         return operand
-    if isinstance(operand, list | tuple) and _holds_tensor(operand):
+    if isinstance(operand, list | tuple) and any(homes_in(operand)):
         return api.stack(operand)
     return to_array(operand)
-
-
-def _holds_tensor(nest: Any) -> bool:
-    if isinstance(nest, list | tuple):
-        return any(map(_holds_tensor, nest))
-    return type(nest) is Tensor
 
 
 def operand(given: Any) -> Any:

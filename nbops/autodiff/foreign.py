@@ -17,9 +17,10 @@ from nbops.ir.dtypes import FLOAT64, is_float
 from nbops.ir.execution import is_dynamic, run_op, to_array
 from nbops.ir.values import resolve
 from nbops.runtime.devices import CPU, Array, Device
+from nbops.runtime.storage import read_only
 
 Function = Callable[..., Any]
-lend = ownership.read_only
+lend = read_only
 
 _PROBE_SIZES = (7, 11, 13, 17, 19, 23, 29, 31)  # primes, so that no product passes for a symbol
 

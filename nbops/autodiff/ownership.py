@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nbops.runtime.devices import Array, device_of
+from nbops.runtime.devices import Array, device_of, is_cupy
+from nbops.runtime.storage import aligned, may_overlap
 
 #: The caller's arrays among an op's operands, by their ``id``.
 Borrowed = Mapping[int, Array]
@@ -22,6 +23,7 @@ _snapshots: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDict
 
 def copy(array: Array) -> Array:
     """A dense, writable copy that keeps the order of the axes in memory."""
+    array = aligned(array) if is_cupy(array) else array
     with device_of(array).activate():
         return array.copy(order="C" if 0 in array.strides else "K")
 
@@ -70,9 +72,8 @@ def same_bits(a: Array, b: Array) -> bool:
 
 def unshared(result: Array, borrowed: Borrowed) -> Array:
     """``result``, or its snapshot if it may be a view of one of the caller's arrays."""
-    device = device_of(result)
     for array in borrowed.values():
-        if device_of(array) is device and device.xp.may_share_memory(result, array):
+        if may_overlap(result, array):
             return snapshot(result)
     return result
 
@@ -97,13 +98,6 @@ def _owner(array: Array) -> Any:
 
 
 def _owns_memory(owner: Any) -> bool:
+    if is_cupy(owner):  # its flag is set even on memory that it was lent
+        return not isinstance(owner.data.mem, device_of(owner).xp.cuda.UnownedMemory)
     return hasattr(owner, "flags") and owner.flags.owndata
-
-
-def read_only(array: Array) -> Array:
-    """A view that refuses writes. CuPy has no such view, so its arrays pass as they are."""
-    if not isinstance(array, np.ndarray):
-        return array
-    view = array.view()
-    view.flags.writeable = False
-    return view

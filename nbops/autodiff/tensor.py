@@ -16,7 +16,8 @@ from nbops.ir.dims import Dim, Shape, Sym
 from nbops.ir.dtypes import as_dtype, is_float
 from nbops.ir.execution import is_dynamic, to_array
 from nbops.ir.values import describe
-from nbops.runtime.devices import CPU, Array, Device, device_of, get_device
+from nbops.runtime.devices import CPU, Array, Device, device_of, get_device, is_cupy
+from nbops.runtime.storage import read_only
 
 
 class _Catalogue:
@@ -190,7 +191,7 @@ class Tensor:
         return array
 
     def _nbops_array(self) -> Array:
-        return ownership.read_only(self._unfollowed("a raw kernel launch"))
+        return read_only(self._unfollowed("a raw kernel launch"))
 
     def _nbops_wrap(self, array: Array) -> "Tensor":
         return Tensor(self._device.asarray(array), self._device)
@@ -198,11 +199,11 @@ class Tensor:
     def numpy(self) -> np.ndarray:
         """The values as a read-only NumPy array."""
         array = self._unfollowed("numpy()", allow=frozenset([USER]))
-        return ownership.read_only(self._device.to_numpy(array))
+        return read_only(self._device.to_numpy(array))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         array = self._device.to_numpy(self._unfollowed("conversion to a NumPy array"))
-        return np.array(ownership.read_only(array), dtype, copy=copy)
+        return np.array(read_only(array), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
         return ownership.copy(self._unfollowed("export through DLPack")).__dlpack__(**options)
@@ -346,6 +347,8 @@ def tensor(
     data: Any, dtype: Any = None, device: str | Device | None = None, requires_grad: bool = False
 ) -> Tensor:
     """A Tensor with a copy of ``data``, on ``device`` or where the data is."""
+    if isinstance(data, list | tuple) and any(home is not CPU for home in homes_in(data)):
+        data = api.stack(data)
     if isinstance(data, Tensor):
         # Under grad or trace, dropping the gradient here would be a silent loss.
         followed = data._levels() - {USER} or MODE.get().tracer is not None
@@ -355,10 +358,26 @@ def tensor(
     else:
         array = to_array(data)
         target = device_of(array) if device is None else get_device(device)
-        with device_of(array).activate():
-            array = ownership.copy(array) if dtype is None else array.astype(as_dtype(dtype))
+        array = ownership.copy(array) if dtype is None else _converted(array, as_dtype(dtype))
         array, tracer = target.asarray(array), MODE.get().tracer
         made = Tensor(array if tracer is None else tracer.constant(array, target), target)
     if requires_grad:
         made.requires_grad = True
     return made
+
+
+def homes_in(nest: Sequence[Any]) -> Iterator[Device]:
+    """The device of each Tensor and each GPU array in nested lists."""
+    for item in nest:
+        if isinstance(item, list | tuple):
+            yield from homes_in(item)
+        elif type(item) is Tensor:
+            yield item._device
+        elif type(item) not in (int, float) and is_cupy(item):
+            yield device_of(item)
+
+
+def _converted(array: Array, dtype: np.dtype) -> Array:
+    home = device_of(array)
+    with home.activate():
+        return home.math.astype(home.asarray(array), dtype)

@@ -42,13 +42,13 @@ def _activation(name: str, formula: Function, slope: Function) -> Op:
 
 
 def _relu_grad(device: Device, g: Array, y: Array, x: Any, *, wanted: Any) -> Any:
-    return (masked(g, ~(y <= 0)),)
+    return (masked(g, ~device.math.less_equal(y, y.dtype.type(0))),)
 
 
 RELU = define(
     "relu",
     same_as_first,
-    lambda device, x: device.xp.maximum(x, x.dtype.type(0)),
+    lambda device, x: device.math.maximum(x, x.dtype.type(0)),
     decomposition=lambda x: np.maximum(x, 0),
     vjp=[lambda g, y, x: np.where(y <= 0, 0, g)],
     grad_kernel=_relu_grad,

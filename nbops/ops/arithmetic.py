@@ -10,6 +10,7 @@ from nbops.autodiff.tensor import Tensor
 from nbops.ir.dtypes import is_float
 from nbops.ops.common import binary, elementwise, in_float32, unary, widen
 from nbops.ops.creation import constant, filled
+from nbops.runtime.devices import Array, Device
 
 ADD = elementwise("add", "add", vjp=[lambda g, y, a, b: g, lambda g, y, a, b: g], reads="")
 SUBTRACT = elementwise(
@@ -65,16 +66,19 @@ def _pow_vjp(g: Any, y: Any, x: Any, *, exponent: float) -> Any:
     return g * (exponent * (x if exponent == 2 else x ** (exponent - 1)))
 
 
-def _power_of(x: Any, *, exponent: float) -> Any:
-    if type(exponent) is int and 2 < exponent <= 4:  # libm's pow is many times slower
-        squared = x * x
-        return squared * (x if exponent == 3 else squared)
-    return x**exponent
+def _power_of(device: Device, x: Array, *, exponent: float) -> Array:
+    multiply = device.math.multiply
+    if type(exponent) is int and 2 <= exponent <= 4:  # libm's pow is many times slower
+        squared = multiply(x, x)
+        return squared if exponent == 2 else multiply(squared, x if exponent == 3 else squared)
+    if exponent == 0.5:  # as NumPy's operator has it, which differs at -inf and -0.0
+        return device.math.sqrt(x)
+    return x**exponent if device.xp is np else device.math.power(x, exponent)
 
 
 POW = elementwise(
     "pow",
-    in_float32(lambda device, x, *, exponent: _power_of(x, exponent=exponent)),
+    in_float32(_power_of),
     vjp=[_pow_vjp],
     reads="x0",
 )

@@ -16,7 +16,7 @@ from nbops.ir import Kind, Op, Spec, dims
 from nbops.ir.dims import Dim, Shape
 from nbops.ir.dtypes import FLOAT32, FLOAT64, INT64, floating, is_float, wide
 from nbops.ir.op import Attrs
-from nbops.runtime.devices import Array, Device
+from nbops.runtime.devices import Array, Device, device_of, is_cupy
 
 Function = Callable[..., Any]
 Axis = int | Sequence[int] | None
@@ -72,7 +72,9 @@ def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
 
 
 def narrow(x: Any, dtype: np.dtype) -> Any:
-    return x if x.dtype == dtype else x.astype(dtype)
+    if x.dtype == dtype:
+        return x
+    return device_of(x).math.astype(x, dtype) if is_cupy(x) else x.astype(dtype)
 
 
 def widen(x: Any) -> Any:
@@ -138,7 +140,7 @@ def elementwise(name: str, forward: Function | str, **options: Any) -> Op:
 
 
 def _ufunc(name: str, device: Device, *arrays: Array) -> Array:
-    return getattr(device.xp, name)(*arrays)
+    return getattr(device.math, name)(*arrays)
 
 
 def view(op: Op, x: Any, attrs: Attrs) -> Tensor:

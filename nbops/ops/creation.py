@@ -14,13 +14,13 @@ from nbops.autodiff.tensor import Tensor, api
 from nbops.ir import Kind, Value, dims
 from nbops.ir.dims import Dim, Shape
 from nbops.ir.dtypes import FLOAT64, INT64, as_dtype
-from nbops.ops.common import as_shape, same_as_first, spec
+from nbops.ops.common import as_shape, narrow, same_as_first, spec
 from nbops.runtime.devices import CPU, Array, Device, device_of, get_device
 
 FULL = define(
     "full",
     lambda *, shape, value, dtype: spec(shape, dtype),
-    lambda device, *, shape, value, dtype: device.xp.full(shape, value, dtype),
+    lambda device, *, shape, value, dtype: device.math.full(shape, value, dtype),
     kind=Kind.ELEMENTWISE,
 )
 ARANGE = define(
@@ -31,7 +31,7 @@ ARANGE = define(
 CAST = define(
     "cast",
     lambda x, *, dtype: spec(x.shape, dtype),
-    lambda device, x, *, dtype: x.astype(dtype, copy=False),
+    lambda device, x, *, dtype: narrow(x, dtype),
     kind=Kind.ELEMENTWISE,
     vjp=lambda g, y, x, *, wanted, dtype: (g,),
     reads="",

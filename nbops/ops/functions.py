@@ -20,13 +20,13 @@ def _function(name: str, partial: Function, reads: str, forward: Function | None
 def _logarithm(base: int) -> Op:
     """``log(x) / log(base)`` misses the powers of the base, and so does NumPy's float32 log10."""
     name = f"log{base}"
-    forward = in_float64(lambda device, x: getattr(device.xp, name)(x))
+    forward = in_float64(lambda device, x: getattr(device.math, name)(x))
     return _function(name, lambda g, y, x: widen(g) / math.log(base) / widen(x), "x0", forward)
 
 
 def _sigmoid(device: Device, x: Array) -> Array:
     with np.errstate(over="ignore"):  # an infinite denominator gives the right answer, 0
-        return 1 / (1 + device.xp.exp(-x))
+        return device.math.divide(1, 1 + device.xp.exp(-x))
 
 
 def _flat(g: Any, y: Any, x: Any) -> Any:
@@ -34,7 +34,7 @@ def _flat(g: Any, y: Any, x: Any) -> Any:
 
 
 def _floor(device: Device, x: Array) -> Array:
-    return x if x.dtype.kind in "biu" else device.xp.floor(x)
+    return x if x.dtype.kind in "biu" else device.math.floor(x)
 
 
 EXP = _function("exp", lambda g, y, x: g * y, "y0")
@@ -44,7 +44,7 @@ LOG1P = _function("log1p", lambda g, y, x: g / (1 + x), "x0")
 LOG2, LOG10 = _logarithm(2), _logarithm(10)
 SQRT = _function("sqrt", lambda g, y, x: g / (y + y), "y0")
 RSQRT = _function(
-    "rsqrt", lambda g, y, x: g * -0.5 * y * y * y, "y0", lambda device, x: 1 / device.xp.sqrt(x)
+    "rsqrt", lambda g, y, x: g * -0.5 * y * y * y, "y0", lambda device, x: 1 / device.math.sqrt(x)
 )
 SIN = _function("sin", lambda g, y, x: g * np.cos(x), "x0")
 COS = _function("cos", lambda g, y, x: -g * np.sin(x), "x0")

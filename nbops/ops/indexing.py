@@ -1,5 +1,6 @@
 """NumPy's square brackets, in terms of slice, reshape, transpose and gather."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,12 +12,12 @@ from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import dims
 from nbops.ir.dtypes import BOOL
-from nbops.ops.common import index_operand, view
+from nbops.ops.common import index_operand, narrow, view
 from nbops.ops.gathering import GATHER
 from nbops.ops.layout import expand_dims, transpose, unstack
 from nbops.ops.logic import where
 from nbops.ops.slicing import SLICE, WHOLE, span
-from nbops.runtime.devices import device_of
+from nbops.runtime.devices import CPU, Array, device_of
 
 
 def _entry(given: Any) -> Any:
@@ -147,18 +148,35 @@ def rows(x: Tensor) -> Iterator[Tensor]:
 def with_items(x: Tensor, index: Any, value: Any) -> Tensor:
     """What ``x`` holds after ``x[index] = value``."""
     device = x._device
-    value = as_tensor(value, device).to(device)
+    value = narrow(as_tensor(value, device).to(device), x.dtype)
     given = index if type(index) is tuple else (index,)
+    has_arrays = any(_is_array(entry) or isinstance(entry, list | tuple) for entry in given)
     index = tuple(
         device.asarray(as_tensor(entry)._data) if _is_array(entry) else entry for entry in given
     )
+    assign = _assign_in_order if has_arrays and device is not CPU else operator.setitem
     with device.activate():
         if not (x._levels() or value._levels()):
             array = ownership.copy(x._data)
-            array[index] = value._data
+            assign(array, index, value._data)
             return Tensor(array, device)
         # For each element, which element of ``value`` lands on it, if any.
         source = device.xp.full(x.shape, -1)
-        source[index] = device.xp.arange(value.size).reshape(value.shape)
+        assign(source, index, device.xp.arange(value.size).reshape(value.shape))
         landed = source >= 0
-    return where(landed, value.astype(x.dtype).ravel()[source], x) if value.size else x
+    return where(landed, value.ravel()[source], x) if value.size else x
+
+
+def _assign_in_order(array: Array, index: tuple[Any, ...], value: Array) -> None:
+    """``array[index] = value``. CuPy would wrap a bad index, and let repeated ones race."""
+    device = device_of(array)
+    xp = device.xp
+    places = Tensor(xp.arange(array.size).reshape(array.shape), device)
+    targets = getitem(places, index)._data
+    values = xp.empty(targets.shape, array.dtype)
+    values[...] = value
+    if targets.size:
+        last = xp.zeros(array.size, np.uint64)  # one more than the last turn to write there
+        xp.maximum.at(last, targets.ravel(), xp.arange(1, targets.size + 1, dtype=np.uint64))
+        turn = last.reshape(array.shape).astype(np.int64) - 1
+        array[...] = device.math.where(turn >= 0, values.ravel()[turn], array)

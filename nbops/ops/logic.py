@@ -49,7 +49,7 @@ def _where_vjp(g: Any, y: Any, condition: Any, a: Any, b: Any, *, wanted: Any) -
 
 WHERE = elementwise(
     "where",
-    lambda device, condition, a, b: device.xp.where(condition, a, b),
+    lambda device, condition, a, b: device.math.where(condition, a, b),
     promote_from=1,
     vjp=_where_vjp,
     reads="x0",

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from nbops.autodiff import ownership, views
+from nbops.autodiff import views
 from nbops.autodiff.dispatch import operand
 from nbops.autodiff.tensor import Tensor, api
 from nbops.ir import trees
 from nbops.ops import creation, exponential, functions, gathering, layout, logic
 from nbops.ops.common import Function, float_operand, narrow, some_axes, widen
+from nbops.runtime.storage import read_only
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative square maximum minimum matmul
@@ -189,6 +190,6 @@ def _in_numpy(function: Any, use: str, args: tuple[Any, ...], kwargs: dict[str, 
     tensors, tree = trees.flatten((args, kwargs), lambda leaf: type(leaf) is Tensor)
     read = Tensor._concrete if function.__name__ in _QUERIES.split() else Tensor._unfollowed
     use += ", which is not an nbops op,"
-    arrays = [ownership.read_only(tensor._device.to_numpy(read(tensor, use))) for tensor in tensors]
+    arrays = [read_only(tensor._device.to_numpy(read(tensor, use))) for tensor in tensors]
     args, kwargs = tree.build(arrays)
     return function(*args, **kwargs)

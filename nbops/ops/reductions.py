@@ -56,7 +56,7 @@ def _sum(device: Device, x: Array, *, axis: Axes, keepdims: bool) -> Array:
         pairwise = x.flags.c_contiguous and axis[0] == x.ndim - len(axis)
         if not pairwise and count_along(x.shape, axis) > SHORT_SUM:
             return x.sum(axis, FLOAT64, keepdims=keepdims).astype(FLOAT32)
-    return x.sum(axis, x.dtype, keepdims=keepdims)
+    return device.math.add.reduce(x, axis, x.dtype, keepdims=keepdims)
 
 
 def _sum_vjp(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool) -> Any:
@@ -116,7 +116,7 @@ def _prod_vjp(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool) -> Any:
 PROD = define(
     "prod",
     reduced_spec,
-    in_float32(lambda device, x, *, axis, keepdims: x.prod(axis, x.dtype, keepdims=keepdims)),
+    in_float32(lambda device, x, **attrs: device.math.multiply.reduce(x, dtype=x.dtype, **attrs)),
     kind=Kind.REDUCTION,
     vjp=[_prod_vjp],
     reads="x0",
@@ -141,11 +141,11 @@ def _extreme_vjp(g: Any, y: Any, x: Any, *, axis: Axes, keepdims: bool, **others
     return np.where(is_extreme, g / total(is_extreme.astype(g.dtype), axis), 0)
 
 
-def _extreme(name: str, of_nothing: float) -> Op:
+def _extreme(name: str, ufunc: str, of_nothing: float) -> Op:
     def forward(device: Device, x: Array, *, may_be_empty: bool = False, **attrs: Any) -> Array:
         if may_be_empty and not x.size:
             return device.xp.full(reduced_shape(x.shape, **attrs), of_nothing, x.dtype)
-        return getattr(x, name)(**attrs)
+        return getattr(device.math, ufunc).reduce(x, **attrs)
 
     return define(
         name,
@@ -158,7 +158,7 @@ def _extreme(name: str, of_nothing: float) -> Op:
     )
 
 
-MAX, MIN = _extreme("max", -math.inf), _extreme("min", math.inf)
+MAX, MIN = _extreme("max", "maximum", -math.inf), _extreme("min", "minimum", math.inf)
 
 
 def supremum(x: Any, axis: Axes, keepdims: bool = True) -> Any:
@@ -192,7 +192,7 @@ def _position_of_extreme(name: str) -> Op:
 
     def forward(device: Device, x: Array, *, axis: Axes, keepdims: bool) -> Array:
         along = axis[0] if len(axis) == 1 else None
-        return narrow(getattr(widen(x), name)(axis=along, keepdims=keepdims), INT64)
+        return narrow(getattr(device.math, name)(widen(x), along, keepdims=keepdims), INT64)
 
     return define(name, infer, forward, differentiable=False)
 

@@ -155,7 +155,7 @@ def _pad_spec(x: Any, *, widths: Widths, value: float) -> Spec:
 
 
 def _pad(device: Device, x: Array, *, widths: Widths, value: float) -> Array:
-    result = device.xp.full(_pad_spec(x, widths=widths, value=value).shape, value, x.dtype)
+    result = device.math.full(_pad_spec(x, widths=widths, value=value).shape, value, x.dtype)
     result[_python_index(_interior(widths))] = x
     return result
 

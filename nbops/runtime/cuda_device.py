@@ -72,7 +72,7 @@ def _require_gpu(index: int) -> None:
 
 
 class CudaDevice(GpuDevice):
-    _special_module = "cupyx.scipy.special"
+    _special_module = "nbops.runtime.cuda_math"
     is_hardware = True
 
     def __init__(self, index: int) -> None:
@@ -80,6 +80,7 @@ class CudaDevice(GpuDevice):
         super().__init__(f"cuda:{index}")
         self.index = index
         self.xp = _cupy()
+        self.math = self.special
         self.spec = _spec(self.xp.cuda.runtime.getDeviceProperties(index))
         self.driver_version = self.xp.cuda.runtime.driverGetVersion()
         self._functions: dict[Code, Any] = {}
@@ -105,9 +106,11 @@ class CudaDevice(GpuDevice):
             return aligned(array)
         if not is_cupy(array):
             array = np.asarray(array)
-        # CuPy keeps only C and Fortran order, and kernels want weights to stay channels-last.
-        axes = _outermost_first(array)
         with self.activate():
+            if not (array.ndim or is_cupy(array)):
+                return self.math.full((), array, array.dtype)
+            # CuPy keeps only C and Fortran order, and kernels want weights to stay channels-last.
+            axes = _outermost_first(array)
             ordered = array.transpose(axes)
             moved = self._from_peer(ordered) if is_cupy(array) else self.xp.asarray(ordered)
             return moved.transpose(np.argsort(axes).tolist())

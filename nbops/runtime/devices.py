@@ -20,6 +20,7 @@ class Device:
     """Where arrays live and kernels run. This base class is the ``cpu`` device."""
 
     xp: ModuleType = np
+    math: ModuleType = np  # ``xp``, but with NumPy's answers for special values
     _special_module = "scipy.special"
 
     def __init__(self, name: str) -> None:
