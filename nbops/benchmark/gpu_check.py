@@ -100,7 +100,7 @@ def summary(results: Results, path: Path) -> str:
 def _loops_of(table: Table) -> str:
     """How many launches of the tests, or how many cases of a suite, ran each."""
     counts: Counter[str] = Counter()
-    for row in table.rows:
+    for row in (row for row in table.rows if row.case != gpu_tests.WHOLE):
         counts.update(row.facts.get("loop", "").split())
         counts.update({kind: row.facts.get(kind, 0) for kind in main_loops.KINDS})
     return ", ".join(f"{kind} {counts[kind]}" for kind in main_loops.KINDS if counts[kind])

@@ -87,6 +87,8 @@ class TestSection:
         table.rows = [*done, *files, whole]
         for fact in table.rows[0].facts:
             whole.facts[fact] = sum(row.facts.get(fact, 0) for row in table.rows[:-1])
+        if failed := whole.facts.get("failed"):
+            whole.failures.append(f"{failed} of the tests failed")
         if self.name == "tests" and not whole.failures:
             unused = [kind for kind in _loops_of(gpu.spec.capability) if not whole.facts.get(kind)]
             whole.failures += [f"no test launched {kind}" for kind in unused]

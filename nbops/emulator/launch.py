@@ -61,6 +61,7 @@ def run(
 
 class Launch:
     memory: GlobalMemory
+    checks_unwritten_shared = True
 
     def __init__(
         self, kernel: Kernel, grid: Dim3, block: Dim3, shared_bytes: int, max_steps: int

@@ -30,6 +30,7 @@ class LoadedFunction:
     def __init__(self, module: LoadedModule, name: str) -> None:
         self.module, self.name = module, name
         self._kernel = load_kernel(module.ptx, name)
+        self.checks_unwritten_shared = True
         self.static_shared_bytes = self._kernel.listing.static_shared_bytes
         # A launch that needs more must raise this first.
         self.max_dynamic_shared_bytes = STATIC_SHARED_BYTES - self.static_shared_bytes
@@ -64,4 +65,5 @@ class LoadedFunction:
         ]
         loads_addresses = any(None in site.origins for site in self._kernel.sites)
         launch = Launch(self._kernel, grid, block, shared_bytes, MAX_STEPS)
+        launch.checks_unwritten_shared = self.checks_unwritten_shared
         return launch.execute(bound, elsewhere=memory.blocks() if loads_addresses else ())

@@ -71,7 +71,7 @@ class Shadow:
         self, batch: "Batch", access: Access, stamp: int, by_proxy: bool = False
     ) -> None:
         written = self._cells(self._fit(access).writes, access)
-        if self.is_shared and not written.all():
+        if self.is_shared and batch.launch.checks_unwritten_shared and not written.all():
             self._raise_unwritten(access, written)
         if written.max() >= self._settled(batch):
             racing = self._racing(batch, written, access.threads[:, None], stamp)

@@ -41,8 +41,12 @@ template <class T> __device__ T floored_quotient(T a, T b) {
 """
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _COMPARISONS = {
-    "equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=",
-    "greater": ">", "greater_equal": ">=",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
 }
 _LIKE_C = "exp expm1 log log1p log2 log10 sqrt sin cos sinh cosh tanh erf floor"
 #: C for each function, of ``a`` and ``b``.
@@ -79,6 +83,7 @@ class _Ufunc:
         if dtype == BFLOAT16:  # whose arithmetic is float32's
             result = self(*[astype(cupy.asarray(x), FLOAT32) for x in operands])
             return astype(result, dtype) if result.dtype == FLOAT32 else result
+        getattr(np, self.name).resolve_dtypes((*[dtype] * len(operands), None))  # may refuse bools
         if self.name == "power" and dtype.kind == "i" and (operands[1] < 0).any():
             raise ValueError("Integers to negative integer powers are not allowed.")
         return getattr(cupy, self.name)(*operands)

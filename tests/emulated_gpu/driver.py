@@ -51,7 +51,10 @@ class Driver:
         self.machine.destroy(module)
 
     def cuModuleGetFunction(self, function, module, name: ctypes.c_char_p):
-        put(function, self.machine.handle_for(self.machine[module].function(name.decode())))
+        loaded = self.machine[module].function(name.decode())
+        # It scans the rows past the last too, and stores none of them.
+        loaded.checks_unwritten_shared = name != b"cupy_inclusive_batch_scan_kernel"
+        put(function, self.machine.handle_for(loaded))
 
     def cuFuncSetAttribute(self, handle, attribute: c_int, value: c_int):
         function = self.machine[handle]

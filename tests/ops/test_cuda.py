@@ -1,5 +1,6 @@
 """cuda gives the cpu's answers, or its errors, on special values too."""
 
+import functools
 import itertools
 
 import ml_dtypes
@@ -66,7 +67,7 @@ def outcome(function, arrays, device):
             inputs = [nbops.tensor(x, None, device, f) for x, f in zip(arrays, floats, strict=True)]
             y = function(*inputs)
             if y.requires_grad:
-                y.backward(np.ones(y.shape))
+                y.backward(np.random.default_rng(0).uniform(0.25, 1, y.shape))
     except (TypeError, ValueError, IndexError, OverflowError) as error:
         return type(error)
     assert y.device.startswith(device)
@@ -109,8 +110,8 @@ def in_float32(*names):
     return [(name, "float32") for name in names]
 
 
-# Of two zeros, NumPy's maximum gives whichever its processor does.
-PICKS_A_ZERO = ("maximum", "minimum", "relu", "clip", "max", "min", "hardswish", "softplus")
+# Of two zeros, NumPy's maximum gives whichever its processor does. Its sign differs by dtype.
+PICKS_A_ZERO = ("sign", "maximum", "minimum", "relu", "clip", "max", "min", "hardswish", "softplus")
 
 
 @each(UNARY, FLOATS + INTEGERS, in_float32("log", "relu", "*-0.0", "%0.1", "1//", "full"))
@@ -135,7 +136,8 @@ def test_reductions_and_scans(name, dtype):
     """Over pairs, which leave no choice of the order to add in."""
     pairs = np.stack(np.meshgrid(*[special_values(dtype)] * 2)).reshape(2, -1)
     for x, axis in ((pairs, 0), (pairs.T.copy(), 1), (pairs[:, 1], None), (pairs[:0], 0)):
-        assert_agree(lambda x, axis=axis: ALONG_AN_AXIS[name](x, axis), x, signed_zeros=False)
+        function = functools.partial(ALONG_AN_AXIS[name], axis=axis)
+        assert_agree(function, x, of_largest=name == "logsumexp", signed_zeros=False)
 
 
 @each(FLOATS + INTEGERS, FLOATS + INTEGERS, [("float64", "float32"), ("bool", "float32")])
