@@ -1,6 +1,7 @@
 """A traced program made ready to run, as one op that the tape can differentiate to any order."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import Tracer, replay
 from nbops.ir import REGISTRY, Node, Op, Program, Value, dims
 from nbops.ir.dtypes import BOOL, is_float
+from nbops.ir.execution import unscalar
 from nbops.ir.program import needed_nodes
 from nbops.runtime.devices import CPU, Array, Device
 
@@ -97,7 +99,7 @@ class Staged:
         if (wanted, given) not in self._pullbacks:
             joint = _joint(self.program, wanted, given)[0]
             gradients = joint.outputs[len(self.program.outputs) :]
-            program = Program(joint.inputs, joint.nodes, gradients, joint.constants)
+            program = replace(joint, outputs=gradients)
             self._pullbacks[wanted, given] = Staged(program.pruned(), self.pipeline)
         return self._pullbacks[wanted, given]
 
@@ -151,6 +153,7 @@ def _spread(gradients: Sequence[Any], wanted: Mask) -> list[Any]:
 def _first_order(device: Device, g: Any, y: Any, *inputs: Array, **attrs: Any) -> list[Any]:
     staged, training, recorded = attrs["staged"], attrs["training"], attrs["recorded"]
     given, cotangents = _given(staged, g)
+    cotangents = list(map(unscalar, cotangents))  # the tape's own arithmetic leaves NumPy scalars
     if given == training.given:
         return _spread(training.backward.run([*y[len(given) :], *cotangents]), recorded)
     staged._last_given = given

@@ -70,7 +70,7 @@ class StaticFunction:
                 array = input_array(leaf, value, name)
                 borrowed[id(array)] = array
                 leaf = Tensor(array, value.device)
-            tensors.append(leaf)
+            tensors.append(leaf if leaf._device is value.device else leaf.to(value.device))
         results = trace.staged(tensors + trace.captured, borrowed)
         assert program.out_tree is not None
         return program.out_tree.build(results)

@@ -5,7 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nbops.flags import did_you_mean
+from nbops.ir.dtypes import BOOL
 from nbops.ir.values import Spec
 
 Attrs = Mapping[str, Any]
@@ -63,6 +66,10 @@ class Op:
             inferred = self.infer(*operands, **attrs)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from error
+        if isinstance(self.on_cpu, np.ufunc) and operands[0].dtype == BOOL:
+            # Where NumPy has no loop for booleans, it takes int8 or refuses.
+            *_, dtype = self.on_cpu.resolve_dtypes((*[BOOL] * len(operands), None))
+            inferred = Spec.unchecked(inferred.shape, dtype)
         return tuple(inferred) if self.multiple else (inferred,)
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from nbops import flags
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Op, Program, TraceError, Value
+from nbops.ir.dtypes import BOOL
 from nbops.ir.op import Attrs, find
+from nbops.ops.common import narrow
 from nbops.passes.rewriting import Rewriter
 from nbops.runtime.devices import Device
 
@@ -56,7 +58,11 @@ class _Decomposer(Rewriter):
         finally:
             self._depth -= 1
         self.took_a_rule_apart |= op.rule is not None
-        return [self.lift(result) for result in (results if op.multiple else [results])]
+        results = results if op.multiple else [results]
+        if op.builtin and any(x.dtype == BOOL for x in inputs):  # a literal 0 makes them int64
+            pairs = zip(results, op.result_specs(inputs, attrs), strict=True)
+            results = [narrow(result, spec.dtype) for result, spec in pairs]
+        return [self.lift(result) for result in results]
 
 
 def _op_names(names: Names) -> set[str]:

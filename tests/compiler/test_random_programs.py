@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 import nbops
-from tests.compiler.programs import check, random_function, random_inputs
+from nbops.compiler.staging import Pipeline
+from nbops.compiler.static import StaticFunction
+from nbops.passes.simplification import simplify
+from tests.compiler.programs import MixedProgram, check, random_function, random_inputs
+from tests.compiler.simulation import simulated
 
 SIZES = [1, 2, 3, 5, 8, 16, 19, 32, 45]
 
@@ -59,3 +63,23 @@ def test_symbolic_sizes(device, seed):
         shape = [size if size == 4 else rng.choice(choices) for size in declared]
         inputs = random_inputs(rng, shape, masks, "float64", device, special=True)
         check(function, *inputs, compiled=compiled)
+
+
+def check_mixed_program(path, seed):
+    program = MixedProgram(seed, 8, "emulator" if path == "emulator" else "cpu")
+    if path == "passes":
+        pipeline = Pipeline(lambda traced: simplify(nbops.passes.decompose(traced)).verify())
+        program.check(StaticFunction(program, pipeline, program.specs))
+    elif path == "source":
+        with simulated(small_tiles=seed % 2):
+            program.check(nbops.compile(program, program.specs))
+    else:
+        program.check(nbops.compile(program, program.specs))
+
+
+@pytest.mark.parametrize(
+    ("path", "seed"),
+    seeds("passes", 10, 500) + seeds("source", 24, 1000) + seeds("cpu", 1, 40) + seeds("emulator", 0, 20),
+)
+def test_every_intermediate_of_mixed_dtypes_and_gradients_from_outside(path, seed):
+    check_mixed_program(path, seed)

@@ -78,8 +78,23 @@ def fused_source(nest: Nest) -> Source:
 _TILE, _OUTER, _SWEEP = range(3)  # how deep in the loops a value must be computed
 
 
-def _sums_each_row(partial: Result) -> bool:
-    return partial.operand.has_rows and partial.operand.columns == "same"
+class _Total(NamedTuple):
+    """Where a reduction adds up. A fold has one, and so has each partial result: two results may
+    be the same instruction, and each must be written.
+    """
+
+    instruction: int
+    name: str
+    window: str = ""
+    operand: Operand | None = None  # of a partial result
+
+    @property
+    def lasts_one_row(self) -> bool:
+        return self.operand is None or (self.operand.has_rows and self.operand.columns == "same")
+
+    @property
+    def is_per_column(self) -> bool:
+        return self.operand is not None and self.operand.columns != "same"
 
 
 class _Writer:
@@ -90,12 +105,16 @@ class _Writer:
         self.stages: list[int] = []  # how many sweeps must finish before it can be computed
         for index, instruction in enumerate(nest.instructions):
             self._classify(index, instruction)
+        self.totals = [_Total(index, f"total{index}") for index in sorted(nest.folds)]
+        self.totals += [
+            _Total(index, f"partial{position}", f"y{position}", operand)
+            for position, (index, operand) in enumerate(nest.results)
+            if self._is_partial(index)
+        ]
         self.names: dict[int, str] = {}
         self.sweeps = 1 + max([0, *self.stages])
         self.stashes: dict[int, int] = {}  # the sweep that saves each
-        self._costs: dict[
-            int, tuple[int, int]
-        ] = {}  # the first sweep to compute each, and its cost
+        self._costs: dict[int, tuple[int, int]] = {}  # the first sweep to compute each; its cost
         self.computed = [self._plan_sweep(stage) for stage in range(self.sweeps)]
 
     def _classify(self, index: int, instruction: Instruction) -> None:
@@ -111,29 +130,28 @@ class _Writer:
         outer, swept = varies[::-1] if self.nest.by_columns else varies
         return _SWEEP if swept else _OUTER if outer else _TILE
 
-    def _is_reduction(self, index: int) -> bool:
-        return self.instructions[index].op in REDUCTIONS
+    def _is_partial(self, index: int) -> bool:
+        return self.instructions[index].op in REDUCTIONS and index not in self.nest.folds
 
-    def _reductions(self, stage: int) -> list[int]:
+    def _term(self, total: _Total) -> int:
+        return self.instructions[total.instruction].arguments[0]
+
+    def _totals(self, stage: int) -> list[_Total]:
         """Those that a sweep feeds."""
-        return [
-            index
-            for index, each in enumerate(self.instructions)
-            if each.op in REDUCTIONS and self.stages[each.arguments[0]] == stage
-        ]
+        return [total for total in self.totals if self.stages[self._term(total)] == stage]
 
     def _stores(self, stage: int, swept: bool) -> list[int]:
         return [
             position
             for position, (index, operand) in enumerate(self.nest.results)
-            if (index in self.nest.folds or not self._is_reduction(index))
+            if not self._is_partial(index)
             and self.stages[index] == stage
             and (self._level_of(operand) == _SWEEP) == swept
         ]
 
     def _plan_sweep(self, stage: int) -> list[int]:
         """What the sweep computes. On the CPU, earlier sweeps save what would be costly."""
-        needed = {self.instructions[index].arguments[0] for index in self._reductions(stage)}
+        needed = {self._term(total) for total in self._totals(stage)}
         needed |= {self.nest.results[at].instruction for at in self._stores(stage, swept=True)}
         may_stash = not (self.nest.team or self.nest.by_columns or self.nest.single_trip)
         found = []
@@ -158,15 +176,15 @@ class _Writer:
         if nest.single_trip:
             lines.add(f"column = {self._first_column()}")
             self._count_live()
-        lasting = [result for result in nest.results if self._outlasts_rows(result)]
-        for result in lasting:
-            self._start_partial(result)
+        lasting = [x for x in self.totals if x.operand is not None and not x.operand.has_rows]
+        for total in lasting:
+            self._start(total)
         with self._columns() if nest.by_columns else lines.block("for row in range(height):"):
             for stage in range(self.sweeps):
                 self._write_stage(stage)
-        for result in lasting:
-            if not self._is_in_memory(result):
-                self._store_partial(result, "0")
+        for total in lasting:
+            if not self._is_in_memory(total):
+                self._finish(total)
 
     def _open_windows(self) -> None:
         nest = self.nest
@@ -198,8 +216,8 @@ class _Writer:
             self._count_live()
             yield
 
-    def _place(self, operand: Operand, row: str = "row", storing: bool = False) -> str:
-        row = row if operand.has_rows else "0"
+    def _place(self, operand: Operand, storing: bool = False) -> str:
+        row = "row" if operand.has_rows else "0"
         if operand.columns != "same":
             return f"{row}, column{self.live}"
         return f"{row}, 0, 1 - member" if storing and self.nest.team > 1 else row
@@ -226,27 +244,19 @@ class _Writer:
         places = enumerate(zip(self.levels, self.stages, strict=True))
         self._define(index for index, place in places if place == (_OUTER, stage))
         self._store(self._stores(stage, swept=False))
-        reductions, stores = self._reductions(stage), self._stores(stage, swept=True)
-        partials = {
-            result.instruction: result
-            for result in self.nest.results
-            if result.instruction in reductions and result.instruction not in self.nest.folds
-        }
-        per_row = [k for k in reductions if k not in partials or _sums_each_row(partials[k])]
-        for index in per_row:
-            self._start_total(index)
-        if reductions or stores:
+        totals, stores = self._totals(stage), self._stores(stage, swept=True)
+        per_row = [total for total in totals if total.lasts_one_row]
+        for total in per_row:
+            self._start(total)
+        if totals or stores:
             rows = self.lines.block("for row in range(height):")
             with rows if self.nest.by_columns else self._columns():
                 self._compute_sweep(stage)
-                for index in reductions:
-                    self._accumulate(index, partials.get(index))
+                for total in totals:
+                    self._accumulate(total)
                 self._store(stores)
-        for index in per_row:
-            if index in partials:
-                self._store_partial(partials[index], "row")
-            else:
-                self._assign(index, self._finished(index, across_lanes=not self.nest.by_columns))
+        for total in per_row:
+            self._finish(total)
 
     def _compute_sweep(self, stage: int) -> None:
         in_registers = self.nest.single_trip and not self.nest.by_columns
@@ -267,67 +277,58 @@ class _Writer:
             place = self._place(operand, storing=True)
             self.lines.add(f"store({self.names[index]}, y{position}, {place})")
 
-    def _outlasts_rows(self, result: Result) -> bool:
-        is_partial = self._is_reduction(result.instruction)
-        return (
-            is_partial and result.instruction not in self.nest.folds and not result.operand.has_rows
-        )
-
-    def _is_in_memory(self, result: Result) -> bool:
+    def _is_in_memory(self, total: _Total) -> bool:
         """Totals for all of a tile's columns do not fit in registers."""
-        operand = result.operand
-        return operand.columns != "same" and not operand.has_rows and not self.nest.single_trip
+        has_rows = total.operand is not None and total.operand.has_rows
+        return total.is_per_column and not has_rows and not self.nest.single_trip
 
-    def _total_dtype(self, index: int) -> np.dtype:
-        op, dtype, *_ = self.instructions[index]
-        per_column = [k for k, operand in self.nest.results if operand.columns != "same"]
-        is_long = self.nest.precise and (index in self.nest.folds or index not in per_column)
+    def _is_across_lanes(self, total: _Total) -> bool:
+        return not (total.is_per_column or self.nest.by_columns)
+
+    def _destination(self, total: _Total) -> str:
+        assert total.operand is not None
+        return f"{total.window}, {self._place(total.operand, storing=True)}"
+
+    def _dtype(self, total: _Total) -> np.dtype:
+        op, dtype, *_ = self.instructions[total.instruction]
+        is_long = self.nest.precise and not total.is_per_column
         return FLOAT64 if is_long and op == "sum" and dtype == FLOAT32 else dtype
 
-    def _neutral(self, index: int) -> str:
-        dtype = self._total_dtype(index)
-        neutral = _neutral(self.instructions[index].op, dtype)
+    def _neutral(self, total: _Total) -> str:
+        dtype = self._dtype(total)
+        neutral = _neutral(self.instructions[total.instruction].op, dtype)
         return f"constant({neutral}, {dtype_name(dtype)}, {self.nest.lanes})"
 
-    def _start_total(self, index: int) -> None:
-        self.lines.add(f"total{index} = {self._neutral(index)}")
+    def _start(self, total: _Total) -> None:
+        if self._is_in_memory(total):
+            with self._columns():
+                self.lines.add(f"store({self._neutral(total)}, {self._destination(total)})")
+        else:
+            self.lines.add(f"{total.name} = {self._neutral(total)}")
 
-    def _window_of(self, result: Result) -> str:
-        return f"y{self.nest.results.index(result)}"
-
-    def _start_partial(self, result: Result) -> None:
-        if not self._is_in_memory(result):
-            self._start_total(result.instruction)
+    def _accumulate(self, total: _Total) -> None:
+        op, dtype, *_ = self.instructions[total.instruction]
+        term, combiner = self.names[self._term(total)], Instruction(_COMBINERS[op], dtype)
+        if self._is_in_memory(total):
+            place = self._destination(total)
+            self.lines.add(f"store({expression(combiner, [f'load({place})', term])}, {place})")
             return
-        with self._columns():
-            place = f"{self._window_of(result)}, {self._place(result.operand)}"
-            self.lines.add(f"store({self._neutral(result.instruction)}, {place})")
-
-    def _accumulate(self, index: int, partial: Result | None) -> None:
-        op, dtype, (argument,), _ = self.instructions[index]
-        term, total = self.names[argument], f"total{index}"
-        combiner = Instruction(_COMBINERS[op], dtype)
-        if partial is not None and partial.operand.columns != "same":
-            place = f"{self._window_of(partial)}, {self._place(partial.operand)}"
-            if self._is_in_memory(partial):
-                term = expression(combiner, [f"load({place})", term])
-            if self._is_in_memory(partial) or partial.operand.has_rows:
-                self.lines.add(f"store({term}, {place})")
-                return
-        if self._total_dtype(index) != dtype:
+        if total.is_per_column and total.operand is not None and total.operand.has_rows:
+            self.lines.add(f"store({term}, {self._destination(total)})")  # the batch is summed
+            return
+        if self._dtype(total) != dtype:
             term = f"cast({term}, FLOAT64)"
-        across_lanes = partial.operand.columns == "same" if partial else not self.nest.by_columns
-        if self.live and across_lanes:
-            term = f"only_live({term}, live, {self._neutral(index)})"
-        self.lines.add(f"{total} = {expression(combiner, [total, term])}")
+        if self.live and self._is_across_lanes(total):
+            term = f"only_live({term}, live, {self._neutral(total)})"
+        self.lines.add(f"{total.name} = {expression(combiner, [total.name, term])}")
 
-    def _finished(self, index: int, across_lanes: bool) -> str:
-        op, dtype, *_ = self.instructions[index]
+    def _finish(self, total: _Total) -> None:
+        op, dtype, *_ = self.instructions[total.instruction]
         team = f", {self.nest.team}" if self.nest.team else ""
-        text = f"fold_{op}(total{index}{team})" if across_lanes else f"total{index}"
-        return text if self._total_dtype(index) == dtype else f"cast({text}, {dtype_name(dtype)})"
-
-    def _store_partial(self, result: Result, row: str) -> None:
-        total = self._finished(result.instruction, across_lanes=result.operand.columns == "same")
-        place = self._place(result.operand, row, storing=True)
-        self.lines.add(f"store({total}, {self._window_of(result)}, {place})")
+        text = f"fold_{op}({total.name}{team})" if self._is_across_lanes(total) else total.name
+        if self._dtype(total) != dtype:
+            text = f"cast({text}, {dtype_name(dtype)})"
+        if total.operand is None:
+            self._assign(total.instruction, text)
+        else:
+            self.lines.add(f"store({text}, {self._destination(total)})")

@@ -135,16 +135,24 @@ class _SegmentRun:
         for node in reversed(segment.nodes):
             if node.name == "reshape" and node.outputs[0] in reshaped:
                 reshaped.add(node.inputs[0])
-        self._dense = [k for k, value in enumerate(segment.inputs) if value in reshaped]
+        self._is_reshaped = [value in reshaped for value in segment.inputs]
 
     def __call__(self, arrays: Sequence[Array], sizes: dims.Sizes) -> Sequence[Array]:
-        arrays = list(arrays)
-        for position in self._dense:
-            if not arrays[position].flags.c_contiguous:
-                with self._segment.device.activate():
-                    arrays[position] = arrays[position].copy(order="C")
+        arrays = list(map(self._addressable, arrays, self._is_reshaped))
         key = *sizes.values(), *[(array.shape, array.strides, array.dtype) for array in arrays]
         return _remembered(self._runners, key, lambda: self._runner(arrays, sizes))(arrays)
+
+    def _addressable(self, array: Array, is_reshaped: bool) -> Array:
+        """Native code is handed the array's address. ``Plan`` checks its shape and dtype."""
+        device = self._segment.device
+        if not isinstance(array, device.xp.ndarray):
+            found = f"{type(array).__module__}.{type(array).__name__}"
+            raise TypeError(f"compiled code on {device.name} needs an array there, got {found}")
+        is_aligned = getattr(array.flags, "aligned", True)  # a field of a packed record is not
+        if is_aligned and (array.flags.c_contiguous or not is_reshaped):
+            return array
+        with device.activate():
+            return array.copy(order="C")
 
     def _runner(self, arrays: Sequence[Array], sizes: dims.Sizes) -> Any:
         plan, device = Plan(self._segment, sizes, arrays), self._segment.device

@@ -16,7 +16,6 @@ from nbops.runtime.code import Code, cached_code, source_hash
 from nbops.runtime.devices import Array
 from nbops.runtime.gpu import Address, Argument, GpuDevice, Launch, Launcher
 
-_TILE_LIMIT = 2**31
 _WARP = 32
 
 
@@ -38,8 +37,6 @@ def _code(source: Source, entries: int, arch: str) -> Code:
 
 
 def _prepare(device: GpuDevice, task: Task) -> Launcher | None:
-    if task.tiles >= _TILE_LIMIT:
-        raise ValueError(f"a fused op must have fewer than 2**31 rows on {device.name}; split it")
     source = task.source
     arguments: list[Argument] = [*task.table()]
     for position, (entry, buffer) in enumerate(task.buffers()):

@@ -20,6 +20,8 @@ from nbops.ir.execution import resolve_attrs
 from nbops.ir.values import describe
 from nbops.runtime.devices import CPU
 
+_TILE_LIMIT = 2**31  # kernels count their tiles in 32 bits
+
 
 class Allocation(NamedTuple):
     """A result is a dense array of ``shape``, transposed by ``axes`` if there are any."""
@@ -50,9 +52,14 @@ class Plan:
         for node in segment.nodes:
             self._next_temporary = self._first_temporary
             self._add(node, [self._layouts[value] for value in node.inputs])
+        if any(task.tiles >= _TILE_LIMIT for task in self.tasks):
+            raise ValueError("a fused op must have fewer than 2**31 rows; split it")
 
     def _shape(self, shape: dims.Shape) -> Sizes:
-        return tuple([size if type(size) is int else self._evaluate(size) for size in shape])
+        sizes = tuple([size if type(size) is int else self._evaluate(size) for size in shape])
+        if min(sizes, default=0) < 0:
+            raise ValueError(f"an array cannot have a negative size, but {shape} is {sizes}")
+        return sizes
 
     def _evaluate(self, size: dims.Dim) -> int:
         if size not in self._known:
