@@ -20,7 +20,8 @@ from nbops.ir.op import Attrs
 from nbops.runtime.devices import CPU, Array, Device, device_of
 
 # What Python's own operators do to floats: the result is still a Python float.
-_KEEPS_WEAK = {"add", "subtract", "multiply", "divide", "negative", "pow", "elementwise_pow", "abs"}
+_KEEPS_WEAK = {"add", "subtract", "multiply", "divide", "floor_divide", "remainder"}
+_KEEPS_WEAK |= {"negative", "pow", "elementwise_pow", "abs"}
 
 Assumption = Callable[[], bool]
 _ASSUMPTIONS: ContextVar[list[Assumption] | None] = ContextVar("assumptions", default=None)

@@ -1,7 +1,8 @@
 """Dimensions, which are whole numbers or symbols, and the constraints between them."""
 
+import math
+import numbers
 import operator
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from nbops.ir.faults import TraceError, in_package, user_line
+from nbops.ir.faults import TraceError, called_by_user, user_line
 
 Dim = Any  # an int or a Sym
 Shape = tuple[Dim, ...]
@@ -23,56 +24,55 @@ def _algebra() -> ModuleType:
     return expressions
 
 
-def _expression(dim: Dim) -> Any:
-    return dim.expression if isinstance(dim, Sym) else _algebra().number(dim)
+def _term(dim: Dim) -> Any:
+    return dim.expression if type(dim) is Sym else dim
 
 
-def _dim(expression: Any) -> Dim:
-    if expression.is_number:
-        return int(expression) if expression.is_Integer else float(expression)
-    return Sym(expression)
+def _dim(term: Any) -> Dim:
+    return Sym(term) if _algebra().is_symbolic(term) else term
+
+
+def _compute(operation: Callable[..., Any], *operands: Dim) -> Dim:
+    return _dim(_algebra().compute(operation, *map(_term, operands)))
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Callable:
     def method(self: "Sym", other: Any) -> Dim:
-        if isinstance(other, np.generic):
-            other = other.item()
-        if not isinstance(other, int | float | Sym):
+        if isinstance(other, int | np.integer | np.bool_):
+            other = int(other)
+        elif not isinstance(other, Sym | float | np.floating):
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
-        return _dim(operation(_expression(left), _expression(right)))
+        is_division = operation in (operator.floordiv, operator.mod)
+        if is_division and type(right) is Sym and called_by_user():  # it may cancel
+            require(right, "differs from", 0, f"the division at {user_line()}")
+        return _compute(operation, left, right)
 
     return method
-
-
-def _floor_divide(dividend: Any, divisor: Any) -> Any:
-    return _algebra().floor_divide(dividend, divisor)
-
-
-def _modulo(dividend: Any, divisor: Any) -> Any:
-    return dividend - divisor * _floor_divide(dividend, divisor)
 
 
 class Sym:
     """A size, or arithmetic on sizes, that is known only when a program runs.
 
-    ``==`` compares the expressions. Code that needs the number itself gets a ``TraceError``.
+    Within nbops, ``==`` and ``hash`` are those of the expression. A user's code gets what Python
+    gives for the number, or an error: a ``TraceError`` now, or a broken constraint later.
     """
 
-    __slots__ = ("_evaluator", "expression")
+    __slots__ = ("expression",)
+    __array_priority__ = -1  # above NumPy's scalars alone, which would come as Python floats
 
     def __init__(self, expression: Any) -> None:
         self.expression = expression
-        self._evaluator: Callable[[Sizes], Any] | None = None
 
     @property
     def name(self) -> str | None:
         """The symbol's name, or None for a compound expression."""
-        return self.expression.name if self.expression.is_Symbol else None
+        is_plain = self.expression.is_Symbol and not self.expression.is_Dummy
+        return self.expression.name if is_plain else None
 
     @property
     def symbols(self) -> list[str]:
-        return sorted(free.name for free in self.expression.free_symbols)
+        return _algebra().sizes_of(self.expression)
 
     @property
     def is_integer(self) -> bool:
@@ -80,37 +80,40 @@ class Sym:
 
     def evaluate(self, sizes: Sizes) -> Any:
         """The value for these sizes of the symbols, which may be symbolic themselves."""
-        if not is_concrete(sizes.values()):
-            given = {name: _expression(size) for name, size in sizes.items()}
-            return _dim(_algebra().substitute(self.expression, given))
-        if self._evaluator is None:
-            self._evaluator = _algebra().evaluator(self.expression)
-        return self._evaluator(sizes)
+        if (name := self.name) is not None:
+            return sizes[name]
+        terms = {name: _term(size) for name, size in sizes.items()}
+        return _dim(_algebra().evaluate(self.expression, terms))
 
     def __repr__(self) -> str:
-        return str(self.expression)
+        return self.name or str(self.expression)
 
     def __hash__(self) -> int:
+        if _COLLECTED.get() is not None and called_by_user():  # a set would miss the number
+            self._unknown()
         return hash(self.expression)
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Sym) and self.expression == other.expression:
-            return True
+        if type(other) is Sym:
+            if self.expression == other.expression:
+                return True
+        elif type(other) is not int and not isinstance(other, numbers.Number | np.bool_):
+            return NotImplemented
         # The user's code may branch on this answer, so the program must refuse to contradict it.
-        if isinstance(other, int | Sym) and not in_package(sys._getframe(1), "nbops"):
+        if _COLLECTED.get() is not None and called_by_user():
             _record(Constraint("differs from", self, other, f"the comparison at {user_line()}"))
         return False
 
     def _compare(self, other: Any, relation: Callable[[Any, Any], Any]) -> bool:
-        if not isinstance(other, int | float | Sym):
+        if not isinstance(other, Sym | numbers.Real):
             return NotImplemented
-        verdict = relation(self.expression, _expression(other))
+        verdict = relation(self.expression, _term(other))
         return bool(verdict) if verdict.is_Atom else self._unknown()
 
     def _unknown(self) -> NoReturn:
         raise TraceError.at_user_line(
-            f"the symbolic size {self} is not known while tracing, so Python cannot branch on it "
-            "or use it as a number; give that dimension a fixed size in its Spec"
+            f"the symbolic size {self} is not known while tracing, so Python cannot branch on it, "
+            "look it up or use it as a number; give that dimension a fixed size in its Spec"
         )
 
     def __lt__(self, other: Any) -> bool:
@@ -126,23 +129,29 @@ class Sym:
         return self._compare(other, operator.ge)
 
     def __neg__(self) -> Dim:
-        return _dim(-self.expression)
+        return _compute(operator.neg, self)
+
+    def __pow__(self, exponent: Any) -> Dim:
+        """The exponent's sign decides whether the result is whole, so it must be known."""
+        is_symbolic = type(exponent) is Sym
+        is_whole = exponent.is_integer if is_symbolic else isinstance(exponent, int | np.integer)
+        return _arithmetic(operator.pow if is_whole and exponent >= 0 else math.pow)(self, exponent)
 
     def sqrt(self) -> Dim:
         """What ``numpy.sqrt`` calls."""
-        return self**0.5
+        return _compute(math.sqrt, self)
 
-    __bool__ = __index__ = __int__ = __float__ = _unknown
+    __bool__ = __index__ = __int__ = __float__ = __round__ = __trunc__ = _unknown
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__ = _arithmetic(operator.sub)
     __rsub__ = _arithmetic(operator.sub, reflected=True)
-    __floordiv__ = _arithmetic(_floor_divide)
-    __rfloordiv__ = _arithmetic(_floor_divide, reflected=True)
-    __mod__ = _arithmetic(_modulo)
+    __floordiv__ = _arithmetic(operator.floordiv)
+    __rfloordiv__ = _arithmetic(operator.floordiv, reflected=True)
+    __mod__ = _arithmetic(operator.mod)
+    __rmod__ = _arithmetic(operator.mod, reflected=True)
     __truediv__ = _arithmetic(operator.truediv)
     __rtruediv__ = _arithmetic(operator.truediv, reflected=True)
-    __pow__ = _arithmetic(operator.pow)
 
 
 def symbol(name: str) -> Sym:
@@ -172,15 +181,11 @@ def evaluate(dim: Dim, sizes: Sizes) -> Any:
 
 
 def larger(a: Dim, b: Dim) -> Dim:
-    if is_concrete((a, b)):
-        return max(a, b)
-    return _dim(_algebra().sympy.Max(_expression(a), _expression(b)))
+    return max(a, b) if is_concrete((a, b)) else _compute(max, a, b)
 
 
 def smaller(a: Dim, b: Dim) -> Dim:
-    if is_concrete((a, b)):
-        return min(a, b)
-    return _dim(_algebra().sympy.Min(_expression(a), _expression(b)))
+    return min(a, b) if is_concrete((a, b)) else _compute(min, a, b)
 
 
 RELATIONS: dict[str, Callable[[int, int], bool]] = {
@@ -199,6 +204,10 @@ class Constraint(NamedTuple):
     left: Dim
     right: Dim
     reason: str
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.relation, _term(self.left), _term(self.right)
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
@@ -220,7 +229,7 @@ def collecting(constraints: dict[Any, Constraint]) -> Iterator[None]:
 def _record(constraint: Constraint) -> None:
     collected = _COLLECTED.get()
     if collected is not None:
-        collected.setdefault(constraint[:3], constraint)
+        collected.setdefault(constraint.key, constraint)
 
 
 def require(left: Dim, relation: str, right: Dim, reason: str) -> None:
@@ -254,7 +263,7 @@ def _broadcast_dims(a: Dim, b: Dim, reason: str) -> Dim:
         return b
     require(a, "broadcasts with", b, reason)
     if isinstance(a, Sym) and isinstance(b, Sym):
-        return _dim(_algebra().broadcast(a.expression, b.expression))
+        return _compute(_algebra().broadcast, a, b)
     return b if isinstance(a, Sym) else a
 
 

@@ -19,7 +19,7 @@ class Rewriter(Tracer):
     def __init__(self, program: Program) -> None:
         super().__init__(program.inputs)
         self.program = program
-        self.constraints.update((each[:3], each) for each in program.constraints)
+        self.constraints.update((each.key, each) for each in program.constraints)
         self._replaced: dict[Value, Value] = {}
         for value, array in program.constants.items():
             self.adopt_constant(value, array)

@@ -226,7 +226,10 @@ class MixedProgram:
         self.steps, values = [], self.inputs(self.sizes)
         while len(self.steps) < steps:
             for step in _proposals(rng, values):
-                with contextlib.suppress(TypeError, ValueError, OverflowError), np.errstate(all="ignore"):
+                with (
+                    contextlib.suppress(TypeError, ValueError, OverflowError),
+                    np.errstate(all="ignore"),
+                ):
                     if (y := step(values)).size <= 1000 and y.ndim <= 4:
                         values.append(y)
                         self.steps.append(step)

@@ -164,7 +164,9 @@ class Runner:
         results = []
         for buffer, (shape, dtype, axes) in zip(outputs, plan.outputs, strict=True):
             assert buffer.written[:: dtype.itemsize].all(), "part of a result was never written"
-            results.append(buffer.bytes.view(dtype).reshape(shape).transpose(axes or range(len(shape))))
+            results.append(
+                buffer.bytes.view(dtype).reshape(shape).transpose(axes or range(len(shape)))
+            )
         return results
 
 

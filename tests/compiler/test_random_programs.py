@@ -79,7 +79,10 @@ def check_mixed_program(path, seed):
 
 @pytest.mark.parametrize(
     ("path", "seed"),
-    seeds("passes", 10, 500) + seeds("source", 24, 1000) + seeds("cpu", 1, 40) + seeds("emulator", 0, 20),
+    seeds("passes", 10, 500)
+    + seeds("source", 24, 1000)
+    + seeds("cpu", 1, 40)
+    + seeds("emulator", 0, 20),
 )
 def test_every_intermediate_of_mixed_dtypes_and_gradients_from_outside(path, seed):
     check_mixed_program(path, seed)
