@@ -76,7 +76,7 @@ class Sym:
 
     @property
     def is_integer(self) -> bool:
-        return bool(self.expression.is_integer)
+        return _algebra().is_integer(self.expression)
 
     def evaluate(self, sizes: Sizes) -> Any:
         """The value for these sizes of the symbols, which may be symbolic themselves."""

@@ -16,7 +16,7 @@ import sympy
 Term = Any  # a number, or a SymPy expression that is not one
 Operation = Callable[..., Any]
 
-_LARGEST_POLYNOMIAL = 48  # nodes
+_LARGEST_POLYNOMIAL = 32  # nodes
 _MOST_BROADCAST = 8
 _LONGEST_NAME = 100
 
@@ -52,12 +52,21 @@ def _symbols(*terms: Term) -> Iterator[Any]:
     return (each for term in terms if is_symbolic(term) for each in term.free_symbols)
 
 
-def _is_integer(term: Term) -> bool:
-    return bool(term.is_integer) if is_symbolic(term) else isinstance(term, int)
+# These two look only at the parts, as SymPy's own reasoning takes milliseconds for each question.
+
+
+def is_integer(term: Term) -> bool:
+    if not is_symbolic(term):
+        return isinstance(term, int)
+    if term.is_Atom:
+        return bool(term.is_integer)
+    return all(map(is_integer, term.args)) and not (term.is_Pow and term.exp.is_negative)
 
 
 def _is_nonnegative(term: Term) -> bool:
-    return bool(term.is_nonnegative) if is_symbolic(term) else 0 <= term < math.inf
+    if not is_symbolic(term):
+        return 0 <= term < math.inf
+    return bool(term.is_nonnegative) if term.is_Atom else all(map(_is_nonnegative, term.args))
 
 
 def _is(term: Term, operation: Operation) -> bool:
@@ -73,7 +82,7 @@ def compute(operation: Operation, *operands: Term) -> Term:
     """What ``operation`` gives, now if the operands are numbers."""
     if not any(map(is_symbolic, operands)):
         return operation(*operands)
-    if operation in _EXACT and all(map(_is_integer, operands)):
+    if operation in _EXACT and all(map(is_integer, operands)):
         return _tidied(_EXACT[operation](*operands))
     return _derived(operation, *operands)
 
@@ -88,7 +97,7 @@ def _derived(operation: Operation, *operands: Term) -> Derived:
         keeps_sign = all(signs) and operation not in (operator.sub, operator.neg)
         facts = {
             "real": True,
-            "integer": operation not in _FRACTIONAL and all(map(_is_integer, operands)),
+            "integer": operation not in _FRACTIONAL and all(map(is_integer, operands)),
             "nonnegative": any(signs) if operation is max else keeps_sign,
         }
         name = f"{operation.__name__}({', '.join(map(str, operands))})"
@@ -123,10 +132,12 @@ def _add(a: Term, b: Term) -> Term:
 def _floor_divide(dividend: Term, divisor: Term) -> Term:
     if divisor == 0:
         raise ZeroDivisionError("integer division or modulo by zero")
+    if divisor == 1:
+        return dividend
     quotient = sympy.expand(dividend / divisor)
-    if not quotient.is_integer and is_symbolic(divisor):
+    if not is_integer(quotient) and is_symbolic(divisor):
         quotient = sympy.cancel(quotient)
-    return quotient if quotient.is_integer else _derived(operator.floordiv, dividend, divisor)
+    return quotient if is_integer(quotient) else _derived(operator.floordiv, dividend, divisor)
 
 
 def _power(base: Term, exponent: Term) -> Term:

@@ -1,6 +1,7 @@
 """Seeded random programs, and the comparison of a compiled function with the eager one."""
 
 import contextlib
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -129,10 +130,10 @@ def pick(rng, choices):
 
 def _reduction(rng, x):
     """Twins too: results that are equal, or differ only in their dtype or their axes of size 1."""
-    axes, keepdims = _axes(rng, x), bool(rng.integers(2))
+    axes = _axes(rng, x)
     return [
-        lambda x, f=pick(rng, REDUCTIONS), k=k: f(x, axes, keepdims=k)
-        for k in (keepdims, pick(rng, [True, False]))[: rng.integers(1, 3)]
+        functools.partial(pick(rng, REDUCTIONS), axis=axes, keepdims=pick(rng, [True, False]))
+        for _ in range(rng.integers(1, 3))
     ]
 
 
@@ -182,7 +183,7 @@ def _proposals(rng, values):
         operands = tuple(rng.permutation([first, second]))
         return [Step(pick(rng, BINARY if kind < 3 else MORE_BINARY), operands)]
     if kind < 5:
-        functions = [lambda x, dtype=pick(rng, DTYPES): x.astype(dtype)]
+        functions = [functools.partial(ops.cast, dtype=pick(rng, DTYPES))]
     elif kind < 7 or not x.ndim:
         functions = [pick(rng, UNARY + MORE_UNARY)]
     else:

@@ -121,6 +121,8 @@ class _Writer:
         level = max([_TILE, *(self.levels[each] for each in instruction.arguments)])
         if instruction.op == "load":
             level = self._level_of(self.nest.reads[instruction.detail])
+        if self._is_partial(index):  # it has no value here, even if its term is the same throughout
+            level = _SWEEP
         is_fold = index in self.nest.folds
         self.levels.append(_OUTER if is_fold else level)
         self.stages.append(max([0, *(self.stages[x] for x in instruction.arguments)]) + is_fold)

@@ -6,6 +6,7 @@ never leaves its segment lives in a numbered buffer, which a later value takes o
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from nbops.ir.printing import format_program
 from nbops.runtime.devices import Device
 
 ASSEMBLIES = ("concatenate", "unslice", "pad")
+
+_MOST_PLANS = 8  # of one view
 
 
 class Segment(NamedTuple):
@@ -42,7 +45,11 @@ class MemoryPlan:
         self._views = {
             x: n for n in program.nodes if rules.is_view(n) and not apart for x in n.outputs
         }
-        self._made: set[int] = set()
+        self._bases: dict[Value, Value] = {}
+        for value, view in self._views.items():
+            self._bases[value] = self._base(view.inputs[0])
+        self._made: set[int] = set()  # the views that have run as ordinary ops
+        self._plans: Counter[int] = Counter()  # how many segments hold each view
         runs = _runs([node for node in program.nodes if node.outputs[0] not in self._views], apart)
         last_read = {
             self._base(x): at for at, run in enumerate(runs) for n in run for x in n.inputs
@@ -52,6 +59,7 @@ class MemoryPlan:
             if _is_generated(run[0]):
                 made = (value for node in run for value in node.outputs)
                 outputs = tuple(value for value in made if last_read.get(value, 0) > position)
+                self._share_views(run)
                 self.steps.append(self._segment(run, outputs))
             else:
                 self.steps += [*self._views_of(run[0].inputs, self._made), run[0]]
@@ -65,9 +73,7 @@ class MemoryPlan:
         return format_program(self.program, notes)
 
     def _base(self, value: Value) -> Value:
-        while value in self._views:
-            value = self._views[value].inputs[0]
-        return value
+        return self._bases.get(value, value)
 
     def _views_of(self, values: Iterable[Value], made: set[int]) -> list[Node]:
         """The view nodes that give these values, other than those already ``made``."""
@@ -81,6 +87,18 @@ class MemoryPlan:
             found += reversed(chain)
         return found
 
+    def _share_views(self, run: Sequence[Node]) -> None:
+        """A view that many segments read runs once, as an op, and is an input from then on.
+
+        Or else each piece of a long split would cost a plan of the whole split.
+        """
+        for view in self._views_of((x for node in run for x in node.inputs), set()):
+            self._plans[id(view)] += 1
+            if self._plans[id(view)] > _MOST_PLANS:
+                self.steps += self._views_of(view.outputs, self._made)
+                for value in view.outputs:
+                    del self._views[value]
+
     def _segment(self, run: Sequence[Node], outputs: tuple[Value, ...]) -> Segment:
         views: set[int] = set()
         nodes = tuple(x for node in run for x in (*self._views_of(node.inputs, views), node))
@@ -91,12 +109,13 @@ class MemoryPlan:
     def _buffers(self, run: Sequence[Node], outputs: tuple[Value, ...]) -> dict[Value, int]:
         """The buffer freed last is taken first, as it is the likeliest to be in a cache."""
         last_reader = {self._base(value): node for node in run for value in node.inputs}
+        leaving = set(outputs)
         buffers: dict[Value, int] = {}
         free: dict[Any, list[int]] = {}
         numbers = itertools.count()
         for node in run:
             for value in node.outputs:
-                if value not in outputs:
+                if value not in leaving:
                     spare = free.get(_size_class(value))
                     buffers[value] = spare.pop() if spare else next(numbers)
             for value in dict.fromkeys(map(self._base, node.inputs)):

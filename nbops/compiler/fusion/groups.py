@@ -7,7 +7,9 @@ once for each row. Any other reduction can only be a result of the group.
 
 import heapq
 import math
-from collections.abc import Iterator
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from nbops.compiler.fusion import rules
@@ -21,11 +23,12 @@ _COSTLIEST_GROUP = 640  # beyond it registers spill, and compiling takes long
 _MOST_OPERANDS = 44  # leaves and roots: a GPU kernel's parameters must fit in 4 KB
 _ROW_WORK = 32  # the cost that a short row may carry in scalar arithmetic
 _LONG_ROW = 128
-_LONGEST_LONE_ROW = (
-    1 << 16
-)  # one thread or block takes a row, so a few huge rows would idle the rest
+_LONGEST_LONE_ROW = 1 << 16  # one thread or block takes a row, so a few would idle the rest
 _FEW_ROWS = 64
 _LONGEST_COLUMN = 1024  # for folds across the contiguous axis, which stride through memory
+# A merge is never needed, so giving up on one keeps the pass linear and the program right.
+_LONGEST_SEARCH = 256  # edges
+_MOST_SIBLINGS = 16
 
 
 @dataclass(eq=False)
@@ -40,8 +43,7 @@ class Unit:
     members: dict[Value, Axes] = field(default_factory=dict)
     inputs: dict[Value, None] = field(default_factory=dict)
     cost: int = 0
-    bits: int = 0  # one for each unit that was merged into this
-    above: int = 0  # the bits of all that it depends on
+    readers: list[Value] = field(default_factory=list)  # a result of each unit that reads it
 
 
 class Grouping:
@@ -49,7 +51,7 @@ class Grouping:
         self.roots = roots
         self.units: dict[Unit, None] = {}
         self.home: dict[Value, Unit] = {}
-        self._readers: dict[Value, list[Value]] = {}
+        self._siblings: dict[Value, deque[Value]] = {}  # the roots that last read each
         for position, node in enumerate(program.nodes):
             if node.outputs[0] in roots.roots:
                 self._add_root(position, node)
@@ -77,9 +79,8 @@ class Grouping:
         return {self.home[value]: None for value in unit.inputs if value in self.home}
 
     def _add(self, unit: Unit, node: Node) -> None:
-        unit.bits = 1 << unit.position
         for parent in self._parents(unit):
-            unit.above |= parent.above | parent.bits
+            parent.readers.append(node.outputs[0])
         self.units[unit] = None
         self.home.update(dict.fromkeys(node.outputs, unit))
 
@@ -93,12 +94,12 @@ class Grouping:
         large = [value for value, axes in expression.leaves if len(axes) == len(domain)]
         producers = [value for value in unit.inputs if value in self.roots.roots]
         producers.sort(key=lambda value: value not in large)
-        siblings = [other for value in large for other in self._readers.get(value, ())[::-1]]
+        siblings = [other for value in large for other in self._siblings.get(value, ())]
         for other in (*producers, *siblings):
             if self.home[other] is not self.home[root]:
                 self._try_merging(self.home[other], self.home[root])
         for value in large:
-            self._readers.setdefault(value, []).append(root)
+            self._siblings.setdefault(value, deque(maxlen=_MOST_SIBLINGS)).appendleft(root)
 
     def _try_merging(self, a: Unit, b: Unit) -> None:
         if len(a.domain) < len(b.domain):
@@ -106,16 +107,36 @@ class Grouping:
         operands = len({*a.inputs, *b.inputs, *a.members, *b.members})
         if a.cost + b.cost > _COSTLIEST_GROUP or operands > _MOST_OPERANDS:
             return
-        if self._has_detour(a, b) or self._has_detour(b, a):
-            return
         for folded in self._foldings(a, b):
             joining = self._placed(b, a.domain, folded)
             if joining is not None and self._lines_up(a.members | joining, a.domain, folded):
-                self._merge(a, b, joining, folded)
+                if not (self._has_detour(a, b) or self._has_detour(b, a)):
+                    self._merge(a, b, joining, folded)
                 return
 
     def _has_detour(self, first: Unit, last: Unit) -> bool:
-        return any(via is not first and via.above & first.bits for via in self._parents(last))
+        """Whether ``last`` may depend on ``first`` through another unit. Either end can tell."""
+        verdict = self._reaches(first, last, operator.attrgetter("readers"))
+        if verdict is None:
+            verdict = self._reaches(last, first, operator.attrgetter("inputs"))
+        return verdict is not False
+
+    def _reaches(
+        self, start: Unit, goal: Unit, edges: Callable[[Unit], Iterable[Value]]
+    ) -> bool | None:
+        """Whether two or more edges lead to ``goal``, or None if that is not soon found out."""
+        found, seen, steps = [start], {start, goal}, 0
+        for unit in found:
+            for value in edges(unit):
+                following, steps = self.home.get(value), steps + 1
+                if following is goal and unit is not start:
+                    return True
+                if steps > _LONGEST_SEARCH:
+                    return None
+                if following is not None and following not in seen:
+                    seen.add(following)
+                    found.append(following)
+        return False
 
     def _foldings(self, a: Unit, b: Unit) -> Iterator[Axes]:
         """The rows that the merged group might have. ``a`` has at least the rank of ``b``."""
@@ -179,13 +200,9 @@ class Grouping:
         a.members.update(joining)
         a.inputs = {value: None for value in a.inputs | b.inputs if value not in a.members}
         a.folded, a.cost, a.position = folded, a.cost + b.cost, max(a.position, b.position)
-        a.bits |= b.bits
-        a.above = (a.above | b.above) & ~a.bits
+        a.readers = [value for value in a.readers + b.readers if value not in a.members]
         self.home.update(dict.fromkeys(b.members, a))
         del self.units[b]
-        for unit in self.units:
-            if unit.above & a.bits:
-                unit.above |= a.above | a.bits
 
 
 def _fits_in_a_row(domain: Shape, axes: Axes) -> bool:

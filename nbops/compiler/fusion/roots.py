@@ -49,9 +49,10 @@ def with_dense_reshapes(program: Program) -> Program:
 def with_narrow_reductions(program: Program) -> Program:
     """With each reduction that is only cast to 16 bits storing those itself."""
     consumers, replaced = program.consumers(), dict[int, Node | None]()
+    returned = set(program.outputs)
     for node in program.nodes:
         result = node.outputs[0]
-        if node.op.kind is not Kind.REDUCTION or result in program.outputs:
+        if node.op.kind is not Kind.REDUCTION or result in returned:
             continue
         cast, *others = consumers[result]
         narrows = cast.op is REGISTRY["cast"] and wide(cast.outputs[0].dtype) == result.dtype
