@@ -1,94 +1,55 @@
-"""Noticing that a traced function would now reach other Tensors or settings than it did.
+"""Noticing that a traced function would now read other Tensors, numbers or code than it did.
 
-A captured Tensor is an input, so changing it in place needs no new trace. Binding its name, key or
-attribute to another Tensor does, and so does changing a float or a switch that sits beside it.
+A captured Tensor is an input, so changing it in place needs no new trace. All else that the
+function reads is fixed in the trace, so each link on the way to it is watched.
 """
 
 import functools
-import operator
-import types
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from typing import Any
-
-import numpy as np
 
 from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import Assumption
-
-_MOST_OBJECTS = 20_000  # searched for captured Tensors, nearest first
-_LONGEST_CONTAINER = 5_000
-_SETTINGS = (float, bool, np.floating, np.ndarray)
-
-#: Reads one reference again.
-Link = Callable[[], Any]
+from nbops.compiler.links import MISSING, NUMBERS, Link, Survey
+from nbops.errors import NbopsWarning
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+class Guards:
+    """Make it before tracing. ``roots`` are the function and its fixed arguments."""
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._roots = roots
+        self._survey = Survey()
+        self._before = self._survey.links_from(roots)
+
+    def after_trace(self, captured: Collection[Tensor]) -> Assumption:
+        """The test that a call would find what the trace found."""
+        survey, inputs = self._survey, set(map(id, captured))
+        after = survey.links_from(self._roots)
+        if not all(map(survey.has_reached, captured)):
+            survey.reads_any_attribute = True  # it took a way that its code does not show
+            after = survey.links_from([*self._roots, *captured])
+        if survey.is_cut_short:
+            message = "a traced function reaches too many objects for a change in each to be seen"
+            warnings.warn(f"{message}; pass what it needs as arguments", NbopsWarning, stacklevel=5)
+
+        watched = []
+        for key, link in after.items():
+            before = self._before.get(key, link)
+            was_unset = before.value is None or before.value is MISSING
+            if isinstance(before.value, NUMBERS):  # one that the function steps is new each time
+                watched.append(before)
+            elif was_unset or id(link.value) in inputs or _hold([before]):
+                watched.append(link)  # the rest are the function's own working space
+        return functools.partial(_hold, watched)
 
 
-def _links(holder: Any) -> Iterator[Link]:
-    if isinstance(holder, dict | list | tuple):
-        if len(holder) <= _LONGEST_CONTAINER:
-            keys = holder if isinstance(holder, dict) else range(len(holder))
-            yield from (functools.partial(operator.getitem, holder, key) for key in keys)
-        return
-    names: Sequence[str] = ()
-    if isinstance(holder, types.FunctionType):
-        for cell in holder.__closure__ or ():
-            yield functools.partial(getattr, cell, "cell_contents")
-        for name in holder.__globals__.keys() & _global_names(holder.__code__):
-            if not (holder.__globals__.get("__name__") or "").startswith("nbops."):
-                yield functools.partial(holder.__globals__.__getitem__, name)
-    elif isinstance(holder, types.MethodType):
-        names = "__self__", "__func__"
-    elif isinstance(holder, functools.partial):
-        names = "func", "args", "keywords"
-    elif not isinstance(holder, type | types.ModuleType | Tensor):
-        names = list(getattr(holder, "__dict__", ()))
-    yield from (functools.partial(getattr, holder, name) for name in names)
-
-
-def _read(link: Link) -> Any:
+def _hold(links: Sequence[Link]) -> bool:
     try:
-        return link()
-    except (LookupError, AttributeError, ValueError):
-        return None
-
-
-def _still(link: Link, then: Any) -> Assumption:
-    if isinstance(then, float):
-        return lambda: (now := _read(link)) is then or (type(now) is type(then) and now == then)
-    return lambda: _read(link) is then
-
-
-def guards(roots: Sequence[Any], captured: Collection[Tensor]) -> list[Assumption]:
-    """Tests that the references from ``roots`` to the captured Tensors are as they are now."""
-    referrers: dict[int, list[tuple[Any, Link, Any]]] = {id(root): [] for root in roots}
-    settings: dict[int, list[Assumption]] = {}
-    functions = []
-    queue = deque(roots)
-    while queue and len(referrers) < _MOST_OBJECTS:
-        holder = queue.popleft()
-        if isinstance(holder, types.FunctionType) or any(holder is root for root in roots):
-            functions.append(holder)
-        for link in _links(holder):
-            target = _read(link)
-            if isinstance(target, _SETTINGS):
-                settings.setdefault(id(holder), []).append(_still(link, target))
-            elif not isinstance(target, int | str | types.NoneType):
-                if id(target) not in referrers:
-                    queue.append(target)
-                referrers.setdefault(id(target), []).append((holder, link, target))
-
-    found = [test for function in functions for test in settings.pop(id(function), ())]
-    waiting: list[Any] = list(captured)
-    while waiting:
-        for holder, link, target in referrers.pop(id(waiting.pop()), ()):
-            found += [_still(link, target), *settings.pop(id(holder), ())]
-            waiting.append(holder)
-    return found
+        for read, then, is_same in links:
+            if (now := read()) is not then and not is_same(now, then):
+                return False
+    except (LookupError, ValueError):  # an item or a variable has gone
+        return False
+    return True

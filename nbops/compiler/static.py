@@ -11,7 +11,7 @@ from nbops.autodiff import tracing
 from nbops.autodiff.rules import Mask
 from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
-from nbops.compiler.guards import guards
+from nbops.compiler.guards import Guards
 from nbops.compiler.staging import Pipeline, Staged, Step
 from nbops.ir import Program, Spec, Value, trees
 from nbops.ir.dtypes import is_float
@@ -129,6 +129,8 @@ class StaticFunction:
             args = tree.build(tensors)
             return self._function(*args[:-1], **args[-1]) if has_keywords else self._function(*args)
 
+        fixed, _ = trees.flatten(tree.build([None] * len(inputs)), lambda x: x is not None)
+        guards = Guards([self._function, *fixed])
         assumptions: list[tracing.Assumption] = []
         with tracing.noting_assumptions(assumptions):
             tracer, outputs, out_tree = tracing.record(function, inputs)
@@ -136,8 +138,7 @@ class StaticFunction:
         assert isinstance(tree, trees.Branch)
         in_tree = trees.Branch(tuple, None, tree.children + (trees.LEAF,) * len(captured))
         program = tracer.finish(outputs, in_tree=in_tree, out_tree=out_tree).verify()
-        objects, _ = trees.flatten(tree.build([None] * len(inputs)), lambda x: x is not None)
-        assumptions += guards([self._function, *objects], captured)
+        assumptions.append(guards.after_trace(captured))
 
         def transform(program: Program) -> Program:
             with tracing.noting_assumptions(assumptions):

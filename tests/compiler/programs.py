@@ -243,6 +243,8 @@ class MixedProgram:
 
     def array(self, shape, dtype):
         array = self.rng.standard_normal(shape) * (1 if is_float(dtype) else 3)
+        if is_float(dtype) and np.size(array) > 8 and self.rng.random() < 0.1:
+            array.flat[self.rng.integers(array.size, size=3)] = np.nan, np.inf, 0
         array = array > 0 if dtype.kind == "b" else abs(array) if dtype.kind == "u" else array
         return _strided(self.rng, np.asarray(array).astype(dtype))
 
@@ -277,8 +279,9 @@ class MixedProgram:
 
         used = [k for k, y in enumerate(actual) if y.requires_grad and self.rng.random() < 0.6]
         if used:
-            losses = {k: self._loss(actual[k]) for k in used}
-            gradients = [_gradients(ys, losses, leaves) for ys in (actual, values[len(inputs) :])]
+            losses, twice = {k: self._loss(actual[k]) for k in used}, self.rng.random() < 0.15
+            both = actual, values[len(inputs) :]
+            gradients = [_gradients(results, losses, leaves, twice) for results in both]
             tolerance = _epsilon([x for x in values if x.requires_grad])
             for found, expected in zip(*gradients, strict=True):
                 assert_close(found, expected, tolerance)
@@ -290,8 +293,11 @@ class MixedProgram:
         return pick(self.rng, [*losses, lambda y: ops.sum(y) * 2, lambda y: ops.sum(y + y)])
 
 
-def _gradients(results, losses, leaves):
+def _gradients(results, losses, leaves, twice):
+    """If ``twice``, the gradient of the gradients' sum is added."""
     for leaf in leaves:
         leaf.grad = None
-    sum(loss(results[k]) for k, loss in losses.items()).backward()
+    sum(loss(results[k]) for k, loss in losses.items()).backward(create_graph=twice)
+    if slopes := [x.grad.sum() for x in leaves if x.grad is not None and x.grad.requires_grad]:
+        sum(slopes).backward()
     return [ops.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]

@@ -66,7 +66,7 @@ def test_symbolic_sizes(device, seed):
 
 
 def check_mixed_program(path, seed):
-    program = MixedProgram(seed, 8, "emulator" if path == "emulator" else "cpu")
+    program = MixedProgram(seed, 6 + seed % 11, "emulator" if path == "emulator" else "cpu")
     if path == "passes":
         pipeline = Pipeline(lambda traced: simplify(nbops.passes.decompose(traced)).verify())
         program.check(StaticFunction(program, pipeline, program.specs))
