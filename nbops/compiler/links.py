@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbops.autodiff.tensor import Tensor
+from nbops.autodiff.views import Stale
 from nbops.compiler.mentions import Part, mentions
 
 MISSING = object()
@@ -54,6 +55,11 @@ def _is_same(now: Any, then: Any) -> bool:
     if isinstance(then, tuple):
         return len(now) == len(then) and all(map(_is_same, now, then))
     return isinstance(then, _PLAIN) and repr(now) == repr(then)  # right for NaN and -0
+
+
+def _kind_of(tensor: Tensor) -> Any:
+    data = tensor._data
+    return None if type(data) is Stale else (data.shape, data.dtype, tensor._device)
 
 
 def _is_library(module: Any) -> bool:
@@ -120,7 +126,7 @@ class Survey:
         kind = type(holder)
         parts = {Part.ALL} if self.reads_any_attribute else self._parts.get(name, {Part.ALL})
         if kind is Tensor:
-            self._summarise(holder, "kind", operator.attrgetter("shape", "dtype", "_device"))
+            self._summarise(holder, "kind", _kind_of)
             for attribute in self._attributes & {"grad", "requires_grad"}:
                 self._follow_attribute(holder, attribute)
         elif isinstance(holder, np.ndarray):

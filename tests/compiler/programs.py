@@ -116,9 +116,11 @@ DTYPES = [*TOLERANCE, "float64", "float32", "float32", "float16"]
 DTYPES += ["bool", "int32", "int64", "uint8"]
 SMALL_SIZES = [1, 2, 3, 3, 4, 5, 9]
 REDUCTIONS = [ops.sum, ops.sum, ops.mean, ops.max, ops.min, ops.prod, ops.any, ops.all, ops.var]
+REDUCTIONS += [ops.std, ops.norm]
 MORE_UNARY = [ops.floor, ops.invert, ops.relu, ops.leaky_relu, ops.hardswish, ops.stop_gradient]
 MORE_UNARY += [ops.ones_like, ops.ravel, ops.transpose, lambda x: x * 1, lambda x: x**3]
 MORE_UNARY += [lambda x: x + True, lambda x: 3 - x, lambda x: x * 0.3, lambda x: x > 0]
+MORE_UNARY += [lambda x: np.cosh(ops.tanh(x)), lambda x: np.log10(abs(x) + 1), lambda x: x / 70000]
 MORE_BINARY = [ops.equal, ops.less, ops.greater_equal, ops.bitwise_and, ops.bitwise_or]
 MORE_BINARY += [ops.bitwise_xor, ops.floor_divide, ops.remainder, ops.matmul]
 MORE_BINARY += [lambda a, b: a @ b.mT, lambda a, b: ops.where(a, b, 2)]
@@ -145,7 +147,14 @@ def _along_an_axis(rng, x):
     def cut(x, *bounds):
         return ops.slice(x, *bounds, axis=axis)
 
+    def written_through_a_view(x):
+        y = x.copy()
+        part = cut(y, start, None, step)
+        part *= part
+        return y
+
     return [
+        written_through_a_view,
         lambda x: ops.softmax(x, axis),
         lambda x: ops.log_softmax(x, axis),
         lambda x: ops.logsumexp(x, axis),

@@ -1,5 +1,6 @@
 """Only sound arrays reach generated code, and it writes all of each result."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -99,6 +100,12 @@ def test_booleans_that_numpy_computes_as_int8(name):
     a, b = np.array([True, False]), np.array([True, True])
     found = nbops.compile(lambda a, b: getattr(ops, name)(a, b) + a)(a, b)
     assert_array_equal(found, getattr(np, name)(a, b) + a, strict=True)
+
+
+def test_a_bfloat16_that_is_not_finite_becomes_the_integer_that_it_does_eagerly():
+    x = np.array([np.nan, np.inf, -2.5], ml_dtypes.bfloat16)
+    with simulated(), np.errstate(invalid="ignore"):
+        assert_array_equal(nbops.compile(lambda x: x.astype("int32"))(x), x.astype("int32"))
 
 
 def test_booleans_that_numpy_refuses():

@@ -72,6 +72,8 @@ def _is_generated(node: Node) -> bool:
     dtype = node.inputs[-1].dtype if node.inputs else result
     if name == "cast" and dtype == FLOAT64 and result.itemsize == 2:
         return False  # by way of float32 it would round twice
+    if name == "cast" and dtype.name == "bfloat16" and result.kind == "i":
+        return False  # ml_dtypes makes NaN and infinity 0, unlike NumPy
     if name in _ON_ANY or name in ("reshape", "transpose", "broadcast_to"):
         return True
     if is_float(dtype):
