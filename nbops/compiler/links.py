@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import operator
 import sys
@@ -26,6 +27,7 @@ _IMMUTABLE_TYPE = 1 << 8  # in a class's flags
 _NO_ATTRIBUTES: Mapping[str, Any] = {}
 _PLAIN = (*NUMBERS, str, bytes, range, types.NoneType)
 _MAPPINGS = (dict, UserDict, ChainMap, types.MappingProxyType)
+_CACHED_FUNCTION = type(functools.cache(abs))
 # Their code is taken to read only what it is given.
 _LIBRARIES = {"nbops", "numpy", "scipy", "sympy", "numba", "cupy", "torch", "ml_dtypes"}
 _LIBRARIES |= sys.stdlib_module_names
@@ -140,12 +142,14 @@ class Survey:
         elif kind in (weakref.ref, ContextVar):
             self._follow(holder, "", holder.get if kind is ContextVar else holder)
         elif isinstance(holder, type):
-            self._visit_class(holder)
+            self._visit_class(holder, name)
         elif not _is_library_module(holder):
             if isinstance(holder, (*_MAPPINGS, list, tuple)):
                 self._visit_items(holder, {Part.ALL})
             elif kind is types.FunctionType:
                 self._visit_function(holder)
+            elif kind is _CACHED_FUNCTION:  # for the results that it keeps
+                self._waiting += [(each, "") for each in gc.get_referents(holder)]
             self._visit_object(holder)
 
     def _visit_items(self, holder: Any, parts: Set[Any]) -> None:
@@ -179,16 +183,18 @@ class Survey:
         for name in (*names(holder), *slots, *_WRAPPED.get(type(holder), ())):
             self._follow_attribute(holder, name)
 
-    def _visit_class(self, holder: type) -> None:
+    def _visit_class(self, holder: type, reached_as: str) -> None:
         """By what it stores, so a property's code is read and never run."""
         if holder.__flags__ & _IMMUTABLE_TYPE:
             return
-        self._waiting += [(base, "") for base in (*holder.__bases__, type(holder))]
+        self._waiting += [(base, reached_as) for base in (*holder.__bases__, type(holder))]
         self._summarise(holder, "names", self._names_in)
         namespace = vars(holder)
         for name, member in namespace.items():
             is_special = name.startswith("__") and isinstance(member, types.FunctionType)
-            if self._is_read(holder, name) or (is_special and name != "__init__"):
+            if name == "__init__" and not reached_as:  # only a class that is named can be called
+                continue
+            if is_special or self._is_read(holder, name):
                 self._follow(holder, name, functools.partial(namespace.get, name, MISSING), name)
 
     def _is_read(self, holder: Any, name: str) -> bool:
@@ -218,7 +224,9 @@ class Survey:
             if module.startswith("nbops.nn."):  # a layer's code names its settings
                 self._attributes.update(x.name for x in mentions(code) if x.kind == "attribute")
             return
-        self._waiting += [(function.__defaults__, ""), (function.__kwdefaults__, "")]
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self._follow_attribute(function, name)
         for kind, name, part, owner in mentions(code):
             if _is_library_module(scope.get(owner or "")):
                 continue

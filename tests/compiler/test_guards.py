@@ -191,6 +191,23 @@ def weak_reference(value):
 
 
 @way
+def result_of_a_cached_function(value):
+    config = functools.lru_cache(lambda: types.SimpleNamespace(w=value))
+    return lambda: config().w, lambda new: setattr(config(), "w", new)
+
+
+@way
+def constructor(value):
+    class Layer:
+        w = value
+
+        def __init__(self):
+            self.weight = Layer.w
+
+    return lambda: Layer().weight, setter(Layer)
+
+
+@way
 def inside_other_transforms(value):
     holder = types.SimpleNamespace(w=value)
     slope = to_static(nbops.grad(functools.partial(lambda x: x * holder.w)))
