@@ -98,8 +98,8 @@ def test_relu_of_booleans(device):
 @pytest.mark.parametrize("name", ["floor_divide", "remainder", "pow"])
 def test_booleans_that_numpy_computes_as_int8(name):
     a, b = np.array([True, False]), np.array([True, True])
-    found = nbops.compile(lambda a, b: getattr(ops, name)(a, b) + a)(a, b)
-    assert_array_equal(found, getattr(np, name)(a, b) + a, strict=True)
+    found = nbops.compile(lambda a, b: getattr(ops, name)(a, b) ^ b)(a, b)
+    assert_array_equal(found, getattr(np, name)(a, b) ^ b, strict=True)
 
 
 def test_a_bfloat16_that_is_not_finite_becomes_the_integer_that_it_does_eagerly():

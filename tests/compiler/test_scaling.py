@@ -65,7 +65,7 @@ def growth(function, count, specs=None, backward=False):
 
 
 FIXED = {
-    "residual blocks": repeated(lambda x, w, first: x + ops.relu(x @ w)),
+    "residual blocks": repeated(lambda x, w, first: x + ops.softmax(x @ w)),
     "one value with many readers": repeated(lambda x, w, first: (x * first) @ w),
     "a long split": recurrent,
     "views of views": views_of_views,
