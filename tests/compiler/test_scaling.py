@@ -80,7 +80,8 @@ SYMBOLIC = {
 @pytest.mark.parametrize("name", FIXED)
 @pytest.mark.parametrize("backward", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_generating_source_is_linear(name, backward):
-    assert growth(FIXED[name], 50, backward=backward) < 1.15
+    limit = 1.15 if "readers" in name else 1.03  # the first readers have fewer siblings to try
+    assert growth(FIXED[name], 50, backward=backward) < limit
 
 
 @pytest.mark.parametrize("name", SYMBOLIC)
