@@ -129,7 +129,7 @@ class GlobalMemory:
                 holders = (u for u in fresh if u._low <= buffer.low and buffer.high <= u._high)
                 buffer.unwritten = next(holders, None)
         for origins in {site.origins for site in sites}:
-            for buffer in self._reachable(origins):
+            for buffer in self.reachable(origins):
                 allocation = buffer.allocation
                 if allocation.shadow is None and buffer.array.flags.writeable:
                     allocation.shadow = Shadow(allocation.size, allocation.describe, False)
@@ -215,7 +215,7 @@ class GlobalMemory:
         addresses = lanes.pick(address, batch.blocks)
         if site.space not in ("const", "param"):
             # A GPU's arrays start on a sector, while the host's may start halfway into one.
-            first, buffers = int(addresses[0]), self._reachable(site.origins)
+            first, buffers = int(addresses[0]), self.reachable(site.origins)
             start = next((b.allocation.base for b in buffers if b.low <= first < b.high), 0)
             line = batch.launch.line(site.instruction)
             sectors, ideal = count_sectors(address - start % SECTOR_BYTES, size, lanes)
@@ -223,7 +223,7 @@ class GlobalMemory:
             line.ideal_sectors += ideal
         return addresses, lanes.ids(batch.blocks)
 
-    def _reachable(self, origins: frozenset[Symbol | None]) -> list[Buffer]:
+    def reachable(self, origins: frozenset[Symbol | None]) -> list[Buffer]:
         if origins not in self._candidates:
             found = [b for symbol in origins if symbol for b in self._by_symbol.get(symbol, ())]
             found.sort(key=self.buffers.index)
@@ -234,7 +234,7 @@ class GlobalMemory:
         self, site: Site, addresses: Array, size: int, ids: Array
     ) -> Iterator[tuple[Buffer, Array | slice, Access]]:
         """Split addresses by the buffer that holds them, and check them."""
-        for buffer, part in _partition(self._reachable(site.origins), site, addresses, size, ids):
+        for buffer, part in _partition(self.reachable(site.origins), site, addresses, size, ids):
             inside, threads = addresses[part], ids[part]
             check_alignment(site, inside, size, buffer.name, threads)
             if site.writes and not buffer.array.flags.writeable:
