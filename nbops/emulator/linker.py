@@ -102,6 +102,7 @@ class _Scope:
         return None
 
 
+_MOST_INSTRUCTIONS = 500_000  # nested calls can double them at each level
 _OFFSET = re.compile(r"([^+-]+)(?:\+?(-?\w+))?")
 
 
@@ -166,6 +167,10 @@ class _Linker:
         guard = self._operand(statement.guard, scope) if statement.guard else None
         if not (guard is None or isinstance(guard, Register | Negated)):
             raise Unsupported(f"PTX line {statement.line}: {guard} is not a declared predicate")
+        if len(self.listing.instructions) >= _MOST_INSTRUCTIONS:
+            raise Unsupported(
+                f"with its calls inlined, the kernel has over {_MOST_INSTRUCTIONS:,} instructions"
+            )
         source = statement.source or caller
         self.listing.instructions.append(
             Instruction(opcode, operands, guard, statement.line, statement.text, source)

@@ -9,6 +9,10 @@ from nbops.emulator.faults import Source, Unsupported
 
 Position = tuple[int, int, int]  # a .loc: file number, line, column
 
+_LONGEST_TEXT = 8 << 20  # some 150,000 instructions
+_LARGEST_VARIABLE = 256 << 20
+_LARGEST_LOCAL = 512 << 10  # all that a GPU gives a thread
+
 
 @dataclass(frozen=True)
 class Variable:
@@ -53,7 +57,7 @@ class Module:
     functions: dict[str, Function] = field(default_factory=dict)
 
 
-_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.S)
+_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
 _FILE = re.compile(r'\.file\s+(\d+)\s+"([^"]*)"(?:\s+"([^"]*)")?')
 _ESCAPE = re.compile(rb"\\(?:([0-3][0-7]{2})|(\\))")
 _TOP_LEVEL = re.compile(
@@ -90,6 +94,8 @@ _LIBRARY_FILE = re.compile(
 
 
 def parse(ptx: str) -> Module:
+    if len(ptx) > _LONGEST_TEXT:
+        raise Unsupported(f"the PTX has {len(ptx):,} characters; the limit is {_LONGEST_TEXT:,}")
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), ptx).rstrip("\0")
     files: dict[int, str] = {}
     module = Module()
@@ -97,7 +103,8 @@ def parse(ptx: str) -> Module:
     while match := _TOP_LEVEL.match(text, position):
         position = match.end()
         if match["directive"] == "version":  # modules may be concatenated, each with its own files
-            own_text = text[position:].partition(".version")[0]
+            end = text.find(".version", position)
+            own_text = text[position:end] if end >= 0 else text[position:]
             files = {int(n): _path(parts) for n, *parts in _FILE.findall(own_text)}
         elif match["directive"] == "target":
             module.target = module.target or match["value"].split(",")[0].strip()
@@ -137,7 +144,11 @@ def parse_variable(text: str) -> Variable:
     if "align" in words and "ptr" not in words:
         align = int(words[words.index("align") + 1])
     count = width * math.prod(extents) or len(initializer)
-    return Variable(match["name"], words[0], type_name, count, align, initializer)
+    variable = Variable(match["name"], words[0], type_name, count, align, initializer)
+    most = _LARGEST_LOCAL if variable.space in ("local", "param") else _LARGEST_VARIABLE
+    if variable.size > most:
+        raise Unsupported(f"{variable.name} has {variable.size:,} bytes; the limit is {most:,}")
+    return variable
 
 
 def split_operands(text: str) -> list[str]:
