@@ -27,10 +27,19 @@ class _Barrier:
 class Barriers:
     def __init__(self, batch: "Batch") -> None:
         self.shape = (batch.blocks, batch.width)
-        self._barriers: dict[int, _Barrier] = {}
+        # By number and size, as two blocks may give one barrier different sizes.
+        self._barriers: dict[tuple[int, int], _Barrier] = {}
         self._inside = np.zeros(self.shape, bool)  # arrived, and not yet past the instruction
         self._lines = np.zeros(self.shape, np.int32)
         self._tally = np.zeros((2, *self.shape), np.uint32)
+
+    @property
+    def waiting(self) -> Array:
+        """The threads that some barrier holds back."""
+        held = np.zeros(self.shape, bool)
+        for barrier in self._barriers.values():
+            held |= barrier.waiting
+        return held
 
     def sync(
         self,
@@ -40,29 +49,30 @@ class Barriers:
         number: Array,
         expected: int | None,
         vote: Array | None = None,
-    ) -> tuple[Array, Array]:
-        """Arrive and wait. Returns how many threads voted true, and how many arrived."""
+    ) -> tuple[Array, Array] | None:
+        """Arrive and wait. Given a vote, returns how many threads said yes, and of how many."""
         if expected is None:
             everyone = lanes.full or bool((lanes.mask == batch.alive).all())
         else:
             everyone = lanes.full and expected == batch.width
-        if everyone and not self._barriers and number.size == 1 and number.item() < BARRIERS:
+        # Threads that waited here, until an exit released them, are not arriving again.
+        is_idle = not (self._barriers or self._inside.any())
+        if everyone and is_idle and number.size == 1 and number.item() < BARRIERS:
             batch.sync_all()
-            votes = lanes.mask if vote is None else vote & lanes.mask
-            return _count(votes), _count(lanes.mask)
+            return None if vote is None else (_count(vote & lanes.mask), _count(lanes.mask))
         if (newcomers := lanes.where(~self._inside)) is not None:
             self._inside |= newcomers.mask
             np.copyto(self._lines, instruction.line, where=newcomers.mask)
             if instruction.name == "bar" or ".aligned" in instruction.opcode:
                 self._check_converged(newcomers, instruction.line)
             self.arrive(batch, newcomers, number, expected, True, vote)
-        for key, barrier in self._barriers.items():
+        for (key, _), barrier in self._barriers.items():
             if (waiting := barrier.waiting & lanes.mask).any():
                 count = barrier.arrived.sum(axis=1)[waiting.any(axis=1)][0]
-                blocked = np.logical_or.reduce([b.waiting for b in self._barriers.values()])
-                raise Stall(blocked, f"at barrier {key}, which only {count} threads have reached")
+                reason = f"at barrier {key}, which only {count} threads have reached"
+                raise Stall(self.waiting, reason)
         self._inside &= ~lanes.mask
-        return self._tally[0].copy(), self._tally[1].copy()
+        return None if vote is None else (self._tally[0].copy(), self._tally[1].copy())
 
     def arrive(
         self,
@@ -80,10 +90,12 @@ class Barriers:
         for key in np.unique(lanes.pick(number, batch.blocks)).tolist():
             if key >= BARRIERS:
                 raise Violation("illegal", f"barrier {key}: a block has barriers 0 to 15")
-            barrier = self._barriers.setdefault(key, _Barrier(self.shape, expected))
-            mask = lanes.mask & (number == key)
-            if (barrier.expected or batch.width) != (expected or batch.width):
-                raise Violation("illegal", f"threads disagree on the size of barrier {key}")
+            mask, size = lanes.mask & (number == key), expected or batch.width
+            barrier = self._barriers.setdefault((key, size), _Barrier(self.shape, expected))
+            for (other_key, other_size), other in self._barriers.items():
+                is_rival = other_key == key and other_size != size
+                if is_rival and (other.arrived.any(axis=1) & mask.any(axis=1)).any():
+                    raise Violation("illegal", f"threads disagree on the size of barrier {key}")
             if (barrier.arrived & mask).any():
                 raise Violation("race", f"a second arrival at barrier {key} before it completed")
             barrier.arrived |= mask
@@ -96,7 +108,7 @@ class Barriers:
         self.release_ready(batch)
 
     def release_ready(self, batch: "Batch") -> None:
-        for key, barrier in list(self._barriers.items()):
+        for (key, size), barrier in list(self._barriers.items()):
             arrived = warps_of(barrier.arrived) & ~warps_of(batch.alive & ~barrier.arrived)
             exited = ~warps_of(batch.alive)
             ready: Array
@@ -111,7 +123,7 @@ class Barriers:
             if ready.any():
                 self._release(batch, barrier, ready[:, None], exited)
             if not barrier.arrived.any():
-                del self._barriers[key]
+                del self._barriers[key, size]
 
     def _release(self, batch: "Batch", barrier: _Barrier, ready: Array, exited: Array) -> None:
         assert barrier.clock is not None

@@ -9,6 +9,7 @@ from nbops.emulator.faults import KernelFault, Unsupported, Violation
 from nbops.emulator.kernel import Segment
 from nbops.emulator.lanes import Group, Lanes, Stall
 from nbops.emulator.linker import Instruction
+from nbops.emulator.watchdog import Watchdog
 
 # A group that has polled memory this often lets the others run: it may be waiting for them.
 _POLLS_PER_TURN = 16
@@ -26,6 +27,7 @@ class Scheduler:
         self.parked: dict[int, Group] = {}
         self.stalls: dict[int, Stall] = {}
         self.timeouts = 0
+        self.watchdog = Watchdog(batch, self.ready, self.parked)
 
     def run(self) -> None:
         batch = self.batch
@@ -34,6 +36,9 @@ class Scheduler:
             before = batch.steps
             while self.ready:
                 pc = min(self.ready, key=lambda pc: (self.kernel.segment_at[pc].rank, pc))
+                if reason := self.watchdog.why_endless(pc):
+                    instruction, lanes = self.kernel.listing.instructions[pc], self.ready[pc].lanes
+                    raise self._fault(Violation("runaway", reason), instruction, lanes)
                 self._advance(self.ready.pop(pc))
             if not self.parked:
                 return

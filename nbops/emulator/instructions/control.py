@@ -48,7 +48,7 @@ def barrier(op: Decoder) -> Step:
             return
         votes = vote(registers) if vote else None
         tally = batch.barriers.sync(batch, item, group.lanes, registers[number], expected, votes)
-        if reduction:
+        if reduction and tally:
             registers[d] = reduction(*tally)
 
     return step
