@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from nbops.errors import CompileError, MissingExtra
+from nbops.runtime.first_lines import tolerating_any_source
 
 _lock = threading.RLock()
 _NVVM_WHEELS = ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
@@ -85,10 +86,13 @@ def compiling(name: str, arch: str) -> Iterator[tuple[Any, ...]]:
     from numba.cuda.cudadrv.error import NvvmError
 
     major, minor = divmod(int(arch.removeprefix("sm_").rstrip("a")), 10)
-    with _lock, _numpy_aliases(), _pretend_device((major, minor)):
+    with _lock, _numpy_aliases(), _pretend_device((major, minor)), tolerating_any_source():
         try:
             yield (major, minor, "a") if arch.endswith("a") else (major, minor)
         except Exception as error:
+            if isinstance(error, KeyError) and isinstance(ufunc := error.args[0], np.ufunc):
+                lacked = f"numba.cuda lacks np.{ufunc.__name__}; use the math module"
+                raise CompileError(f"kernel {name} does not compile: {lacked}") from error
             from_bindings = type(error).__module__.endswith("nvvm")
             if not (from_bindings or isinstance(error, NumbaError | CudaError | NvvmError)):
                 raise

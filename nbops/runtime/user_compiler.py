@@ -7,7 +7,6 @@ the compile, under its own lock.
 import contextlib
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,9 +48,6 @@ def compile_user_kernel(
         from numba.cuda.core.compiler_lock import global_compiler_lock
 
         adjusted.enter_context(global_compiler_lock)
-        adjusted.enter_context(warnings.catch_warnings())
-        # Said of a function typed at the prompt, whose lines are right all the same.
-        warnings.filterwarnings("ignore", "(?s).*Could not find source for function")
         shared = adjusted.enter_context(_noting_shared_arrays())
         for callee in callees(function):
             adjusted.enter_context(_afresh_with_lines(callee))
