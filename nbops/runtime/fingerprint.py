@@ -5,123 +5,214 @@ import dis
 import enum
 import functools
 import hashlib
+import inspect
 import os
 import sys
+import uuid
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-# Covered by the tool versions in a cache key, or by nbops's own source hash.
+# Their globals are covered by the tool versions in a cache key, or by nbops's own source hash.
 _LIBRARIES = {"numba", "numba_cuda", "llvmlite", "numpy", "scipy", "cupy", "torch", "nbops"}
 _STANDARD_PLACES = (os.path.dirname(os.__file__), "<frozen")
-_OVERLOAD_REGISTRIES = ("numba.core.typing.templates", "numba.cuda.typing.templates")
+_TYPING_REGISTRIES = ("numba.core.typing.templates", "numba.cuda.typing.templates")
+_LOWERING_REGISTRIES = {
+    "numba.core.imputils": "builtin_registry",
+    "numba.cuda.core.imputils": "builtin_registry",
+    "numba.cuda.cudaimpl": "registry",
+}
+_ABSENT = "absent"
+_THIS_PROCESS = uuid.uuid4().hex
+_first_seen: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
     """Works on bytecode, so a function typed at the prompt has one too."""
     hashed = hashlib.sha256(sys.implementation.cache_tag.encode())
-    for part in _Walk().describe(function, ()):
-        hashed.update(part.encode() + b"\0")
+    for part in _Walk(function).parts:
+        hashed.update(part.encode(errors="backslashreplace") + b"\0")
     return hashed.hexdigest()[:24]
 
 
 def callees(function: Callable[..., Any]) -> list[Any]:
-    """The user's functions that ``function`` can reach, each as it is referred to."""
-    walk = _Walk()
-    for _ in walk.describe(function, ()):
-        pass
-    return list(walk.functions.values())[1:]
+    """The functions that ``function`` can reach, each as it is referred to."""
+    return list(_Walk(function).functions.values())[1:]
+
+
+def compiled_fingerprint(function: Callable[..., Any]) -> str:
+    """Of the code that Numba makes of ``function`` in this process.
+
+    Numba keeps the code of an ``njit`` or overloaded helper even when its globals change. Such
+    code must not reach another process under the key of the new values.
+    """
+    is_shareable = True
+    for callee in callees(function):
+        now = fingerprint(callee)
+        if now != _first_seen.setdefault(callee, now):
+            _first_seen[callee], is_shareable = "", False  # for good, even if they change back
+    return fingerprint(function) + ("" if is_shareable else _THIS_PROCESS)
+
+
+def is_users(function: Any) -> bool:
+    """By its globals, as ``functools.wraps`` may have given it any ``__module__``."""
+    if not isinstance(function, FunctionType):
+        return False
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return module is None or vars(module) is not function.__globals__ or not _is_library(module)
 
 
 class _Walk:
-    def __init__(self) -> None:
-        self.seen: set[Any] = set()
-        self.functions: dict[int, Any] = {}
+    """``parts`` differ between any two functions that may compile differently."""
 
-    def describe(self, value: Any, names: tuple[str, ...]) -> Iterator[str]:
-        """``names`` are those that the referring code uses, and so the attributes it may read."""
-        if isinstance(value, ModuleType):
-            yield from self._module(value, names)
-        elif isinstance(value, FunctionType):
+    def __init__(self, root: Callable[..., Any]) -> None:
+        self.functions: dict[int, Any] = {}
+        self._visits: dict[int, tuple[int, Any]] = {}  # which keeps each id in use
+        # A module may be handed from function to function, so any of them may read any of these.
+        self._attributes: dict[str, None] = {}
+        self._owners: list[tuple[Any, set[str]]] = []
+        self._extensions = _extensions()
+        self.parts = [*self._describe(root), *self._describe(self._extensions[None])]
+        while unread := [(o, a) for o in self._owners for a in self._attributes if a not in o[1]]:
+            for (owner, read), name in unread:
+                read.add(name)
+                self.parts += self._describe(inspect.getattr_static(owner, name, _ABSENT))
+
+    def _describe(self, value: Any) -> Iterator[str]:
+        yield type(value).__qualname__
+        if isinstance(value, np.ndarray | np.generic | float | complex):  # NaNs print alike
+            array = np.asarray(value)
+            yield repr((array.shape, array.strides, array.dtype))
+            yield hashlib.sha256(array.tobytes()).hexdigest()
+        elif isinstance(value, enum.Enum):
+            yield from self._describe((type(value).__qualname__, value.name, value.value))
+        elif value is None or isinstance(value, int | str | bytes):
+            yield repr(value)
+        elif isinstance(value, tuple | set | frozenset):
+            yield from self._collection(value)
+        elif id(value) in self._visits:
+            yield f"visit {self._visits[id(value)][0]}"
+        else:
+            self._visits[id(value)] = len(self._visits), value
+            yield from self._object(value)
+
+    def _object(self, value: Any) -> Iterator[str]:
+        if isinstance(value, FunctionType):
             yield from self._function(value, value)
+        elif isinstance(value, CodeType):
+            yield from self._code(value)
+        elif isinstance(value, list | dict | enum.EnumType):
+            yield from self._collection(value)
+        elif isinstance(value, ModuleType):
+            yield value.__name__
+            self._owners += [] if _is_library(value) else [(value, set())]
         elif hasattr(value, "py_func"):  # under cuda.jit or njit
-            yield repr(sorted(getattr(value, "targetoptions", {}).items()))
+            fixed = {} if getattr(value, "_can_compile", True) else value.overloads
+            declared = [(kinds, getattr(code, "signature", 0)) for kinds, code in fixed.items()]
+            yield repr((sorted(value.targetoptions.items()), getattr(value, "locals", 0), declared))
             yield from self._function(value.py_func, value)
         elif "__wrapped__" in getattr(value, "__dict__", ()):
-            yield from self.describe(value.__wrapped__, names)
+            yield from self._describe(value.__wrapped__)
         elif isinstance(value, functools.partial):
-            yield from self.describe((value.func, value.args, value.keywords), names)
-        elif isinstance(value, CodeType):
-            yield repr((value.co_code, value.co_names, value.co_varnames, value.co_argcount))
-            # Faults are reported by line.
-            yield repr((value.co_filename, value.co_firstlineno, value.co_linetable))
-            yield from self.describe(value.co_consts, names)
-        elif isinstance(value, np.ndarray):
-            yield repr((value.shape, value.dtype, hashlib.sha256(value.tobytes()).hexdigest()))
-        elif isinstance(value, tuple | list | dict | enum.EnumType):
-            yield from self._collection(value, names)
+            yield from self._describe((value.func, value.args, value.keywords))
+        elif isinstance(value, MethodType):
+            yield from self._describe((value.__func__, value.__self__))
+        elif isinstance(value, BuiltinFunctionType):  # math.sqrt and cmath.sqrt print alike
+            yield from self._describe((value.__qualname__, value.__module__, value.__self__))
         else:
-            yield repr(sorted(value, key=repr) if isinstance(value, frozenset) else value)
+            yield from self._other(value)
 
-    def _is_new(self, visit: Any) -> bool:
-        is_new = visit not in self.seen
-        self.seen.add(visit)
-        return is_new
+    def _other(self, value: Any) -> Iterator[str]:
+        # An address says nothing of what is there, so such an object is like no other.
+        yield uuid.uuid4().hex if " at 0x" in repr(value) else repr(value)
+        if not isinstance(value, type) and hasattr(type(value), "__cuda_array_interface__"):
+            yield repr(value.__cuda_array_interface__)  # Numba freezes the pointer
+        home = sys.modules.get((value if isinstance(value, type) else type(value)).__module__)
+        if home is None or not _is_library(home):
+            self._attributes["__call__"] = None
+            self._owners.append((value, set()))
 
-    def _collection(self, value: Any, names: tuple[str, ...]) -> Iterator[str]:
-        yield f"{type(value).__name__}{getattr(value, '_fields', '')} of {len(value)}"
-        if isinstance(value, tuple) or self._is_new((id(value), names)):  # a list may hold itself
-            for member in value.items() if isinstance(value, dict) else value:
-                yield from self.describe(member, names)
+    def _collection(self, value: Any) -> Iterator[str]:
+        yield f"{getattr(value, '_fields', '')} of {len(value)}"
+        members = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+        for member in value.items() if isinstance(value, dict) else members:
+            yield from self._describe(member)
 
-    def _module(self, module: ModuleType, names: tuple[str, ...]) -> Iterator[str]:
-        yield module.__name__
-        is_library = _is_library(module.__name__, vars(module).get("__file__"))
-        if not is_library and self._is_new((module, names)):
-            for name in filter(vars(module).__contains__, dict.fromkeys(names)):
-                yield from self.describe(vars(module)[name], names)
+    def _code(self, code: CodeType) -> Iterator[str]:
+        yield repr((code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames))
+        yield repr((code.co_qualname, code.co_argcount, code.co_kwonlyargcount, code.co_flags))
+        # Faults are reported by line.
+        yield repr((code.co_filename, code.co_firstlineno, code.co_linetable))
+        yield from self._describe(code.co_consts)
 
     def _function(self, function: FunctionType, referred_to_as: Any) -> Iterator[str]:
-        yield f"{function.__module__}.{function.__name__}"
-        if _is_library(function.__module__ or "", function.__code__.co_filename):
-            return
+        """A library's function too can be made from a user's, as ``cuda.reduce``'s kernels are."""
         self.functions[id(referred_to_as)] = referred_to_as
-        if self._is_new(function):
-            names = tuple(_loaded(function.__code__, ("LOAD_ATTR", "LOAD_METHOD")))
-            defaults = function.__defaults__, *(function.__kwdefaults__ or {}).items()
-            held = function.__code__, defaults, *_cells(function), *_overloads(function)
-            yield from self.describe(held, names)
+        code, defaults = function.__code__, (function.__defaults__, function.__kwdefaults__)
+        yield from self._describe((function.__name__, code, defaults, *_cells(function)))
+        if not is_users(function):
+            return
+        yield from self._describe(self._extensions[function])
+        for step in _steps(code):
             # Not the attributes: threadIdx.x does not read a notebook's global x.
-            for name in dict.fromkeys(_loaded(function.__code__, ("LOAD_GLOBAL", "LOAD_NAME"))):
-                if name in function.__globals__:
-                    yield from self.describe(function.__globals__[name], names)
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                yield from self._describe(function.__globals__.get(step.argval, _ABSENT))
+            # A string may be getattr's.
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"):
+                self._attributes |= {step.argval: None} if isinstance(step.argval, str) else {}
 
 
-def _is_library(module: str, file: str | None) -> bool:
-    package = module.partition(".")[0]
+def _is_library(module: ModuleType) -> bool:
+    package, file = module.__name__.partition(".")[0], vars(module).get("__file__")
     if package in sys.stdlib_module_names:  # unless it is a user's own statistics.py
         return file is None or file.startswith(_STANDARD_PLACES)
     return package in _LIBRARIES
 
 
-def _loaded(code: CodeType, opcodes: tuple[str, ...]) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in opcodes)
+def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _loaded(constant, opcodes)
+            yield from _steps(constant)
 
 
 def _cells(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
+        contents = _ABSENT
         with contextlib.suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
+            contents = cell.cell_contents
+        yield contents
 
 
-def _overloads(function: FunctionType) -> Iterator[Any]:
-    """What Numba compiles in the function's place, if it is under ``overload``."""
-    for module in filter(None, map(sys.modules.get, _OVERLOAD_REGISTRIES)):
-        for template in module.builtin_registry.functions:
-            if getattr(template, "key", None) is function and hasattr(template, "_overload_func"):
-                yield template._overload_func
+def _extensions() -> dict[Any, list[Any]]:
+    """What users have taught Numba, by the function of theirs that it is compiled in place of.
+
+    Under None are methods, operators and NumPy's functions, which any code may use.
+    """
+    found = defaultdict(list)
+    for extended, implementation, *details in _registered():
+        if is_users(extended):
+            found[extended].append((implementation, *details))
+        elif is_users(implementation):
+            found[None].append((extended, implementation, *details))
+    return found
+
+
+def _registered() -> Iterator[tuple[Any, ...]]:
+    for module in filter(None, map(sys.modules.get, _TYPING_REGISTRIES)):
+        for template in (*module.builtin_registry.functions, *module.builtin_registry.attributes):
+            if implementation := getattr(template, "_overload_func", None):
+                details = (getattr(template, name, None) for name in ("_attr", "_jit_options"))
+                yield template.key, implementation, *details
+    for name, attribute in _LOWERING_REGISTRIES.items():
+        if registry := getattr(sys.modules.get(name), attribute, None):
+            for implementation, extended, kinds in registry.functions:
+                yield extended, implementation, kinds
+            for implementation, *kinds in (*registry.casts, *registry.constants):
+                yield None, implementation, kinds
+            for wrapper, *kinds in (*registry.getattrs, *registry.setattrs):
+                yield from ((None, implementation, kinds) for implementation in _cells(wrapper))

@@ -28,8 +28,9 @@ from numba.cuda.extending import (
 )
 from numba.cuda.typing.templates import AttributeTemplate, Signature, signature
 
+from nbops.kernels.isa.single_precision import in_single_precision
 from nbops.kernels.isa.types import Constant, PointerType, declare, index, narrowed
-from nbops.runtime.fingerprint import fingerprint
+from nbops.runtime.fingerprint import compiled_fingerprint
 
 Index = Annotated[int, "known at run time"]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -55,22 +56,39 @@ class Struct:
 
 class DeviceFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = getattr(function, "py_func", function)
+        plain = getattr(function, "py_func", function)
+        # Numba can call math.tanh, for one, but compiles only functions written in Python.
+        self.function: Any = plain if inspect.isfunction(plain) else lambda x: plain(x)
         self.compiled: dict[Any, tuple[Any, Signature]] = {}
 
     @functools.cached_property
     def name(self) -> str:
         """The same in every process, and different for any function that behaves differently."""
-        is_ours = self.function.__module__.startswith("nbops.")
-        return (
-            f"{self.function.__module__}.{self.function.__qualname__}"
-            if is_ours
-            else fingerprint(self.function)
-        )
+        if self._is_ours:
+            return f"{self.function.__module__}.{self.function.__qualname__}"
+        return compiled_fingerprint(self.function)
 
     @functools.cached_property
     def dispatcher(self) -> Any:
-        return cuda.jit(self.function, device=True, forceinline=True, lineinfo=True)
+        return _inlined(self.function)
+
+    def dispatcher_for(self, kinds: Sequence[types.Type]) -> Any:
+        if self._is_ours or kinds != (types.float32,):
+            return self.dispatcher
+        return self._narrow_dispatcher
+
+    @functools.cached_property
+    def _narrow_dispatcher(self) -> Any:
+        return _inlined(in_single_precision(self.function))
+
+    @property
+    def _is_ours(self) -> bool:
+        home = self.function.__globals__.get("__name__", "")
+        return home.startswith("nbops.") and "<lambda>" not in self.function.__qualname__
+
+
+def _inlined(function: Callable[..., Any]) -> Any:
+    return cuda.jit(function, device=True, forceinline=True, lineinfo=True)
 
 
 def device_function(function: Function) -> Function:
@@ -134,7 +152,7 @@ class CallType(types.Callable):
     def _resolve(self, typing: Any, kinds: Sequence[types.Type]) -> tuple[Any, Signature]:
         kinds = (*self.members.values(), *kinds)
         if kinds not in self.function.compiled:
-            callee = typing.resolve_value_type(self.function.dispatcher)
+            callee = typing.resolve_value_type(self.function.dispatcher_for(kinds))
             self.function.compiled[kinds] = callee, callee.get_call_type(typing, kinds, {})
         return self.function.compiled[kinds]
 
