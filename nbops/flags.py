@@ -84,6 +84,7 @@ _TABLE = {
     "cache_dir": _Flag(_path, ""),
     "num_threads": _Flag(_count, 0),
     "allow_tf32": _Flag(_switch, False),
+    "allow_winograd": _Flag(_switch, True),
 }
 
 _values = {name: flag.default for name, flag in _TABLE.items()}

@@ -45,8 +45,11 @@ def test_python_beats_the_environment_and_the_last_write_wins(start):
     assert flags.get_flags("prim_all") == {"prim_all": True}
 
 
-def test_everything_is_off_by_default(start):
-    assert {name for name, on in start().get_flags().items() if on} == {"FLAGS_search_budget"}
+def test_what_is_on_by_default(start):
+    assert {name for name, on in start().get_flags().items() if on} == {
+        "FLAGS_search_budget",
+        "FLAGS_allow_winograd",
+    }
 
 
 @pytest.mark.parametrize("names", ["pd_op.gelu ; relu", "gelu,relu,", ["pd_op.gelu", "relu"]])

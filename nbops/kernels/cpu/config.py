@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from nbops import flags
 from nbops.kernels.backend import GemmProblem
 from nbops.kernels.geometry import ConvGeometry
 from nbops.runtime.dtypes import FLOAT32, FLOAT64
@@ -75,14 +76,14 @@ _BLOCK_CHOICES = {
 
 
 def algorithms(problem: Problem) -> tuple[str, ...]:
-    """Those that can compute the problem."""
+    """Those that can compute the problem, and that the flags allow."""
     if problem.dtype not in NATIVE_DTYPES:
         return ("blas",)
     if isinstance(problem, GemmProblem):
         return ("blas", "tiled") if problem.out_dtype == problem.dtype else ("blas",)
     geometry = problem.geometry
     is_plain_3x3 = geometry.r == geometry.s == 3 and geometry.stride == geometry.dilation == (1, 1)
-    return ALGORITHMS if is_plain_3x3 else ("blas", "tiled")
+    return ALGORITHMS if is_plain_3x3 and flags.value("allow_winograd") else ("blas", "tiled")
 
 
 def default(problem: Problem) -> CpuConfig:

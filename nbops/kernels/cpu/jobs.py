@@ -96,6 +96,7 @@ class Transforms(NamedTuple):
     b: Address = None
     output: Address = None
     output_size: int = 0
+    spoilt: Address = None  # one element, which becomes 1 if a result is not finite
 
 
 class Job(NamedTuple):

@@ -1,11 +1,15 @@
 """Convolutions and their fused epilogues on the native kernels. ``blas_conv`` is its twin."""
 
+import contextlib
+import functools
 import math
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from nbops.kernels.cpu import direct, launch, planning, sources, winograd
+from nbops.kernels.cpu import blas_conv, direct, launch, planning, sources, winograd
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.jobs import Epilogue, Job, Product, Values
 from nbops.kernels.cpu.operands import (
@@ -22,17 +26,38 @@ from nbops.runtime.dtypes import FLOAT64
 
 _ELEMENTS_PER_TASK = 1 << 19  # whole huge pages, so that two threads seldom fault on the same one
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+class _Spoilt(Exception):
+    """Winograd has spread a value that is not finite beyond the windows that hold it."""
+
+
+def _redone_if_spoilt(method: _Method) -> _Method:
+    """By its twin, which needs no compile for so rare a case."""
+
+    @functools.wraps(method)
+    def run(self: "NativeConv", *operands: Any) -> Any:
+        with contextlib.suppress(_Spoilt):
+            return method(self, *operands)
+        with threads.blas_limit(brief=False):
+            return getattr(blas_conv, method.__name__)(*operands)
+
+    return cast(_Method, run)
+
 
 class NativeConv:
     def __init__(self, config: CpuConfig) -> None:
         self._config = config
         self._jobs: ModuleType = winograd if config.algorithm == "winograd" else direct
 
+    @_redone_if_spoilt
     def forward(self, geometry: ConvGeometry, x: Operand, weight: np.ndarray) -> np.ndarray:
         y = host_memory.empty(geometry.output_shape, weight.dtype)
         self._run(self._jobs.forward(geometry, x, _filters(weight), sources.image_output(y)), y)
         return y
 
+    @_redone_if_spoilt
     def forward_with_moments(
         self, geometry: ConvGeometry, x: Operand, weight: np.ndarray
     ) -> tuple[np.ndarray, Moments]:
@@ -43,12 +68,14 @@ class NativeConv:
         counts, origins, means, deviations = sums.astype(FLOAT64).transpose(1, 0, 2)
         return y, Moments.merged(counts[:, 0], origins + means, deviations)
 
+    @_redone_if_spoilt
     def dgrad(self, geometry: ConvGeometry, grad_output: Operand, weight: np.ndarray) -> np.ndarray:
         dx = host_memory.empty(geometry.input_shape, weight.dtype)
         dy = _dense(grad_output)
         self._run(self._jobs.dgrad(geometry, dy, _filters(weight), sources.image_output(dx)), dx)
         return dx
 
+    @_redone_if_spoilt
     def masked_dgrad(
         self,
         geometry: ConvGeometry,
@@ -67,6 +94,7 @@ class NativeConv:
         sums = self._run(self._jobs.dgrad(geometry, dy, _filters(weight), output), dx)
         return MaskedGradient(dx, sums[:, :3].sum(0, FLOAT64))
 
+    @_redone_if_spoilt
     def wgrad(self, geometry: ConvGeometry, x: Operand, grad_output: Operand) -> np.ndarray:
         dtype = leading_array(x).dtype
         shape = geometry.k, geometry.r, geometry.s, geometry.c
@@ -74,7 +102,7 @@ class NativeConv:
         plan = planning.plan(self._config, dtype, m, n, k, threads.count(), math.prod(shape))
         parts = host_memory.empty((plan.splits, *shape), dtype)
         job = self._jobs.wgrad(geometry, x, grad_output, parts[0])
-        launch.run(self._config.algorithm, dtype, [(job, plan, None)])
+        self._launch(dtype, [(job, plan, None)])
         return parts[0] if plan.splits == 1 else parts.sum(0)
 
     @staticmethod
@@ -96,8 +124,13 @@ class NativeConv:
             plan = planning.plan(self._config, dtype, m, n, k, threads.count())
             blocks = 0 if job.output.epilogue == Epilogue.NONE else plan.row_blocks
             work.append((job, plan, np.zeros((blocks, 4, planning.vector_pitch(channels)), dtype)))
-        launch.run(self._config.algorithm, dtype, work)
+        self._launch(dtype, work)
         return np.concatenate([sums[..., :channels] for _, _, sums in work])
+
+    def _launch(self, dtype: np.dtype, work: launch.Work) -> None:
+        launch.run(self._config.algorithm, dtype, work)
+        if any(job.transforms.spoilt for job, _, _ in work):
+            raise _Spoilt
 
 
 def _dense(gradient: Operand) -> Operand:

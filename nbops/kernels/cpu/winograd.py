@@ -6,6 +6,9 @@ A 4x4 tile of outputs costs 36 multiplications for each pair of channels, in pla
     y = evaluate(4).T @ ((evaluate(3) @ w) * (inverse(evaluate(6)).T @ x))
 
 and the weight gradient is the same with the parts of y and w exchanged.
+
+The transforms mix all of a tile, so one NaN, infinity or overflow spoils all of its results. A job
+says when that has happened.
 """
 
 import functools
@@ -44,7 +47,9 @@ def wgrad(geometry: ConvGeometry, x: Operand, grad_output: Operand, dw: np.ndarr
     a = _patches(grad_output, geometry.p, geometry.q, 0, 0, _TILE)._replace(transposed=True)
     b = _patches(x, geometry.p, geometry.q, top, left, PLANES)
     of_inputs, of_filters, of_outputs = _matrices(dw.dtype)
-    transforms = Transforms(of_outputs, of_inputs, of_filters.T.copy(), _TAPS)
+    transforms = Transforms(
+        of_outputs, of_inputs, of_filters.T.copy(), _TAPS, np.zeros(1, dw.dtype)
+    )
     return Job(a, b, sources.image_output(dw), transforms)
 
 
@@ -62,7 +67,8 @@ def _correlate(
     of_inputs, of_filters, of_outputs = _matrices(filters.dtype)
     if flip:
         of_filters = np.roll(of_filters[:, ::-1], _TAPS, axis=1)
-    transforms = Transforms(of_inputs, of_filters, of_outputs.T.copy(), _TILE)
+    spoilt = np.zeros(1, filters.dtype)
+    transforms = Transforms(of_inputs, of_filters, of_outputs.T.copy(), _TILE, spoilt)
     tiles = images * _tiles(y.height) * _tiles(y.width)
     return [Product(Job(a, b, y, transforms), tiles, channels, depth)]
 

@@ -5,6 +5,7 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
+from nbops import flags
 from nbops.kernels.backend import GemmProblem
 from nbops.kernels.cpu import config as configs
 from nbops.kernels.cpu.config import ConvProblem, CpuConfig, Problem
@@ -45,7 +46,9 @@ def key_of(request: Request) -> Key:
     import llvmlite.binding as llvm
 
     device = f"cpu {llvm.get_host_cpu_name()} {threads.count()} threads"
-    return Key(str(request), device, code_version())
+    is_3x3 = isinstance(request, ConvRequest) and request.geometry.r == request.geometry.s == 3
+    restriction = " without Winograd" * (is_3x3 and not flags.value("allow_winograd"))
+    return Key(f"{request}{restriction}", device, code_version())
 
 
 class CpuTask(search.Task):

@@ -4,6 +4,7 @@ Transforming a tile takes the place of packing, and transforming it back precede
 A transform is a product with a matrix of six rows, so the micro-kernel does those too.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from nbops.kernels.cpu.jobs import PLANES, Epilogue, Job, Source, Task
@@ -18,7 +19,16 @@ from nbops.kernels.cpu.native.micro_kernel import (
     tile_columns,
 )
 from nbops.kernels.cpu.native.product import padded
-from nbops.kernels.cpu.native.simd import inlined, keep_out_of_line, native, stack_table
+from nbops.kernels.cpu.native.simd import (
+    inlined,
+    keep_out_of_line,
+    lanes,
+    load_some,
+    native,
+    stack_table,
+    store,
+    zeros,
+)
 from nbops.kernels.cpu.registers import TILE_ROWS
 
 _CELLS = PLANES * PLANES
@@ -52,8 +62,13 @@ def multiply(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> No
         else:
             _transform(job.a, job.transforms.a, task.row, task.rows, k, depth, a, stage)
         _multiply_planes(a, job.a.transposed, b, depth, products, task, done > 0)
+    total = zeros(stage)
     for i in range(task.rows):
-        _transform_back(job, task, i, products, stage, sums)
+        total = total + _transform_back(job, task, i, products, stage, sums)
+    store(stage, total)
+    for lane in range(lanes(stage)):
+        if not math.isfinite(stage[lane]):
+            job.transforms.spoilt[0] = 1
 
 
 @inlined
@@ -120,8 +135,11 @@ def _multiply_planes(
 
 
 @inlined
-def _transform_back(job: Job, task: Task, i: int, products: _Planes, stage: Any, sums: Any) -> None:
-    """From row ``i`` of the products to the pixels of its tile that lie in the output."""
+def _transform_back(job: Job, task: Task, i: int, products: _Planes, stage: Any, sums: Any) -> Any:
+    """From row ``i`` of the products to the pixels of its tile that lie in the output.
+
+    Returns a vector of their sums, from before the epilogue.
+    """
     output, size = job.output, job.transforms.output_size
     width, pitch = tile_columns(stage), products.step
     whole = (task.columns + width - 1) // width * width
@@ -146,5 +164,17 @@ def _transform_back(job: Job, task: Task, i: int, products: _Planes, stage: Any,
     for line in range(lines):
         to = Destination(output.data, width, offsets + line * pixels, pixels, task.columns, False)
         multiply_rows(factors, Panels(stage + down[line], width, pitch), PLANES, to)
+    total = zeros(stage)
+    for pixel in range(lines * pixels):
+        total = total + _vector_sum(output.data + offsets[pixel], task.columns)
     if output.epilogue != Epilogue.NONE:
         epilogues.finish(output, task, offsets, task.row + i, lines * pixels, sums)
+    return total
+
+
+@inlined
+def _vector_sum(row: Any, count: int) -> Any:
+    total = zeros(row)
+    for first in range(0, count, lanes(row)):
+        total = total + load_some(row + first, count - first)
+    return total
