@@ -7,6 +7,10 @@ from nbops.autodiff.tensor import Tensor
 from nbops.ir.dtypes import as_dtype, is_float
 from nbops.nn import checkpoints
 from nbops.runtime.devices import get_device
+from nbops.runtime.dtypes import accumulator
+
+# The attributes under which PyTorch's DistributedDataParallel and compile keep a model.
+_WRAPPERS = ("module", "_orig_mod")
 
 
 class Module:
@@ -78,6 +82,13 @@ class Module:
 
         ``ignore`` names Tensors or whole modules, such as ``"fc"``, to leave as they are.
         """
+        return self._restore(checkpoints.Checkpoint(dict(arrays), {}), ignore)
+
+    def load(self, source: checkpoints.Source, *, ignore: Iterable[str] = ()) -> Self:
+        """Load safetensors files, or a hub model such as ``"timm/resnet18.a1_in1k"``."""
+        return self._restore(checkpoints.read(source), ignore)
+
+    def _restore(self, checkpoint: checkpoints.Checkpoint, ignore: Iterable[str]) -> Self:
         prefixes = tuple(f"{name}." for name in ([ignore] if isinstance(ignore, str) else ignore))
 
         def kept(named: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,12 +98,39 @@ class Module:
                 if not f"{name}.".startswith(prefixes) and not name.endswith("num_batches_tracked")
             }
 
-        checkpoints.restore(kept(self.parameters() | self.buffers()), kept(arrays), "the model")
+        tensors = kept(self.parameters() | self.buffers())
+        tied = self._by_own_names(kept(checkpoint.tied))
+        arrays = {name: array for name, array in tied.items() if name in tensors}
+        arrays |= kept(self._by_own_names(kept(checkpoint.arrays)))
+        checkpoints.restore(tensors, arrays, "the model")
         return self
 
-    def load(self, source: checkpoints.Source, *, ignore: Iterable[str] = ()) -> Self:
-        """Load a safetensors file, or a hub model such as ``"timm/resnet18.a1_in1k"``."""
-        return self.load_state_dict(checkpoints.load(source), ignore=ignore)
+    def _by_own_names(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """Without the wrappers' prefixes, and with one name for a Tensor that has several."""
+        first_names = {id(x): name for name, x in (self.parameters() | self.buffers()).items()}
+        renamed: dict[str, Any] = {}
+        given_as: dict[str, str] = {}
+        for name, array in arrays.items():
+            bare, found = self._follow(name)
+            own = first_names.get(id(found), bare)
+            if own in renamed and not checkpoints.are_equal(renamed[own], array):
+                raise ValueError(
+                    f"{given_as[own]} and {name} differ, but are one Tensor of the model, "
+                    "which is unchanged"
+                )
+            renamed[own], given_as[own] = array, name
+        return renamed
+
+    def _follow(self, name: str) -> tuple[str, Any]:
+        """A dotted name less the wrappers that this model lacks, and what it then leads to."""
+        parts: list[str] = []
+        found: Any = self
+        for part in name.split("."):
+            members = vars(found) if isinstance(found, Module) else {}
+            if part in members or part not in _WRAPPERS:
+                parts.append(part)
+                found = members.get(part)
+        return ".".join(parts), found
 
     def save(self, path: checkpoints.Source) -> None:
         """Write a safetensors file that PyTorch can load too. It is replaced atomically."""
@@ -107,14 +145,22 @@ class Module:
         return self.train(False)
 
     def to(self, device: str | None = None, *, dtype: Any = None) -> Self:
-        """Move and convert the parameters and buffers in place. Their gradients are dropped."""
+        """Move and convert the parameters and buffers in place. Their gradients are dropped.
+
+        Running statistics stay at least float32, as a variance soon passes float16's range.
+        """
         target = None if device is None else get_device(device)
         if dtype is not None and not is_float(as_dtype(dtype)):
             raise TypeError(f"dtype must be floating-point, got {as_dtype(dtype)}")
-        for tensor in (self.parameters() | self.buffers()).values():
-            converts = dtype is not None and is_float(tensor.dtype)
+        statistics = {name for name in self.buffers() if "running_" in name.rpartition(".")[2]}
+        for name, tensor in (self.parameters() | self.buffers()).items():
+            wanted = as_dtype(dtype) if dtype is not None and is_float(tensor.dtype) else None
+            if wanted is not None and name in statistics:
+                wanted = accumulator(wanted)
             home, trained = target or tensor._device, tensor.requires_grad
-            array = checkpoints.stored(tensor.numpy(), dtype if converts else tensor.dtype, home)
+            array = checkpoints.stored(
+                tensor.numpy(), tensor.dtype if wanted is None else wanted, home
+            )
             tensor._data, tensor._device, tensor._record = array, home, None
             tensor.requires_grad = trained
         return self

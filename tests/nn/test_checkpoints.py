@@ -85,7 +85,7 @@ def write_pickle(path, **options):
     [
         (write_pickle, "zip or pickle"),
         (lambda path: write_pickle(path, _use_new_zipfile_serialization=False), "zip or pickle"),
-        (lambda path: path.write_text("version https://git-lfs\nsize 1\n"), "not a whole"),
+        (lambda path: path.write_text("version https://git-lfs\nsize 1\n"), "Git LFS pointer"),
         (lambda path: safetensors.numpy.save_file({}, path, {"nbops_format": "2"}), "format '2'"),
         (
             lambda path: safetensors.torch.save_file(
