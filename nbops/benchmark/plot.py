@@ -1,5 +1,6 @@
 """Results as a picture: our speed against each peer's, and a roofline."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from nbops.benchmark.environment import hardware
 from nbops.benchmark.report import speedup
 from nbops.benchmark.results import OURS, Limits, Results, Table
 from nbops.errors import import_extra
+from nbops.runtime.files import write_atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
 _INCHES_PER_BAR = 0.16
@@ -40,7 +42,9 @@ def draw(results: Results, path: Path) -> None:
         _draw_speedups(axes, table, peers)
     if limits:
         _draw_roofline(panels[-1], timed, limits)
-    figure.savefig(path, dpi=130)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
+    write_atomically(path, picture.getvalue())
 
 
 def _bars_height(table: Table) -> float:

@@ -4,15 +4,24 @@ import dataclasses
 import datetime
 import json
 import math
+import reprlib
+import typing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from nbops.runtime.store import write_atomically
+from nbops.runtime.files import parse_json, read_at_most, write_atomically
 from nbops.runtime.timer import Timing
 
 FORMAT = 1
 OURS = "nbops"  # the contender that the others are compared with
+
+Record = TypeVar("Record")
+
+_LARGEST_FILE = 16 << 20
+_MOST_ROWS = 2000  # every suite together has a few hundred
+# So that no rate or ratio of a loaded file overflows.
+_SHORTEST_TIME, _LARGEST_NUMBER = 1e-100, 1e100
 
 
 @dataclass
@@ -90,22 +99,58 @@ class Results:
 
     @classmethod
     def load(cls, path: Path) -> "Results":
+        data = read_at_most(path, _LARGEST_FILE)
         try:
-            document = json.loads(path.read_bytes())
+            document = parse_json(data)
             if document["format"] == FORMAT:
                 tables = [_table(**table) for table in document["tables"]]
-                return cls(dict(document["environment"]), tables, document["created"])
+                if sum(1 + len(table.rows) for table in tables) > _MOST_ROWS:
+                    raise ValueError(f"it has over {_MOST_ROWS} rows")
+                return _checked(
+                    cls(_environment(document["environment"]), tables, document["created"])
+                )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is not a file from nbops bench --json ({error!r})") from error
-        raise ValueError(f"{path} has format {document['format']!r}; this nbops reads {FORMAT}")
+            cause = f"{type(error).__name__}: {error}"
+            raise ValueError(f"{path} is not a file from nbops bench --json ({cause})") from error
+        found = reprlib.repr(document["format"])
+        raise ValueError(f"{path} has format {found}; this nbops reads {FORMAT}")
+
+
+def _environment(environment: dict[str, Any]) -> dict[str, Any]:
+    _require(environment.get("versions", {}), dict[str, str], "versions")
+    _require(environment.get("gpu", {"name": ""})["name"], str, "gpu")
+    return environment
 
 
 def _table(rows: list[dict[str, Any]], **heading: str) -> Table:
-    return Table(**heading, rows=[_row(**row) for row in rows])
+    return _checked(Table(**heading, rows=[_row(**row) for row in rows]))
 
 
 def _row(timings: dict[str, dict[str, Any]], **rest: Any) -> Row:
-    parsed = {name: Timing(**timing) for name, timing in timings.items()}
-    if not all(0 < timing.seconds < math.inf and timing.spread >= 0 for timing in parsed.values()):
+    parsed = {name: _checked(Timing(**timing)) for name, timing in timings.items()}
+    if not all(timing.seconds > _SHORTEST_TIME for timing in parsed.values()):
         raise ValueError(f"a time must be positive and finite, got {timings}")
-    return Row(timings=parsed, **rest)
+    row = _checked(Row(timings=parsed, **rest))
+    if not all(row.failures):
+        raise ValueError("a failure must have a summary")
+    return row
+
+
+def _checked(record: Record) -> Record:
+    for name, annotation in type(record).__annotations__.items():
+        _require(getattr(record, name), annotation, name)
+    return record
+
+
+def _require(value: Any, annotation: Any, name: str) -> None:
+    kind = typing.get_origin(annotation) or annotation
+    if kind in (int, float):
+        most = math.inf if name == "errors" else _LARGEST_NUMBER
+        fits = isinstance(value, int | float) and 0 <= value < most
+    else:
+        fits = kind is Any or isinstance(value, kind)
+    if not fits:
+        raise ValueError(f"{name} cannot be {reprlib.repr(value)}")
+    if kind in (list, dict):
+        for member in value.values() if kind is dict else value:
+            _require(member, typing.get_args(annotation)[-1], name)

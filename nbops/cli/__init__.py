@@ -9,22 +9,30 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from nbops import __version__
 from nbops.errors import NbopsError
 
 _USER_ERROR = 2  # as argparse's; 1 means that a check failed
 _INTERRUPTED = 130
+_TOO_LARGE = (MemoryError, OverflowError, RecursionError)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_USER_ERROR, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         return args.run(args)
-    except (NbopsError, ValueError, OSError) as error:
+    except (NbopsError, ValueError, OSError, *_TOO_LARGE) as error:
         if args.traceback:
             raise
-        print(f"nbops {args.command}: {error}", file=sys.stderr)
+        cause = f"the input is too large ({error!r})" if isinstance(error, _TOO_LARGE) else error
+        print(f"nbops {args.command}: {cause}", file=sys.stderr)
         return _USER_ERROR
     except KeyboardInterrupt:
         print(f"nbops {args.command}: interrupted", file=sys.stderr)
@@ -32,9 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="nbops", description="Tensor-core GPU kernels in pure Python."
-    )
+    parser = _Parser(prog="nbops", description="Tensor-core GPU kernels in pure Python.")
     parser.add_argument("--version", action="version", version=f"nbops {__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
     commands = parser.add_subparsers(dest="command", required=True)

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 
 from nbops.benchmark.suites import SUITES
 from nbops.errors import MissingExtra
+from nbops.runtime.files import require_room
 
 if TYPE_CHECKING:
     from nbops.benchmark.contest import Settings
     from nbops.benchmark.results import Results
 
 _DEFAULT_SUITES = [name for name, suite in SUITES.items() if suite.is_default]
+_LARGEST_BATCH = 2**31 // (112 * 112 * 64)  # at which ResNet-50's first result fills a 32-bit index
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,13 +78,18 @@ def _check_arguments(args: argparse.Namespace) -> None:
     for name in args.suites:
         if name not in SUITES:
             raise ValueError(f"a suite must be one of {', '.join(SUITES)}, got {name!r}")
-    if args.batch is not None and args.batch < 1:
-        raise ValueError(f"--batch must be at least 1, got {args.batch}")
+    if args.batch is not None and not 1 <= args.batch <= _LARGEST_BATCH:
+        raise ValueError(
+            f"--batch must be at least 1 and at most {_LARGEST_BATCH}, got {args.batch}"
+        )
     if args.load and (args.suites or args.quick or args.device or args.dtype or args.batch):
         raise ValueError("--load runs nothing, so it takes only --json, --plot and --compare")
     for path in filter(None, (args.json, args.plot)):
-        if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            raise ValueError(f"{path} must name a file in a folder that exists and is writable")
+        folder = Path(os.path.realpath(path)).parent
+        if path.is_dir() or not (path.exists() or folder.is_dir()):
+            raise ValueError(f"{path} must name a file in a folder that exists")
+        if path.is_file() or not path.exists():  # a pipe takes no room
+            require_room(folder)
 
 
 def _show(results: "Results") -> "Results":

@@ -4,6 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
+from nbops.runtime.files import remove_abandoned
 from nbops.runtime.store import cache_dir
 from nbops.tuning import results
 
@@ -63,12 +64,12 @@ def _merge(folders: list[Path]) -> None:
     for folder in folders:
         if not (folder / results.FOLDER).is_dir():
             raise ValueError(f"{folder} is not a cache folder with results in {results.FOLDER}/")
+    results.require_writable()
     for folder in folders:
         entries = list(results.stored(folder))
         for key, result in entries:
             results.save(key, result)
-        if results.has_unsaved():
-            raise PermissionError(f"cannot write to {cache_dir()}; set FLAGS_cache_dir")
+        results.require_saved()
         unread = len(list((folder / results.FOLDER).glob("*.json"))) - len(entries)
         skipped = f"; skipped {unread} damaged or of another format" * (unread > 0)
         print(f"Merged {len(entries)} tuning results from {folder}{skipped}")
@@ -76,6 +77,8 @@ def _merge(folders: list[Path]) -> None:
 
 def _clear(everything: bool) -> None:
     print(f"Deleted {results.clear()} tuning results from {cache_dir()}")
+    for folder in cache_dir().glob("*/"):
+        remove_abandoned(folder)
     if everything:
         # The folder may hold a user's own files too.
         entries = [file for file in cache_dir().glob("*/*.json") if _ENTRY.fullmatch(file.name)]

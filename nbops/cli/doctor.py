@@ -17,6 +17,8 @@ _EXTRAS = {
     "models": ("safetensors", "huggingface_hub", "PIL"),
     "bench": ("matplotlib",),
 }
+_CACHE_FOLDERS = ("ptx", "cubin", "cpu", "tuning")
+_KERNEL_BYTES = 1 << 20  # the entry of a large one
 _REINSTALL = "reinstall with pip install --force-reinstall '.[cu13]' (or '.[cu12]') in a clone"
 
 
@@ -112,18 +114,17 @@ def _try_kernel(device: str, described: str, advice: str) -> Finding:
 
 
 def _cache() -> Iterator[Finding]:
-    import tempfile
-
+    from nbops.runtime.files import require_room
     from nbops.runtime.store import cache_dir
 
     folder = cache_dir()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        for part in _CACHE_FOLDERS:
+            require_room(folder / part if (folder / part).exists() else folder, _KERNEL_BYTES)
         sizes = [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
     except OSError as error:
         advice = "every process will compile afresh; set FLAGS_cache_dir to a writable folder"
-        yield Finding("cache", _BROKEN, f"{folder}: {error.strerror}, so {advice}")
+        yield Finding("cache", _BROKEN, f"{error}, so {advice}")
     else:
         yield Finding("cache", _OK, f"{folder}: {len(sizes)} files, {sum(sizes) / 1e6:.1f} MB")
 

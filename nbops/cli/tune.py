@@ -5,7 +5,9 @@ Finished searches are not repeated, so a run that was interrupted goes on where 
 
 import argparse
 import math
+import os
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -57,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from nbops.kernels.search.tuner import Tuner
-    from nbops.tuning import workers
+    from nbops.tuning import results, workers
 
     budget = flags.value("search_budget") if args.budget is None else args.budget
     tuner = Tuner.of(args.device, args.target, budget, args.force)
@@ -65,13 +67,19 @@ def run(args: argparse.Namespace) -> int:
     output = args.output if args.subject == "gemm" else None
     if output is not None:
         _check_output(output, tuner)
+    else:
+        results.require_writable()
     make_requests = _gemm_requests if args.subject == "gemm" else _resnet_requests
     requests: list[Any] = list(dict.fromkeys(make_requests(args, tuner, dtype)))
+    for request in requests:
+        tuner.require_fit(request)
 
     with workers.pool():
         for number, request in enumerate(requests, 1):
             count, tuned = f"[{number}/{len(requests)}]", None
             for tuned in tuner.tune(request):
+                if not output:
+                    results.require_saved()
                 print(count, f"{tuned.task.key.problem}: {_describe(tuned)}", flush=True)
                 if output and not tuner.write_row(output, request, tuned):
                     print(count, f"{output} keeps the timed row that it has")
@@ -79,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
                 print(count, f"{request}: always uses NumPy, so there is nothing to tune")
 
     settings = "FLAGS_enable_blaslt_global_search=1"
-    settings += f" FLAGS_cublaslt_device_best_config={output}" if output else ""
+    settings += f" FLAGS_cublaslt_device_best_config={shlex.quote(str(output))}" if output else ""
     print(f"To use the results, set {settings}")
     return 0
 
@@ -96,15 +104,16 @@ def _describe(tuned: "Tuned") -> str:
 def _check_output(path: Path, tuner: "Tuner") -> None:
     """Before any search, so that a bad file costs no time."""
     from nbops.kernels.search import offline
+    from nbops.runtime.files import require_room
 
     if tuner.spec is None:
         raise ValueError("the offline file is for GPUs; cpu results go to the cache: omit --output")
-    if path.expanduser().exists():
-        offline.read(path)
+    path = Path(os.path.expanduser(path))
+    offline.to_update(path)
+    require_room(Path(os.path.realpath(path)).parent)
 
 
 def _gemm_requests(args: argparse.Namespace, tuner: "Tuner", dtype: str) -> Iterator["GemmRequest"]:
-    from nbops.kernels.gemm_config import require_fit
     from nbops.kernels.search.requests import GemmRequest, m_values
 
     if dtype == "tf32" and tuner.spec is None:
@@ -114,10 +123,7 @@ def _gemm_requests(args: argparse.Namespace, tuner: "Tuner", dtype: str) -> Iter
         raise ValueError(f"one run makes at most {_MOST_SEARCHES} searches: narrow --m")
     for m in sizes:
         for k, n in args.pairs:
-            request = GemmRequest(m, n, k, dtype, args.layout or tuner.usual_layout(dtype))
-            if tuner.spec is not None:
-                require_fit(request)
-            yield request
+            yield GemmRequest(m, n, k, dtype, args.layout or tuner.usual_layout(dtype))
 
 
 def _resnet_requests(

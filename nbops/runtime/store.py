@@ -1,10 +1,8 @@
 """Stored data: one JSON file per key, written by atomic rename."""
 
-import contextlib
 import hashlib
 import json
 import os
-import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +10,13 @@ from typing import Any
 
 from nbops import flags
 from nbops.errors import NbopsWarning
+from nbops.runtime.files import parse_json, write_atomically
 
 _unwritable: set[Path] = set()
 
 
 def cache_dir() -> Path:
-    return Path(flags.value("cache_dir") or _user_cache_dir()).expanduser()
+    return Path(os.path.expanduser(flags.value("cache_dir") or _user_cache_dir()))
 
 
 def _user_cache_dir() -> str:
@@ -32,18 +31,6 @@ def _user_cache_dir() -> str:
 def digest(value: Any) -> str:
     """A stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, even if this process is killed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.write_bytes(data)
-        os.replace(temporary, path)
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
 
 
 class Store:
@@ -83,7 +70,7 @@ class Store:
 
     def _read(self, path: Path) -> tuple[Any, Any] | None:
         try:
-            entry = json.loads(path.read_bytes())
+            entry = parse_json(path.read_bytes())
             key, value = entry["key"], entry["value"]
             intact = entry["format"] == self.version and entry["check"] == digest([key, value])
         except (OSError, ValueError, KeyError, TypeError):

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nbops.runtime.files import require_room
 from nbops.runtime.store import Store
 
 Settings = dict[str, Any]  # one candidate, in JSON's types
@@ -101,8 +102,17 @@ def save(key: Key, result: Result, *, replace: bool = False) -> None:
     announce_change()
 
 
-def has_unsaved() -> bool:
-    return any(folder == _STORE.folder for folder, _ in _unsaved)
+def require_writable() -> None:
+    """For a command whose whole purpose is to store results. A kernel call only warns."""
+    try:
+        require_room(_STORE.folder)
+    except OSError as error:
+        raise type(error)(f"{error}; set FLAGS_cache_dir") from None
+
+
+def require_saved() -> None:
+    if any(folder == _STORE.folder for folder, _ in _unsaved):
+        raise OSError(f"a result could not be stored in {_STORE.folder}; set FLAGS_cache_dir")
 
 
 def stored(cache: Path | None = None) -> Iterator[tuple[Key, Result]]:

@@ -14,7 +14,7 @@ from filelock import FileLock
 from nbops.kernels.search.parsing import FORMAT, parse
 from nbops.kernels.search.requests import GemmRequest
 from nbops.kernels.search.rows import FIELDS, Origin, Row
-from nbops.runtime.store import write_atomically
+from nbops.runtime.files import read_at_most, write_atomically
 from nbops.tuning import results
 
 _LARGEST_FILE = 16 << 20  # some 300,000 rows
@@ -53,7 +53,7 @@ def _distance(origin: Origin | None, here: Origin) -> tuple[bool, bool, bool]:
 
 def read(path: str | os.PathLike[str]) -> OfflineFile:
     """Parsed again only when the file has changed."""
-    path = Path(path).expanduser().absolute()
+    path = Path(os.path.expanduser(path)).absolute()
     status = path.stat()
     return _read_once(path, (status.st_ino, status.st_mtime_ns, status.st_size))
 
@@ -64,19 +64,22 @@ def _read_once(path: Path, version: tuple[int, ...]) -> OfflineFile:
 
 
 def _read(path: Path) -> OfflineFile:
-    with path.open("rb") as file:
-        data = file.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise ValueError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB, the most that is read")
-    return OfflineFile(path, *parse(data, str(path)))
+    return OfflineFile(path, *parse(read_at_most(path, _LARGEST_FILE), str(path)))
+
+
+def to_update(path: Path) -> OfflineFile:
+    """What the file holds so far."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is read and rewritten for each row, so it must be a plain file")
+    return _read(path) if path.exists() else OfflineFile(path, [], [])
 
 
 def add(path: str | os.PathLike[str], row: Row) -> bool:
     """Put ``row`` in place of the old rows for its shape. False if one of them outranks it."""
-    path = Path(path).expanduser().resolve()
+    path = Path(os.path.realpath(os.path.expanduser(path)))
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
-        old = _read(path) if path.exists() else OfflineFile(path, [], [])
+        old = to_update(path)
         rivals = [other for other in old.rows if _competes(other, row)]
         if not row.milliseconds and any(_is_timed(other, row.origin) for other in rivals):
             return False

@@ -1,11 +1,14 @@
 """Tuning ahead of time, as ``nbops tune`` does."""
 
+import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbops.errors import DeviceError
+from nbops.kernels.call import INDEX_LIMIT
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.search import cpu_choice, offline
 from nbops.kernels.search.requests import ALWAYS_K_MAJOR, ConvRequest, GemmRequest, Request
@@ -45,6 +48,19 @@ class Tuner:
             )
         place = get_device(device or "cuda")
         return cls(place, place.spec if isinstance(place, GpuDevice) else None, budget, afresh)
+
+    def require_fit(self, request: Request) -> None:
+        """Refuse what a GPU cannot index, or what would make this machine swap or be killed."""
+        sizes = _array_sizes(request)
+        if self.spec is not None and max(sizes) >= INDEX_LIMIT:
+            raise ValueError(f"each array must have fewer than 2**31 elements on a GPU: {request}")
+        needed = sum(sizes) * request.dtype.itemsize
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if self.spec is None and needed > memory / 2:
+            raise ValueError(
+                f"{request} needs {needed / 1e9:,.1f} GB; the limit is half of this machine's "
+                f"memory, {memory / 2e9:,.1f} GB"
+            )
 
     def tune(self, request: Request) -> Iterator[Tuned]:
         """One for each tiled launch; none if the ``cpu`` device has no choice to make."""
@@ -91,3 +107,12 @@ class Tuner:
         from nbops.kernels.search.gpu_task import config_of
 
         return config_of(settings, source)
+
+
+def _array_sizes(request: Request) -> list[int]:
+    """Of its two operands and its result."""
+    if isinstance(request, GemmRequest):
+        m, n, k = request.m, request.n, request.k
+        return [request.batches * size for size in (m * k, k * n, m * n)]
+    g = request.geometry
+    return [math.prod(g.input_shape), g.k * g.c * g.r * g.s, math.prod(g.output_shape)]
