@@ -87,7 +87,7 @@ def test_callables_that_are_not_python_functions():
 
 def mapped(function):
     """As a kernel of its own, which compiles in a fraction of a GEMM's time."""
-    on_device = cuda.jit(function, device=True)
+    on_device = cuda.jit(function, device=True, lineinfo=True)
 
     def apply(x):
         x[cuda.threadIdx.x] = on_device(x[cuda.threadIdx.x])
