@@ -3,10 +3,11 @@
 import numpy as np
 
 import nbops
+from nbops.dtypes import FLOAT16, INT8, INT32, accumulator
 from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cuda import conv, resunit
-from nbops.kernels.cuda.gemm import plan_gemm
-from nbops.kernels.cuda.plan import Plan, Prepared
+from nbops.kernels.cuda.host import conv, resunit
+from nbops.kernels.cuda.host.gemm import plan_gemm
+from nbops.kernels.cuda.host.plan import Plan, Prepared
 from nbops.kernels.records import (
     Affine,
     BatchNormSettings,
@@ -16,7 +17,6 @@ from nbops.kernels.records import (
 )
 from nbops.kernels.search.cost import best_by_model
 from nbops.runtime.devices import get_device
-from nbops.runtime.dtypes import FLOAT16, INT8, INT32, accumulator
 
 
 def gemm(spec, m, n, k, dtype=FLOAT16, ta=False, tb=False, config=None, tf32=False):

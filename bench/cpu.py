@@ -15,10 +15,10 @@ from torch.nn import functional
 import nbops
 from nbops import kernels
 from nbops.benchmark.resnet50_layers import distinct_layers
+from nbops.dtypes import FLOAT32
 from nbops.kernels.cpu import config
 from nbops.kernels.cpu.config import ConvProblem, CpuConfig
-from nbops.runtime import host_memory, threads
-from nbops.runtime.dtypes import FLOAT32
+from nbops.runtime.cpu import host_memory, threads
 from nbops.runtime.timer import measure_interleaved
 
 EPS = 1e-5

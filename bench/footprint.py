@@ -11,13 +11,13 @@ import _report
 from _plans import LayerPlans, configs_of, emulate
 
 from nbops.benchmark.resnet50_layers import Layer, layers
-from nbops.kernels.cuda.elementwise import ChannelMap
-from nbops.kernels.cuda.layouts import Patches
-from nbops.kernels.cuda.views import View
+from nbops.kernels.cuda.device.elementwise import ChannelMap
+from nbops.kernels.cuda.device.layouts import Patches
+from nbops.kernels.cuda.host.views import View
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.isa.structs import run_time_values
 from nbops.kernels.search.cost import best_by_model
-from nbops.runtime.gpu_specs import target_spec
+from nbops.runtime.devices.gpu_specs import target_spec
 
 H100 = target_spec("h100")
 # Passes over the conv's input. The conv's two gradients make 2; ReLU 3; a batch norm 5; an add 3.

@@ -12,7 +12,7 @@ import numpy as np
 from _report import Report, parser
 
 from nbops import kernels
-from nbops.runtime import cuda_device
+from nbops.runtime.devices import cuda_device
 
 H100 = {
     "name": b"H100",

@@ -11,11 +11,11 @@ from footprint import backward_plans
 from tqdm import tqdm
 
 from nbops.benchmark.resnet50_layers import layers
+from nbops.dtypes import FLOAT16, FLOAT32, INT8, as_dtype
 from nbops.kernels.cuda.config import TileConfig
-from nbops.runtime import sass
-from nbops.runtime.code import Code
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
-from nbops.runtime.gpu_specs import target_spec
+from nbops.runtime.devices.gpu_specs import target_spec
+from nbops.runtime.toolchain import sass
+from nbops.runtime.toolchain.code import Code
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.emulator import triton_matmul
@@ -35,7 +35,9 @@ def default_plans(spec, quick):
     """Pairs: a real problem's plans, and a way to plan a small one with given configs."""
     gemms = [(shape, {"tb": tb}) for shape in GEMMS for tb in (False, True)]
     gemms += [(GEMMS[0], {"ta": True, "tb": tb}) for tb in (False, True)]
-    gemms += [(GEMMS[0], {"dtype": dtype, "tb": True}) for dtype in (BFLOAT16, INT8, FLOAT32)]
+    gemms += [
+        (GEMMS[0], {"dtype": dtype, "tb": True}) for dtype in (as_dtype("bfloat16"), INT8, FLOAT32)
+    ]
     gemms += [(GEMMS[0], {"dtype": FLOAT32, "tb": True, "tf32": True})]
     for (m, n, k), options in gemms[: 1 if quick else None]:
         plan = _plans.gemm(spec, m, n, k, **options)

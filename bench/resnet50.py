@@ -14,7 +14,8 @@ import _report
 from nbops.benchmark.contest import Settings, to_torch
 from nbops.benchmark.results import OURS
 from nbops.benchmark.suites import resnet50
-from nbops.runtime import threads, timer
+from nbops.runtime import timer
+from nbops.runtime.cpu import threads
 
 sys.path.append(str(Path(__file__).parents[1]))  # for the tests' torchvision-style model
 

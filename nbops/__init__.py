@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from nbops import flags
+from nbops import flags, version
 from nbops.flags import flags_guard, get_flags, set_flags
 
 if TYPE_CHECKING:
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from nbops.compiler import compile
     from nbops.compiler.static import to_static
     from nbops.ir import Program, Spec
-    from nbops.prototyping.autotune import autotune
-    from nbops.prototyping.kernel import kernel
     from nbops.runtime.arrays import empty_like
     from nbops.runtime.profiling import profile
+    from nbops.user_kernels.autotune import autotune
+    from nbops.user_kernels.kernel import kernel
 
-__version__ = "0.1.0"
+__version__ = version.RELEASE
 
 __all__ = [
     "Program",
@@ -77,7 +77,7 @@ _HOMES = {
     "Program": "ir",
     "Spec": "ir",
     "Tensor": "autodiff.tensor",
-    "autotune": "prototyping.autotune",
+    "autotune": "user_kernels.autotune",
     "compile": "compiler",
     "custom_vjp": "autodiff.custom",
     "define_op": "autodiff.custom",
@@ -86,7 +86,7 @@ _HOMES = {
     "has_custom_vjp": "autodiff.rules",
     "hessian": "autodiff.functional",
     "jacobian": "autodiff.functional",
-    "kernel": "prototyping.kernel",
+    "kernel": "user_kernels.kernel",
     "no_grad": "autodiff.state",
     "profile": "runtime.profiling",
     "tensor": "autodiff.tensor",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from nbops.runtime.compiler import require_toolchain
+from nbops.runtime.toolchain.compiler import require_toolchain
 
 require_toolchain()
 
@@ -18,16 +18,15 @@ from numba.cuda import cgutils, types
 from numba.cuda.core.errors import TypingError
 from numba.cuda.extending import _intrinsic
 
+from nbops.dtypes import INT8, TABLE
 from nbops.kernels.isa import loops, memory, tensor_cores
 from nbops.kernels.isa.lowering import Builder, Pointer, assemble, split
 from nbops.kernels.isa.types import LONG, WORD
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 
 __all__ = ["cp_async", "cp_async_commit", "cp_async_wait", "ldmatrix", "mma", "static_range"]
 
 _GLOBAL_SPACE, _SHARED_SPACE = 1, 3
-_MMA_DTYPES = {types.float16: FLOAT16, types.bfloat16: BFLOAT16, types.float32: FLOAT32}
-_MMA_DTYPES[types.int8] = INT8
+_MMA_DTYPES = {getattr(types, name): row for name, row in TABLE.items() if row.tensor_core}
 
 # numba.cuda's own ``intrinsic`` is this decorator with no way to ask for literals.
 _instruction = _intrinsic(target="cuda", prefer_literal=True)
@@ -167,4 +166,4 @@ def _mma_dtype(given: Any) -> np.dtype:
     named = getattr(given, "dtype", None) if isinstance(given, types.DTypeSpec) else None
     if named not in _MMA_DTYPES:
         raise TypingError(f"mma's dtype is float16, bfloat16, float32 or int8, got {given}")
-    return _MMA_DTYPES[named]
+    return _MMA_DTYPES[named].dtype

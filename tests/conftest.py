@@ -17,7 +17,7 @@ pytest_plugins = ["tests.gpu"]
 @pytest.fixture
 def large_pool(monkeypatch):
     """A new thread pool, with as many threads as a machine of six cores would get."""
-    from nbops.runtime import threads
+    from nbops.runtime.cpu import threads
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "cpu_count", lambda: 6)

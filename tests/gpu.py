@@ -33,7 +33,7 @@ def plugged_in(machine):
     from nbops.kernels.search import self_test
 
     gemm_config = importlib.import_module("nbops.kernels.gemm_config")
-    placement = importlib.import_module("nbops.prototyping.placement")
+    placement = importlib.import_module("nbops.user_kernels.placement")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "plugged_in", True)
         for module, name in ((gemm_config, "_has_gpu"), (placement, "_best_device")):

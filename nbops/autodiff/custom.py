@@ -15,8 +15,8 @@ from nbops.autodiff.functional import pull_back_through
 from nbops.autodiff.rules import Mask, Rule, untraced
 from nbops.autodiff.state import MODE, USER
 from nbops.autodiff.tensor import Tensor, api
+from nbops.dtypes import is_float
 from nbops.ir import REGISTRY, Op, Spec, TraceError, trees
-from nbops.ir.dtypes import is_float
 from nbops.ir.execution import is_dynamic
 from nbops.ir.op import register
 from nbops.ir.values import resolve

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from nbops import flags
+from nbops import dtypes, flags
 from nbops.autodiff import ownership
 from nbops.autodiff.ownership import NOTHING_BORROWED, Borrowed
 from nbops.autodiff.records import NO_ATTRS, Port, Record
 from nbops.autodiff.state import EAGER, MODE, NO_LEVELS, Level, live
 from nbops.autodiff.tensor import Tensor, api, homes_in
+from nbops.dtypes import BOOL, FLOAT32, FLOAT64, is_float, wide
 from nbops.errors import NbopsError
-from nbops.ir import REGISTRY, Op, TraceError, Value, dtypes
+from nbops.ir import REGISTRY, Op, TraceError, Value
 from nbops.ir.dims import Sym
-from nbops.ir.dtypes import BOOL, FLOAT32, FLOAT64, is_float, wide
 from nbops.ir.execution import run_op, to_array
 from nbops.ir.op import Attrs
 from nbops.runtime.devices import CPU, Device, device_of

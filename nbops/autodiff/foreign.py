@@ -12,12 +12,12 @@ from nbops.autodiff.dispatch import as_tensor
 from nbops.autodiff.rules import Mask
 from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import record
+from nbops.dtypes import FLOAT64, is_float
 from nbops.ir import Op, Spec, TraceError, Value, dims
-from nbops.ir.dtypes import FLOAT64, is_float
 from nbops.ir.execution import is_dynamic, run_op, to_array
 from nbops.ir.values import resolve
 from nbops.runtime.devices import CPU, Array, Device
-from nbops.runtime.storage import read_only
+from nbops.runtime.devices.storage import read_only
 
 Function = Callable[..., Any]
 lend = read_only

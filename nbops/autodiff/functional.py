@@ -14,8 +14,8 @@ from nbops.autodiff.rules import Mask, Rule
 from nbops.autodiff.state import MODE, Level, tick
 from nbops.autodiff.tape import as_cotangent, backpropagate, new_source
 from nbops.autodiff.tensor import Tensor, api
+from nbops.dtypes import is_float
 from nbops.ir import Op, trees
-from nbops.ir.dtypes import is_float
 from nbops.ir.execution import is_dynamic
 from nbops.ir.values import describe
 

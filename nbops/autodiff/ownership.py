@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbops.runtime.devices import Array, device_of, is_cupy
-from nbops.runtime.storage import aligned, may_overlap
+from nbops.runtime.devices.storage import aligned, may_overlap
 
 #: The caller's arrays among an op's operands, by their ``id``.
 Borrowed = Mapping[int, Array]

@@ -9,8 +9,8 @@ import numpy as np
 from nbops.autodiff import ownership
 from nbops.autodiff.state import EAGER, MODE, in_mode
 from nbops.autodiff.tensor import Tensor, api
+from nbops.dtypes import FLOAT32, FLOAT64
 from nbops.ir import Kind, Node, Op, Spec
-from nbops.ir.dtypes import FLOAT32, FLOAT64
 from nbops.ir.execution import unscalar
 from nbops.ir.op import Attrs, find, register
 from nbops.runtime.devices import CPU, Array, Device

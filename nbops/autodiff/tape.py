@@ -12,8 +12,8 @@ from nbops.autodiff.records import Leaf, Port, Record, Source
 from nbops.autodiff.rules import Operands
 from nbops.autodiff.state import EAGER, MODE, USER, Level, in_mode
 from nbops.autodiff.tensor import Tensor, api
+from nbops.dtypes import is_float
 from nbops.ir import Spec, TraceError, dims
-from nbops.ir.dtypes import is_float
 from nbops.ir.execution import unscalar
 from nbops.runtime.devices import CPU, device_of
 

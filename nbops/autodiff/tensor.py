@@ -11,13 +11,13 @@ from nbops import flags
 from nbops.autodiff import ownership
 from nbops.autodiff.records import Leaf, Record
 from nbops.autodiff.state import MODE, NO_LEVELS, USER, Level, live
+from nbops.dtypes import as_dtype, is_float
 from nbops.ir import Program, TraceError, Value
 from nbops.ir.dims import Dim, Shape, Sym
-from nbops.ir.dtypes import as_dtype, is_float
 from nbops.ir.execution import is_dynamic, to_array
 from nbops.ir.values import describe
 from nbops.runtime.devices import CPU, Array, Device, device_of, get_device, is_cupy
-from nbops.runtime.storage import read_only
+from nbops.runtime.devices.storage import read_only
 
 
 class _Catalogue:

@@ -13,8 +13,8 @@ from nbops.autodiff.dispatch import apply, as_tensor, leaked_value
 from nbops.autodiff.ownership import NOTHING_BORROWED, Borrowed
 from nbops.autodiff.state import MODE, Mode, in_mode, tick
 from nbops.autodiff.tensor import Tensor
+from nbops.dtypes import FLOAT64
 from nbops.ir import REGISTRY, Node, Op, Program, Spec, Value, dims, trees
-from nbops.ir.dtypes import FLOAT64
 from nbops.ir.execution import input_array, is_dynamic, resolve_attrs, to_array
 from nbops.ir.op import Attrs
 from nbops.runtime.devices import CPU, Array, Device, device_of

@@ -13,18 +13,15 @@ import numpy as np
 
 from nbops.benchmark import main_loops
 from nbops.benchmark.results import OURS, Row
+from nbops.dtypes import as_dtype, element_type
 from nbops.runtime import timer
 from nbops.runtime.arrays import as_array, as_kind_of
 from nbops.runtime.devices import CPU, Array, Device, get_device
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from nbops.runtime.gpu import GpuDevice
-from nbops.runtime.gpu_specs import is_emulated
+from nbops.runtime.devices.gpu import GpuDevice
+from nbops.runtime.devices.gpu_specs import is_emulated
 from nbops.runtime.profiling import LaunchRecord, profile
 
 Choice = TypeVar("Choice")
-
-# Of the relative L2 error, for each result tensor.
-TOLERANCE = {FLOAT16: 3e-3, BFLOAT16: 2.4e-2, FLOAT32: 1e-4, FLOAT64: 1e-12}
 
 _CPU_CACHE_BYTES = 32 << 20
 _MOST_COPIES = 64
@@ -47,7 +44,7 @@ class Settings:
     @property
     def dtype(self) -> np.dtype:
         usual = "float32" if self.device_name == "cpu" else "float16"
-        return np.dtype(self.dtype_name or usual)
+        return as_dtype(self.dtype_name or usual)
 
     @property
     def on_emulator(self) -> bool:
@@ -144,10 +141,10 @@ def contest(
             row.facts |= _counts(recorded.launches, nbytes)
         if name == OURS and settings.on_gpu and (loops := main_loops.describe(recorded.launches)):
             row.facts["loop"] = loops
-        if error <= TOLERANCE[settings.dtype]:
+        if error <= (allowed := element_type(settings.dtype).tolerance.benchmark):
             correct[name] = calls
         else:
-            row.failures.append(f"{name}: error {error:.2g}, over {TOLERANCE[settings.dtype]:g}")
+            row.failures.append(f"{name}: error {error:.2g}, over {allowed:g}")
     row.timings = settings.measure(correct, 15 if settings.on_gpu else 5 if settings.quick else 7)
     return row
 

@@ -4,10 +4,10 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from nbops import __version__
-from nbops.runtime import threads
-from nbops.runtime.compiler import installed_versions
+from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Device
+from nbops.runtime.toolchain.compiler import installed_versions
+from nbops.version import RELEASE
 
 _PACKAGES = (
     *("numpy", "scipy", "numba", "llvmlite", "ml_dtypes"),
@@ -24,7 +24,7 @@ def describe(device: Device) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    ours = {"nbops": __version__, "python": platform.python_version()}
+    ours = {"nbops": RELEASE, "python": platform.python_version()}
     return ours | installed_versions(_PACKAGES)
 
 

@@ -19,8 +19,8 @@ from nbops.benchmark.isolation import NOT_RUN
 from nbops.benchmark.results import Results, Row, Table
 from nbops.benchmark.sections import NAMES, Section, is_unfinished, section_named
 from nbops.errors import NbopsError
-from nbops.runtime.code import source_hash
 from nbops.tuning import workers
+from nbops.version import hash_of_files, source_version
 
 _SECONDS = 450
 _REHEARSAL_SECONDS = 7200
@@ -113,7 +113,7 @@ def _rendered(results: Results, table: Table) -> str:
 
 
 def _environment(settings: Settings) -> dict[str, Any]:
-    source = source_hash(*filter(Path.is_dir, (gpu_tests.ROOT / n for n in ("nbops", "tests"))))
+    source = source_version() + hash_of_files(gpu_tests.ROOT / "tests")
     run = {"source": source, "quick": settings.quick, "batch": settings.batch}
     return environment.describe(settings.device) | {"gpu-check": run}
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from nbops.benchmark import main_loops
 from nbops.benchmark.isolation import NOT_RUN, kill_group
 from nbops.benchmark.results import Row
-from nbops.runtime import threads
-from nbops.runtime.store import cache_dir
+from nbops.runtime.cache.store import cache_dir
+from nbops.runtime.cpu import threads
 
 ROOT = Path(__file__).parents[2]
 WHOLE = "all"  # the name of the last row
@@ -25,7 +25,7 @@ WHOLE = "all"  # the name of the last row
 # The most telling come first.
 _FOLDERS = (
     *("kernels", "runtime", "nn", "interop", "ops", "autodiff", "compiler"),
-    *("prototyping", "testing", "test_isa.py"),
+    *("user_kernels", "testing", "test_isa.py"),
 )
 _MOST_WORKERS = 16  # each has a CUDA context
 _SECONDS_PER_TEST = 300  # some compile tens of kernels

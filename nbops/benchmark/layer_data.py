@@ -8,10 +8,10 @@ import numpy as np
 from nbops.benchmark import reference
 from nbops.benchmark.contest import Settings, to_torch
 from nbops.benchmark.resnet50_layers import Layer, distinct_layers
+from nbops.dtypes import accumulator
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import SavedBatchNorm
 from nbops.runtime.devices import Array
-from nbops.runtime.dtypes import accumulator
 
 # The ReLU's input keeps this far from zero. Nearer, rounding would flip its mask, and one flip
 # outweighs all other error.

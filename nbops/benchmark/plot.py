@@ -10,7 +10,7 @@ from nbops.benchmark.environment import hardware
 from nbops.benchmark.report import speedup
 from nbops.benchmark.results import OURS, Limits, Results, Table
 from nbops.errors import import_extra
-from nbops.runtime.files import write_atomically
+from nbops.runtime.cache.files import write_atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
 _INCHES_PER_BAR = 0.16

@@ -18,9 +18,9 @@ from nbops.benchmark.isolation import Worker, WorkerLost
 from nbops.benchmark.results import Row
 from nbops.benchmark.suites import Suite
 from nbops.kernels.backend import backend_for
-from nbops.kernels.cuda.plan import Step
+from nbops.kernels.cuda.host.plan import Step
 from nbops.kernels.isa.structs import type_of
-from nbops.runtime import threads
+from nbops.runtime.cpu import threads
 from nbops.tuning.workers import Job, Pool
 
 _MOST_DRY_RUNS = 8  # each holds a case's arrays on the GPU

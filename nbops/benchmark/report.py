@@ -7,7 +7,7 @@ from tabulate import tabulate
 
 from nbops.benchmark.environment import hardware
 from nbops.benchmark.results import OURS, Limits, Results, Row, Table
-from nbops.runtime.gpu_specs import is_emulated
+from nbops.runtime.devices.gpu_specs import is_emulated
 
 
 def heading(results: Results) -> str:

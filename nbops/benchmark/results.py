@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nbops.runtime.files import parse_json, read_at_most, write_atomically
+from nbops.runtime.cache.files import parse_json, read_at_most, write_atomically
 from nbops.runtime.timer import Timing
 
 FORMAT = 1

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from nbops import __version__
 from nbops.errors import NbopsError
+from nbops.version import RELEASE
 
 _USER_ERROR = 2  # as argparse's; 1 means that a check failed
 _INTERRUPTED = 130
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="nbops", description="Tensor-core GPU kernels in pure Python.")
-    parser.add_argument("--version", action="version", version=f"nbops {__version__}")
+    parser.add_argument("--version", action="version", version=f"nbops {RELEASE}")
     parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
     commands = parser.add_subparsers(dest="command", required=True)
     for found in pkgutil.iter_modules(__path__):

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbops.benchmark.suites import SUITES
+from nbops.dtypes import FLOATS
 from nbops.errors import MissingExtra
-from nbops.runtime.files import require_room
+from nbops.runtime.cache.files import require_room
 
 if TYPE_CHECKING:
     from nbops.benchmark.contest import Settings
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="cpu, cuda, cuda:N, emulator or emulator:sm_90 (default: the best)")
     add(
         "--dtype",
-        choices=("float16", "bfloat16", "float32", "float64"),
+        choices=FLOATS,
         help="default: float32 on cpu, else float16",
     )
     add("--batch", type=int, help="images per batch (default: 16 on cpu, 128 on a GPU)")

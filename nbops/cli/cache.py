@@ -4,8 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
-from nbops.runtime.files import remove_abandoned
-from nbops.runtime.store import cache_dir
+from nbops.runtime.cache.files import remove_abandoned
+from nbops.runtime.cache.store import cache_dir
 from nbops.tuning import results
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.json")  # as a store names them

@@ -54,7 +54,7 @@ def _cpu() -> Iterator[Finding]:
 
 
 def _emulator() -> Iterator[Finding]:
-    from nbops.runtime.compiler import require_toolchain
+    from nbops.runtime.toolchain.compiler import require_toolchain
 
     try:
         require_toolchain()
@@ -66,8 +66,7 @@ def _emulator() -> Iterator[Finding]:
 
 def _gpus() -> Iterator[Finding]:
     from nbops.benchmark import environment
-    from nbops.runtime import cuda_device
-    from nbops.runtime.devices import get_device
+    from nbops.runtime.devices import cuda_device, get_device
 
     if {"cupy-cuda12x", "cupy-cuda13x"} <= environment.versions().keys():
         advice = "two builds of CuPy overwrite each other: uninstall both, then install one"
@@ -114,8 +113,8 @@ def _try_kernel(device: str, described: str, advice: str) -> Finding:
 
 
 def _cache() -> Iterator[Finding]:
-    from nbops.runtime.files import require_room
-    from nbops.runtime.store import cache_dir
+    from nbops.runtime.cache.files import require_room
+    from nbops.runtime.cache.store import cache_dir
 
     folder = cache_dir()
     try:

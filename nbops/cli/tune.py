@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbops import flags
+from nbops.dtypes import FLOATS
 
 if TYPE_CHECKING:
     from nbops.benchmark.resnet50_layers import Layer
@@ -43,8 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     resnet = subjects.add_parser("resnet50", help="the layers of a ResNet-50 training step")
     resnet.add_argument("--batch", type=_positive, help="default: 256 on a GPU, 16 on cpu")
     resnet.add_argument("--layers", default="", metavar="PREFIX", help="only these, as in layer3")
-    floats = ("float16", "bfloat16", "float32", "float64")
-    for subject, dtypes in ((gemm, (*floats, "tf32", "int8")), (resnet, floats)):
+    for subject, dtypes in ((gemm, (*FLOATS, "tf32", "int8")), (resnet, FLOATS)):
         subject.add_argument("--dtype", choices=dtypes, help="default: float16; float32 on cpu")
         place = subject.add_mutually_exclusive_group()
         place.add_argument("--device", help="where to time: cuda (the default), cuda:N or cpu")
@@ -104,7 +104,7 @@ def _describe(tuned: "Tuned") -> str:
 def _check_output(path: Path, tuner: "Tuner") -> None:
     """Before any search, so that a bad file costs no time."""
     from nbops.kernels.search import offline
-    from nbops.runtime.files import require_room
+    from nbops.runtime.cache.files import require_room
 
     if tuner.spec is None:
         raise ValueError("the offline file is for GPUs; cpu results go to the cache: omit --output")

@@ -14,8 +14,8 @@ from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import trace
 from nbops.compiler.fusion.fusing import group
 from nbops.compiler.fusion.kernel import Kernel
+from nbops.dtypes import FLOAT32, FLOAT64, is_float
 from nbops.ir import REGISTRY, Node, Op, Program, Spec, Value, dims
-from nbops.ir.dtypes import FLOAT32, FLOAT64, is_float
 from nbops.passes import decompose
 from nbops.passes.rewriting import rewrite
 from nbops.runtime.devices import CPU, Array, Device

@@ -13,8 +13,8 @@ from nbops.autodiff.rules import Mask, Rule
 from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import Tracer, replay
+from nbops.dtypes import BOOL, is_float
 from nbops.ir import REGISTRY, Node, Op, Program, Value, dims
-from nbops.ir.dtypes import BOOL, is_float
 from nbops.ir.execution import unscalar
 from nbops.ir.program import needed_nodes
 from nbops.runtime.devices import CPU, Array, Device

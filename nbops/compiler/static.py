@@ -13,8 +13,8 @@ from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
 from nbops.compiler.guards import Guards
 from nbops.compiler.staging import Pipeline, Staged, Step
+from nbops.dtypes import is_float
 from nbops.ir import Program, Spec, Value, trees
-from nbops.ir.dtypes import is_float
 from nbops.ir.execution import input_array, is_dynamic
 from nbops.passes import decompose
 

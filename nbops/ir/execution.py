@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from nbops import flags
+from nbops.dtypes import as_dtype
 from nbops.ir import dims, trees
-from nbops.ir.dtypes import as_dtype
 from nbops.ir.op import Attrs, Op
 from nbops.ir.values import Spec, Value, describe, resolve
+from nbops.runtime.arrays import as_array
 from nbops.runtime.devices import CPU, Array, Device
 
 if TYPE_CHECKING:
@@ -28,8 +29,6 @@ def is_dynamic(argument: Any) -> bool:
 def to_array(data: Any) -> Array:
     """Anything array-like as a NumPy or CuPy array of a supported dtype, uncopied if it can be."""
     if type(data) is not np.ndarray and hasattr(data, "__dlpack__"):
-        from nbops.runtime.arrays import as_array  # it loads ml_dtypes, which is slow to import
-
         data = as_array(data, "data")
     else:
         data = np.asarray(data)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from nbops.dtypes import BOOL
 from nbops.flags import did_you_mean
-from nbops.ir.dtypes import BOOL
 from nbops.ir.values import Spec
 
 Attrs = Mapping[str, Any]

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from nbops.dtypes import as_dtype
 from nbops.ir import dims
 from nbops.ir.dims import Shape
-from nbops.ir.dtypes import as_dtype
 from nbops.runtime.devices import Device, get_device
 
 

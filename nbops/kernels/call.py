@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from nbops.dtypes import FLOATS
 from nbops.kernels.backend import Backend, backend_for
 from nbops.runtime.arrays import as_array, as_kind_of, home_of, stream_of
 from nbops.runtime.devices import CPU, Array, get_device
-from nbops.runtime.dtypes import FLOATS
-from nbops.runtime.storage import aligned
+from nbops.runtime.devices.storage import aligned
 
 INDEX_LIMIT = 2**31  # GPU kernels address elements with 32-bit integers
 
 
-def one_of(dtypes: Sequence[np.dtype]) -> str:
+def one_of(dtypes: Sequence[str]) -> str:
     *others, last = map(str, dtypes)
     return f"{', '.join(others)} or {last}" if others else last
 
@@ -65,8 +65,8 @@ class Call:
         """Whether the kernels can work on the caller's arrays where they are."""
         return self.device is self.home or (self.device.xp is np and self.home.xp is np)
 
-    def dtype(self, name: str, allowed: Sequence[np.dtype] = FLOATS) -> np.dtype:
-        if self[name].dtype not in allowed:
+    def dtype(self, name: str, allowed: Sequence[str] = FLOATS) -> np.dtype:
+        if self[name].dtype.name not in allowed or not self[name].dtype.isnative:
             raise TypeError(f"{name} must be {one_of(allowed)}, got {self[name].dtype}")
         return self[name].dtype
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from nbops.dtypes import accumulator
 from nbops.kernels.call import Call, members
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import PendingGradient
 from nbops.runtime.devices import Array
-from nbops.runtime.dtypes import accumulator
 
 
 def conv2d(

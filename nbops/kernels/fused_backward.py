@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
+from nbops.dtypes import accumulator
 from nbops.kernels.backend import Backend
 from nbops.kernels.call import Call, members, present
 from nbops.kernels.conv import check_gradient, gradient_members, send_gradient
 from nbops.kernels.geometry import ConvGeometry, as_pair
 from nbops.kernels.records import FusedGradients, PendingGradient, SavedBatchNorm, Subsampled
-from nbops.runtime.dtypes import accumulator
 
 _VECTORS = SavedBatchNorm._fields[1:]
 

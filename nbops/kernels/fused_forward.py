@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from nbops.dtypes import accumulator
 from nbops.kernels.call import Call, present
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import Affine, BatchNormSettings, ConvBatchNorm
-from nbops.runtime.dtypes import accumulator
 
 _NORM_VECTORS = ("gamma", "beta", "running_mean", "running_var")
 

@@ -5,14 +5,13 @@ import operator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from nbops import flags
+from nbops.dtypes import name_of
 from nbops.kernels.call import INDEX_LIMIT, one_of
 from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, GemmRequest
 from nbops.runtime.devices import CPU, Device, get_device, has_gpu
-from nbops.runtime.gpu import GpuDevice
-from nbops.runtime.gpu_specs import GpuSpec, target_spec
+from nbops.runtime.devices.gpu import GpuDevice
+from nbops.runtime.devices.gpu_specs import GpuSpec, target_spec
 from nbops.tuning import results
 
 _CONFIGS_KEPT = 4096
@@ -89,10 +88,9 @@ def _size(name: str, given: Any) -> int:
 
 
 def _precision(dtype: Any) -> str:
-    is_numpy_type = isinstance(dtype, type) and issubclass(dtype, np.generic)
-    name = np.dtype(dtype).name if is_numpy_type else str(dtype).removeprefix("torch.").lower()
+    name = name_of(dtype).lower()
     if name not in PRECISIONS:
-        raise TypeError(f"dtype must be {one_of(list(PRECISIONS))}, got {dtype!r}")  # type: ignore[arg-type]
+        raise TypeError(f"dtype must be {one_of(PRECISIONS)}, got {dtype!r}")
     return "tf32" if name == "float32" and flags.value("allow_tf32") else name
 
 

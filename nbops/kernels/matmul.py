@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbops import flags
+from nbops.dtypes import FLOAT32, FLOATS, INT8, INT32, TABLE, accumulator, name_of
 from nbops.kernels.backend import Backend, GemmProblem, backend_for
 from nbops.kernels.call import Call, one_of, present
 from nbops.runtime.devices import Array, Device, get_device, is_cupy
-from nbops.runtime.dtypes import FLOAT32, FLOATS, INT8, INT32, accumulator
-from nbops.runtime.storage import assign, is_writable, may_overlap
+from nbops.runtime.devices.storage import assign, is_writable, may_overlap
 
 _ACTIVATIONS = ("relu", "gelu")
 _LONGEST_INT8_SUM = (2**31 - 1) // 128**2
@@ -107,7 +107,7 @@ def _is_free(out: Array, *inputs: Array | None) -> bool:
 
 
 def _validate(call: Call, activation: Any, out_dtype: Any, tf32: Any) -> GemmProblem:
-    dtype = call.dtype("a", (*FLOATS, INT8))
+    dtype = call.dtype("a", (*FLOATS, "int8"))
     call.check_like("a", "b", call["b"].shape)
     batch, m, n, k = _sizes(call["a"].shape, call["b"].shape)
     if dtype == INT8 and k > _LONGEST_INT8_SUM:
@@ -149,20 +149,19 @@ def _sizes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], int
 def _result_dtype(call: Call, asked: Any, has_epilogue: bool) -> np.dtype:
     dtype = call["a"].dtype
     exact = dtype == INT8 and not has_epilogue
-    allowed = (*FLOATS, INT32) if exact else FLOATS
+    allowed = (*FLOATS, "int32") if exact else FLOATS
     if asked is None and "out" in call:
         return call.dtype("out", allowed)
     if asked is None:
         return INT32 if exact else FLOAT32 if dtype == INT8 else dtype
-    for candidate in allowed:
-        if asked is candidate.type or str(asked).removeprefix("torch.") == candidate.name:
-            return candidate
+    if (name := name_of(asked)) in allowed:
+        return TABLE[name].dtype
     raise TypeError(f"out_dtype must be {one_of(allowed)}, got {asked!r}")
 
 
 def _check_out(call: Call, shape: tuple[int, ...], dtype: np.dtype) -> None:
     out = call["out"]
-    call.dtype("out", (dtype,))
+    call.dtype("out", (dtype.name,))
     call.check_shape("out", shape)
     if not is_writable(out):
         raise ValueError("out must be writable, got a read-only array")

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbops.autodiff.tensor import Tensor
+from nbops.dtypes import is_float
 from nbops.errors import import_extra
-from nbops.ir.dtypes import is_float
 from nbops.ir.execution import to_array
+from nbops.runtime.cache.files import parse_json, read_at_most, write_atomically
 from nbops.runtime.devices import CPU
-from nbops.runtime.files import parse_json, read_at_most, write_atomically
 
 Source = str | os.PathLike[str]
 Fetch = Callable[[str], Path]

@@ -14,14 +14,14 @@ from nbops import ops
 from nbops.autodiff.dispatch import apply, operand
 from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
+from nbops.dtypes import FLOAT32, is_float
 from nbops.ir import TraceError
-from nbops.ir.dtypes import FLOAT32, is_float
 from nbops.kernels.geometry import as_pair
 from nbops.nn.checkpoints import stored
 from nbops.nn.module import Module
-from nbops.ops.batch_statistics import RUNNING_STATISTICS
 from nbops.ops.common import narrow
-from nbops.ops.normalization import epsilon
+from nbops.ops.layers.batch_norm import RUNNING_STATISTICS
+from nbops.ops.layers.normalization import epsilon
 from nbops.runtime.devices import CPU
 
 #: A seed, a generator, or None for fresh randomness: whatever ``default_rng`` takes.

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from nbops.autodiff.tensor import Tensor
-from nbops.ir.dtypes import as_dtype, is_float
+from nbops.dtypes import accumulator, as_dtype, is_float
 from nbops.nn import checkpoints
 from nbops.runtime.devices import get_device
-from nbops.runtime.dtypes import accumulator
 
 # The attributes under which PyTorch's DistributedDataParallel and compile keep a model.
 _WRAPPERS = ("module", "_orig_mod")

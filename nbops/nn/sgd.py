@@ -10,8 +10,8 @@ from nbops.autodiff.dispatch import apply, as_tensor, operand
 from nbops.autodiff.rules import define
 from nbops.autodiff.state import MODE, no_grad
 from nbops.autodiff.tensor import Tensor, tensor
+from nbops.dtypes import BOOL
 from nbops.ir import Spec, TraceError
-from nbops.ir.dtypes import BOOL
 from nbops.nn import checkpoints
 from nbops.nn.loss_scale import LossScale
 from nbops.ops.common import narrow

@@ -4,9 +4,29 @@ Names and arguments are NumPy's, or else those of ``torch.nn.functional``. Chann
 """
 
 from nbops.autodiff import functional, tensor, views
-from nbops.ops import creation, indexing, numpy_protocols, reductions, slicing
-from nbops.ops.activations import clip, elu, gelu, hardswish, leaky_relu, relu, silu, softplus
-from nbops.ops.arithmetic import (
+from nbops.ops import creation, numpy_protocols
+from nbops.ops.creation import (
+    arange,
+    cast,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    stop_gradient,
+    zeros,
+    zeros_like,
+)
+from nbops.ops.elementwise.activations import (
+    clip,
+    elu,
+    gelu,
+    hardswish,
+    leaky_relu,
+    relu,
+    silu,
+    softplus,
+)
+from nbops.ops.elementwise.arithmetic import (
     add,
     divide,
     floor_divide,
@@ -19,21 +39,7 @@ from nbops.ops.arithmetic import (
     square,
     subtract,
 )
-from nbops.ops.batch_statistics import batch_norm
-from nbops.ops.convolution import conv2d
-from nbops.ops.creation import (
-    arange,
-    cast,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    stop_gradient,
-    zeros,
-    zeros_like,
-)
-from nbops.ops.exponential import log_softmax, logsumexp, softmax
-from nbops.ops.functions import (
+from nbops.ops.elementwise.elementary import (
     abs,
     cos,
     erf,
@@ -49,22 +55,7 @@ from nbops.ops.functions import (
     sqrt,
     tanh,
 )
-from nbops.ops.gathering import embedding, gather, index_add, scatter_add, take_along_axis
-from nbops.ops.layout import (
-    broadcast_to,
-    concatenate,
-    expand_dims,
-    ravel,
-    reshape,
-    split,
-    squeeze,
-    stack,
-    swapaxes,
-    transpose,
-    unstack,
-)
-from nbops.ops.linalg import dot, linear, matmul
-from nbops.ops.logic import (
+from nbops.ops.elementwise.logic import (
     bitwise_and,
     bitwise_or,
     bitwise_xor,
@@ -77,14 +68,34 @@ from nbops.ops.logic import (
     not_equal,
     where,
 )
-from nbops.ops.losses import cross_entropy, mse_loss
-from nbops.ops.normalization import group_norm, layer_norm, rms_norm
-from nbops.ops.pooling import avg_pool2d, max_pool2d
-from nbops.ops.randomness import dropout
-from nbops.ops.reductions import all, any, argmax, argmin, max, min, prod, sum
-from nbops.ops.scans import cumprod, cumsum
-from nbops.ops.slicing import flip, pad, slice
-from nbops.ops.statistics import mean, norm, std, var
+from nbops.ops.layers.batch_norm import batch_norm
+from nbops.ops.layers.convolution import conv2d
+from nbops.ops.layers.dropout import dropout
+from nbops.ops.layers.losses import cross_entropy, mse_loss
+from nbops.ops.layers.normalization import group_norm, layer_norm, rms_norm
+from nbops.ops.layers.pooling import avg_pool2d, max_pool2d
+from nbops.ops.linalg import dot, linear, matmul
+from nbops.ops.reductions import primitives
+from nbops.ops.reductions.primitives import all, any, argmax, argmin, max, min, prod, sum
+from nbops.ops.reductions.scans import cumprod, cumsum
+from nbops.ops.reductions.softmax import log_softmax, logsumexp, softmax
+from nbops.ops.reductions.statistics import mean, norm, std, var
+from nbops.ops.shapes import indexing, slicing
+from nbops.ops.shapes.gathering import embedding, gather, index_add, scatter_add, take_along_axis
+from nbops.ops.shapes.layout import (
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    ravel,
+    reshape,
+    split,
+    squeeze,
+    stack,
+    swapaxes,
+    transpose,
+    unstack,
+)
+from nbops.ops.shapes.slicing import flip, pad, slice
 
 __all__ = [
     "abs",
@@ -202,7 +213,7 @@ vars(tensor.api).update(
     rule_from_decomposition=functional.rule_from_decomposition,
     set_items=views.set_items,
     to_device=creation.to_device,
-    unbroadcast=reductions.unbroadcast,
+    unbroadcast=primitives.unbroadcast,
     with_items=indexing.with_items,
     with_slice=slicing.with_slice,
     write=views.write,

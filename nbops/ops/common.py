@@ -12,9 +12,9 @@ from nbops.autodiff import views
 from nbops.autodiff.dispatch import apply, apply_binary, apply_unary, operand
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
+from nbops.dtypes import FLOAT32, FLOAT64, INT64, floating, is_float, wide
 from nbops.ir import Kind, Op, Spec, dims
 from nbops.ir.dims import Dim, Shape
-from nbops.ir.dtypes import FLOAT32, FLOAT64, INT64, floating, is_float, wide
 from nbops.ir.op import Attrs
 from nbops.runtime.devices import Array, Device, device_of, is_cupy
 

@@ -11,9 +11,9 @@ from nbops.autodiff.records import Leaf
 from nbops.autodiff.rules import define
 from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor, api
+from nbops.dtypes import FLOAT64, INT64, as_dtype
 from nbops.ir import Kind, Value, dims
 from nbops.ir.dims import Dim, Shape
-from nbops.ir.dtypes import FLOAT64, INT64, as_dtype
 from nbops.ops.common import as_shape, narrow, same_as_first, spec
 from nbops.runtime.devices import CPU, Array, Device, device_of, get_device
 

@@ -8,11 +8,11 @@ import numpy as np
 from nbops.autodiff.dispatch import apply, apply_binary, call, operand
 from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
+from nbops.dtypes import FLOAT32, FLOAT64, is_float
 from nbops.ir import Op, Spec, dims
-from nbops.ir.dtypes import FLOAT32, FLOAT64, is_float
-from nbops.ops.arithmetic import multiply
 from nbops.ops.common import spec
-from nbops.ops.layout import expand_dims, squeeze
+from nbops.ops.elementwise.arithmetic import multiply
+from nbops.ops.shapes.layout import expand_dims, squeeze
 from nbops.runtime.devices import CPU, Array, Device
 
 _SMALL = 1 << 12  # elements in each operand, below which a kernel call's checks would dominate

@@ -15,9 +15,12 @@ from nbops.autodiff import views
 from nbops.autodiff.dispatch import operand
 from nbops.autodiff.tensor import Tensor, api
 from nbops.ir import trees
-from nbops.ops import creation, exponential, functions, gathering, layout, logic
+from nbops.ops import creation
 from nbops.ops.common import Function, float_operand, narrow, some_axes, widen
-from nbops.runtime.storage import read_only
+from nbops.ops.elementwise import elementary, logic
+from nbops.ops.reductions import softmax
+from nbops.ops.shapes import gathering, layout
+from nbops.runtime.devices.storage import read_only
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative square maximum minimum matmul
@@ -68,7 +71,7 @@ def _hstack(parts: Any) -> Tensor:
 def _tan(x: Tensor) -> Tensor:
     x = float_operand(x)
     wide = widen(x)
-    return narrow(functions.sin(wide) / functions.cos(wide), x.dtype)
+    return narrow(elementary.sin(wide) / elementary.cos(wide), x.dtype)
 
 
 def _diff(x: Tensor, n: int = 1, axis: int = -1) -> Tensor:
@@ -85,13 +88,13 @@ _COMPOSED: dict[str, Function] = {
     "copy": operator.pos,
     "positive": operator.pos,
     "reciprocal": lambda x: x**-1,
-    "ceil": lambda x: -functions.floor(-x),
+    "ceil": lambda x: -elementary.floor(-x),
     "tan": _tan,
-    "sinh": functions.sinh,
-    "cosh": functions.cosh,
+    "sinh": elementary.sinh,
+    "cosh": elementary.cosh,
     "exp2": lambda x: 2.0**x,
-    "log2": functions.log2,
-    "log10": functions.log10,
+    "log2": elementary.log2,
+    "log10": elementary.log10,
     "isnan": lambda x: x != x,
     "isinf": lambda x: abs(x) == math.inf,
     "isfinite": lambda x: abs(x) < math.inf,
@@ -103,7 +106,7 @@ _COMPOSED: dict[str, Function] = {
     "matrix_transpose": lambda x: x.mT,
     "hstack": _hstack,
     "vstack": lambda parts: layout.concatenate([_at_least(2, part) for part in parts]),
-    "logaddexp": exponential.logaddexp,
+    "logaddexp": softmax.logaddexp,
     "take": _take,
     "moveaxis": _moveaxis,
     "diff": _diff,

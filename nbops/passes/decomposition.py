@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from nbops import flags
 from nbops.autodiff.tensor import Tensor
+from nbops.dtypes import BOOL
 from nbops.ir import Op, Program, TraceError, Value
-from nbops.ir.dtypes import BOOL
 from nbops.ir.op import Attrs, find
 from nbops.ops.common import narrow
 from nbops.passes.rewriting import Rewriter

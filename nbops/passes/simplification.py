@@ -13,7 +13,7 @@ import numpy as np
 
 from nbops.ir import REGISTRY, Kind, Node, Program, Value, dims
 from nbops.ir.execution import device_of_node, run_op
-from nbops.ops.slicing import WHOLE
+from nbops.ops.shapes.slicing import WHOLE
 
 _LARGEST_FOLDED = 1 << 12  # elements; more would trade a cheap op for memory held for good
 _COMMUTATIVE = ("add", "multiply", "equal", "not_equal", "bitwise_and", "bitwise_or")

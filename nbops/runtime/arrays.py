@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from nbops.dtypes import as_dtype, is_bfloat16
 from nbops.errors import import_extra
 from nbops.runtime.devices import CPU, Array, Device, device_of, get_device, is_cupy
-from nbops.runtime.dtypes import BFLOAT16
+from nbops.runtime.devices.base import ACTIVE_EMULATOR
 
 __all__ = ["empty_like"]
 
@@ -18,8 +19,6 @@ _DLPACK_HOST = (1, 3)  # kDLCPU, kDLCUDAHost
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _PROTOCOLS = ("__dlpack__", "_nbops_array", "__cuda_array_interface__")
 
-#: The emulator that the running op is on. Its arrays are NumPy's, so they cannot tell.
-ACTIVE_EMULATOR: ContextVar[Device | None] = ContextVar("active_emulator", default=None)
 #: A byte for ``empty_like`` to fill with, by which a check finds what nothing wrote.
 FILL_BYTE: ContextVar[int | None] = ContextVar("fill_byte", default=None)
 
@@ -77,7 +76,7 @@ def stream_of(given: Any) -> contextlib.AbstractContextManager[Any]:
     """Make CuPy work on the stream, and with the allocator, of the library of ``given``."""
     if not has_own_stream(given):
         return contextlib.nullcontext()
-    from nbops.runtime.cuda_device import on_stream
+    from nbops.runtime.devices.cuda_device import on_stream
 
     cupy = import_extra("cupy", "cu13")
     with contextlib.ExitStack() as entered:
@@ -140,13 +139,13 @@ def _from_torch(tensor: Any, name: str) -> Array:
         )
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype == torch.bfloat16:  # NumPy's DLPack cannot name it
-        return _from_torch(tensor.view(torch.int16), name).view(BFLOAT16)
+        return _from_torch(tensor.view(torch.int16), name).view(as_dtype("bfloat16"))
     return tensor.numpy() if tensor.is_cpu else _from_dlpack(tensor, name)
 
 
 def _to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array.dtype):
         return _to_torch(array.view(np.int16)).view(torch.bfloat16)
     if not is_cupy(array):
         return torch.from_numpy(array)

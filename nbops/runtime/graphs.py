@@ -8,8 +8,8 @@ from typing import Any
 
 from nbops.errors import NbopsWarning
 from nbops.runtime import profiling
-from nbops.runtime.cuda_device import on_stream
 from nbops.runtime.devices import Array
+from nbops.runtime.devices.cuda_device import on_stream
 
 Function = Callable[[Sequence[Array], Mapping[str, int]], Sequence[Array]]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nbops.emulator import Report
-    from nbops.runtime.code import Code
+    from nbops.runtime.toolchain.code import Code
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from nbops.errors import DeviceError
-from nbops.runtime.cuda_device import on_stream
 from nbops.runtime.devices import CPU, Device, get_device
+from nbops.runtime.devices.cuda_device import on_stream
 
 Calls = Sequence[Callable[[], object]]
 Name = TypeVar("Name")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.ir.dtypes import is_float
+from nbops.dtypes import is_float
 from nbops.runtime.devices import Array, Device
 
 # For the largest size of the examples: around a warp, and past a block of 256 and of 1024.

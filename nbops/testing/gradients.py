@@ -11,14 +11,13 @@ from nbops.autodiff.dispatch import as_tensor
 from nbops.autodiff.functional import chosen_positions, vjp
 from nbops.autodiff.state import no_grad
 from nbops.autodiff.tensor import Tensor
+from nbops.dtypes import FLOAT64, element_type, is_float
 from nbops.ir import trees
-from nbops.ir.dtypes import FLOAT64, is_float
 from nbops.ir.execution import is_dynamic
 
 Flat = Callable[..., list[Tensor]]  # from float Tensors to float Tensors
 
 _MOST_ELEMENTS = 512  # of one input, differenced one by one; the rest are checked together
-_RTOL = {"float64": 1e-5, "float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
 _STEP = {"float64": 1e-6, "float32": 2.0**-8}
 
 
@@ -186,7 +185,9 @@ def _check(
     gradients = pullback(upstream)
     differences = _Differences(problem, upstream, eps)
     if rtol is None:
-        rtol = max(_RTOL[x.dtype.name] for x in (*problem.inputs, *results))
+        rtol = max(
+            element_type(x.dtype).tolerance.finite_differences for x in (*problem.inputs, *results)
+        )
     for index, (name, gradient) in enumerate(zip(problem.names, gradients, strict=True)):
         check = _InputCheck(differences, index, gradient, rtol, atol)
         compared = check.elements(rng)

@@ -14,10 +14,9 @@ from nbops.autodiff.foreign import as_list
 from nbops.autodiff.functional import vjp
 from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import trace
-from nbops.ir.dtypes import is_float
+from nbops.dtypes import FLOAT32, FLOAT64, is_float
 from nbops.runtime.arrays import FILL_BYTE, as_array, home_of, is_array
 from nbops.runtime.devices import CPU, Device, get_device
-from nbops.runtime.dtypes import FLOAT32, FLOAT64
 from nbops.testing import awkward
 from nbops.testing.awkward import Case
 from nbops.testing.gradients import gradcheck

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-# Room for sums taken in another order; in 16 bits, for a few roundings.
-_RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
-_RTOL |= {"complex128": _RTOL["float64"], "complex64": _RTOL["float32"]}
+from nbops.dtypes import element_type, is_float
 
 
 def disagreement(
@@ -16,8 +14,10 @@ def disagreement(
     """
     if found.shape != expected.shape:
         return f"has shape {found.shape}, not {expected.shape}"
-    if found.dtype.name in _RTOL:
-        wrong = _far_apart(found, expected, _RTOL[found.dtype.name] if rtol is None else rtol, atol)
+    real = found.real.dtype
+    if is_float(real):
+        usual = element_type(real).tolerance.elementwise
+        wrong = _far_apart(found, expected, usual if rtol is None else rtol, atol)
     else:
         wrong = found != expected
     if not wrong.any():

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nbops.runtime.files import require_room
-from nbops.runtime.store import Store
+from nbops.runtime.cache.files import require_room
+from nbops.runtime.cache.store import Store
 
 Settings = dict[str, Any]  # one candidate, in JSON's types
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from nbops.errors import NbopsError
 from nbops.runtime.devices import Device
-from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.devices.gpu import GpuDevice
 from nbops.runtime.timer import Calls, measure
 from nbops.tuning import results, workers
 from nbops.tuning.results import Key, Result, Settings, Trial

@@ -16,7 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from nbops.runtime.store import cache_dir
+from nbops.runtime.cache.store import cache_dir
 
 _MOST_WORKERS = 16  # each holds a compiler, of some 300 MB
 _COMMAND = "from nbops.tuning.workers import serve; serve()"

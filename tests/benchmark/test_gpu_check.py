@@ -12,8 +12,8 @@ from nbops.benchmark.isolation import NOT_RUN
 from nbops.benchmark.results import Results, Row, Table
 from nbops.benchmark.sections import NAMES
 from nbops.benchmark.suites import Suite
-from nbops.runtime import compiler
 from nbops.runtime.devices import has_gpu
+from nbops.runtime.toolchain import compiler
 
 UNRULY = Suite("tests.benchmark.unruly_suite", is_default=False)
 NEVER = time.monotonic() + 1e6

@@ -12,7 +12,7 @@ import pytest
 
 import nbops
 from nbops.cli import doctor
-from nbops.runtime import store
+from nbops.runtime.cache import store
 from tests.cli.test_bench import saved
 from tests.cli.test_tune import run, save
 

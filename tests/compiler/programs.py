@@ -8,7 +8,7 @@ import numpy as np
 
 import nbops
 from nbops import ops
-from nbops.ir.dtypes import is_float
+from nbops.dtypes import is_float
 from nbops.runtime.devices import get_device
 
 TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "float16": 4e-3, "bfloat16": 3e-2}

@@ -16,7 +16,7 @@ import scipy.special
 from nbops.compiler.codegen.product import BLOCK_ROWS
 from nbops.compiler.codegen.table import DTYPES, Place, axis_entry, operand_entry
 from nbops.compiler.execution import cpu_runner, tile_shapes
-from nbops.ir.dtypes import as_dtype, wide
+from nbops.dtypes import as_dtype, wide
 
 STORED = [as_dtype(name) for name in DTYPES]
 HELD = [wide(dtype) for dtype in STORED]

@@ -16,7 +16,7 @@ def install(arch):
     """Give CuPy two GPUs of this architecture, for the rest of the process."""
     import cupy
 
-    from nbops.runtime import cuda_device
+    from nbops.runtime.devices import cuda_device
     from tests.emulated_gpu import patching
     from tests.emulated_gpu.driver import Driver
     from tests.emulated_gpu.machine import Machine
@@ -51,7 +51,7 @@ def _argsort(machine, dtype, indices, data, keys, shape):
 
 def _keep_ptx(driver):
     """nbops loads machine code, so ptxas still runs. The emulator needs the PTX behind it."""
-    from nbops.runtime.code import Code
+    from nbops.runtime.toolchain.code import Code
 
     assembled = Code.cubin.fget
 

@@ -7,7 +7,7 @@ import traceback
 
 from nbops.emulator import KernelFault
 from nbops.emulator.allocations import Allocations
-from nbops.runtime.gpu_specs import EMULATED, target_spec
+from nbops.runtime.devices.gpu_specs import EMULATED, target_spec
 from tests.emulated_gpu.streams import CudaError, Stream
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_SUPPORTED, UNKNOWN = 1, 201, 400, 801, 999

@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from nbops.emulator import run
-from nbops.runtime.compiler import compile_ptx
+from nbops.runtime.toolchain.compiler import compile_ptx
 
 
 @cache

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nbops.kernels.cpu import config
-from nbops.runtime import host_memory
+from nbops.runtime.cpu import host_memory
 from nbops.runtime.devices import get_device
 from tests.kernels.reference import STORAGES, placed
 

@@ -4,11 +4,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, accumulator, as_dtype
 from nbops.kernels import SavedBatchNorm
 from nbops.runtime.devices import CPU, get_device
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, accumulator
 
 EPS = 1e-5
+BFLOAT16 = as_dtype("bfloat16")
+FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 # Of the largest error, as a share of the largest value: a few roundings of the type.
 TOLERANCE = {FLOAT16: 2e-3, BFLOAT16: 1.6e-2, FLOAT32: 1e-5, FLOAT64: 1e-13}
 

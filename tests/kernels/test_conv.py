@@ -4,9 +4,8 @@ import torch
 
 from nbops import kernels
 from nbops.kernels.geometry import ConvGeometry
-from nbops.runtime.dtypes import FLOATS
 from tests.kernels import reference
-from tests.kernels.reference import assert_close, fenced, normal, wide
+from tests.kernels.reference import FLOATS, assert_close, fenced, normal, wide
 
 GEOMETRIES = {
     "pointwise": ((2, 5, 7, 16), (24, 16, 1, 1), {}),

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from nbops import kernels
+from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, accumulator
 from nbops.kernels.geometry import ConvGeometry
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, accumulator
 from tests.kernels import reference
-from tests.kernels.reference import assert_close, normal, random_batch_norm, wide
+from tests.kernels.reference import BFLOAT16, assert_close, normal, random_batch_norm, wide
 
 MODES = ["plain", "shortcut", "dual"]
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from nbops import kernels
+from nbops.dtypes import FLOAT16, FLOAT32, accumulator
 from nbops.runtime.devices import CPU
-from nbops.runtime.dtypes import FLOAT16, FLOAT32, FLOATS, accumulator
 from tests.kernels import reference
-from tests.kernels.reference import EPS, assert_close, normal, wide
+from tests.kernels.reference import EPS, FLOATS, assert_close, normal, wide
 
 
 def check_conv_bn(rng, dtype, device, shape, taps, prologue, store=np.asarray, **conv):

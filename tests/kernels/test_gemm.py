@@ -6,9 +6,9 @@ import torch
 
 import nbops
 from nbops import kernels
+from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32
 from nbops.runtime.devices import CPU
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32
-from tests.kernels.reference import assert_close, normal, placed, wide
+from tests.kernels.reference import BFLOAT16, FLOATS, assert_close, normal, placed, wide
 
 
 def operands(rng, m, n, k, dtype):

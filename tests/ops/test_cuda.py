@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nbops
 from nbops import kernels, ops
-from nbops.ir.dtypes import is_float
+from nbops.dtypes import is_float
 from tests.ops.catalogue import CASES
 
 pytestmark = pytest.mark.usefixtures("gpu")

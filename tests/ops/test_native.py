@@ -7,8 +7,8 @@ import torch
 import nbops
 from nbops import ops
 from nbops.kernels.cpu import channelwise
-from nbops.ops import native
-from nbops.runtime import host_memory
+from nbops.ops.layers import native
+from nbops.runtime.cpu import host_memory
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,9 @@ import pytest
 
 import nbops
 from nbops.errors import CompileError, NbopsWarning
-from nbops.runtime.code import Code, cached_code, source_hash
-from nbops.runtime.fingerprint import fingerprint
-from nbops.runtime.store import Store
+from nbops.runtime.cache.fingerprint import fingerprint
+from nbops.runtime.cache.store import Store
+from nbops.runtime.toolchain.code import Code, cached_code
 
 GEMM = """
 import numpy as np
@@ -37,15 +37,6 @@ def test_code_is_keyed_on_name_target_and_identity(tmp_path):
     with nbops.flags_guard({"cache_dir": tmp_path}):
         found = [cached_code(*key, lambda: next(made)).ptx for key in keys * 2]
     assert "".join(found) == "abcdabcd"
-
-
-def test_the_source_hash_sees_an_edit_to_any_file(tmp_path):
-    (tmp_path / "inner").mkdir()
-    helper = tmp_path / "inner" / "helper.py"
-    helper.write_text("x = 1")
-    before = source_hash.__wrapped__(tmp_path)
-    helper.write_text("x = 2")
-    assert source_hash.__wrapped__(tmp_path) != before
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from nbops import flags_guard
 from nbops.errors import CompileError
-from nbops.runtime import cpu_jit
+from nbops.runtime.cpu import cpu_jit
 
 PARAMETERS = ("float64*", "int64", "float32")
 
@@ -51,10 +51,10 @@ def test_another_process_finds_the_helpers_that_numba_supplies(cache):
 
     cpu_jit.load("gamma", ["float64*"], lambda: gamma)
     script = """
-import sys, numpy, nbops.runtime.cpu_jit
+import sys, numpy, nbops.runtime.cpu.cpu_jit
 nbops.set_flags({"cache_dir": sys.argv[1]})
 values = numpy.array([5.0])
-nbops.runtime.cpu_jit.load("gamma", ["float64*"], None)(values.ctypes.data)
+nbops.runtime.cpu.cpu_jit.load("gamma", ["float64*"], None)(values.ctypes.data)
 assert values[0] == 24
 """
     subprocess.run([sys.executable, "-c", script, cache.parent], check=True)

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from nbops import flags_guard
-from nbops.runtime import cpu_jit, threads
+from nbops.runtime.cpu import cpu_jit, threads
 
 ARRIVED, EXPECTED, FAILING_SEAT, FIRST_SEAT = range(4)
 SEATS = 6
 
 
 def define():
-    from nbops.runtime.intrinsics import fetch_add, give_way, microseconds, peek, words_at
+    from nbops.runtime.cpu.intrinsics import fetch_add, give_way, microseconds, peek, words_at
 
     def meet(address, seat, scratch):
         """Wait for the expected number of threads, then sign in with the scratch's address."""

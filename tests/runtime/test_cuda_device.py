@@ -12,8 +12,8 @@ import nbops
 from nbops import kernels
 from nbops.errors import DeviceError
 from nbops.kernels.cuda.config import TileConfig
-from nbops.runtime import cuda_device, timer
-from nbops.runtime.devices import get_device, has_gpu
+from nbops.runtime import timer
+from nbops.runtime.devices import cuda_device, get_device, has_gpu
 from tests.kernels.reference import misaligned, placed
 
 H100 = {

@@ -12,8 +12,9 @@ import pytest
 from nbops import nn
 from nbops.benchmark import plot
 from nbops.benchmark.results import Results, Row, Table
-from nbops.kernels.search import offline, rows
-from nbops.runtime.files import write_atomically
+from nbops.kernels.search import offline
+from nbops.kernels.search.offline import rows
+from nbops.runtime.cache.files import write_atomically
 from nbops.runtime.timer import Timing
 
 TIMED = Row("case", timings={"nbops": Timing(1, 0), "NumPy": Timing(2, 0)})
@@ -62,7 +63,7 @@ def test_a_pipe_stays_a_pipe(tmp_path, name):
 
 WRITER = """
 import os, pathlib, sys
-from nbops.runtime.files import write_atomically
+from nbops.runtime.cache.files import write_atomically
 os.replace = lambda *paths: print(flush=True) or sys.stdin.read()
 write_atomically(pathlib.Path(sys.argv[1]), b"new")
 """

@@ -11,7 +11,7 @@ from numba.cuda import extending
 from numba.cuda import types as numba_types
 from numba.cuda.typing import templates
 
-from nbops.runtime.fingerprint import callees, fingerprint
+from nbops.runtime.cache.fingerprint import callees, fingerprint
 
 SOURCE = """
 def helper(value):

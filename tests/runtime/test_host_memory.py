@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from nbops.runtime import host_memory
-from nbops.runtime.dtypes import FLOAT32
+from nbops.dtypes import FLOAT32
+from nbops.runtime.cpu import host_memory
 
 HUGE = (1 << 23,)
 

@@ -8,7 +8,7 @@ import pytest
 import threadpoolctl
 
 from nbops import flags_guard
-from nbops.runtime import threads
+from nbops.runtime.cpu import threads
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import numpy as np
 from nbops.benchmark.contest import Case, Settings, contest, deferred, to_host
 from nbops.benchmark.results import OURS, Row
 from nbops.benchmark.suites import gemm
-from nbops.runtime import threads
+from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Array
 
 _MIB = 1 << 20

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from nbops.benchmark.contest import Case, Settings
 from nbops.benchmark.suites import gemm
 from nbops.kernels.cuda.config import TileConfig
-from nbops.runtime.dtypes import HALVES
-from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.devices.gpu import GpuDevice
 
 # The first of each is the quick run's.
 _MMA = [TileConfig((128, 128, 32), (2, 2), 4), TileConfig((128, 256, 32), (2, 4), 4)]
@@ -21,7 +20,7 @@ _ON_EMULATOR = [gemm.square(256)]
 
 def cases(settings: Settings) -> Iterator[Case]:
     device = settings.device
-    if not isinstance(device, GpuDevice) or settings.dtype not in HALVES:
+    if not isinstance(device, GpuDevice) or settings.dtype.itemsize != 2:
         return
     capability, most = device.spec.capability, 1 if settings.quick else None
     configs = _MMA[:most] * (capability >= 80) + _WGMMA[:most] * (capability == 90)

@@ -19,15 +19,13 @@ from nbops.benchmark import main_loops, reference
 from nbops.benchmark.contest import Case, Settings
 from nbops.benchmark.resnet50_layers import layers
 from nbops.benchmark.results import OURS, Row
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, accumulator
+from nbops.dtypes import FLOAT16, accumulator, element_type
 
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 1e-4
 FIRST_LOSS_SCALE = 1024.0  # low enough that the first step is not skipped
 IMAGE_SIZE = 224
 PASSES = {OURS: [passes.fuse_resunit], "unfused": []}
 
-# Rounding flips some ReLUs, which moves a gradient by about the square root of the precision.
-_TOLERANCE = {FLOAT16: 0.3, BFLOAT16: 0.7, FLOAT32: 2e-2, FLOAT64: 1e-8}
 _QUICK_SHAPE = 2, 64
 _EMULATED_SHAPE = 4, 32, 32, 3
 _LAST_GAMMA = 0.2  # at 1, an untrained network of this depth amplifies rounding errors to order 1
@@ -101,8 +99,10 @@ def run(settings: Settings, shape: tuple[int, ...]) -> Row:
     row.errors[OURS] = error = reference.relative_error(*gradients)
     if settings.on_gpu:
         row.facts["loop"] = main_loops.describe(recorded.launches)
-    if not error <= _TOLERANCE[settings.dtype]:
-        row.failures.append(f"{OURS}: error {error:.2g}, over {_TOLERANCE[settings.dtype]:g}")
+    # Rounding flips some ReLUs, which moves a gradient by about the square root of the precision.
+    allowed = element_type(settings.dtype).tolerance.training_step
+    if not error <= allowed:
+        row.failures.append(f"{OURS}: error {error:.2g}, over {allowed:g}")
     else:
         calls = {variant: [trainer.step] for variant, trainer in trainers.items()}
         # The check of the labels waits for the GPU, so a step cannot be captured as a graph.

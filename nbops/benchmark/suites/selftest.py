@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from nbops.benchmark.contest import Case, Settings
 from nbops.benchmark.results import Row
-from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.devices.gpu import GpuDevice
 
 
 def cases(settings: Settings) -> Iterator[Case]:

@@ -12,7 +12,7 @@ from llvmlite import ir
 from nbops.compiler.codegen.dialect import Dialect, Form, Window
 from nbops.compiler.codegen.table import DTYPES
 from nbops.compiler.codegen.vectors import LONG, Builder, Vector
-from nbops.runtime.store import digest
+from nbops.runtime.cache.store import digest
 
 _OPERATORS = {
     "add": operator.add,

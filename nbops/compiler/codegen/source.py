@@ -14,7 +14,7 @@ import numpy as np
 from nbops.compiler.codegen.text import Lines, Source, dtype_name, expression
 from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.kernel import REDUCTIONS, Instruction
-from nbops.ir.dtypes import FLOAT32, FLOAT64, is_float
+from nbops.dtypes import FLOAT32, FLOAT64, is_float
 
 _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _WORTH_STASHING = 8  # the cost above which a later sweep loads a value instead of computing it

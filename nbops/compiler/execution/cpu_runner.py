@@ -3,15 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from nbops.compiler import codegen
 from nbops.compiler.codegen.text import Source
 from nbops.compiler.execution.planning import Plan
-from nbops.runtime import cpu_jit, host_memory, profiling, threads
-from nbops.runtime.code import source_hash
+from nbops.runtime import profiling
+from nbops.runtime.cpu import cpu_jit, host_memory, threads
 
 _WORK_PER_THREAD = 1 << 22  # less does not repay waking one
 _WORK_PER_CLAIM = 1 << 15  # less is not worth an atomic addition
@@ -29,7 +27,7 @@ def _kernel(source: Source) -> cpu_jit.Function:
 
         return binding().function(source.name, source.text)
 
-    key = [source.text, source_hash(Path(codegen.__file__).parent)]
+    key = source.text
     return cpu_jit.load(key, ["int64*", "int64", "int64", "int64"], define)
 
 
@@ -40,8 +38,7 @@ def _scheduler() -> cpu_jit.Function:
 
         return schedule
 
-    files = Path(__file__), Path(__file__).with_name("cpu_scheduler.py")
-    return cpu_jit.load(source_hash(*files), ["int64"] * 3, define)
+    return cpu_jit.load("schedule", ["int64"] * 3, define)
 
 
 class CpuRunner:

@@ -9,7 +9,7 @@ from nbops.compiler.execution.cpu_runner import (
     SCRATCH_BYTES,
     WORKERS,
 )
-from nbops.runtime.intrinsics import call_at, fetch_add, peek, wait_for, words_at
+from nbops.runtime.cpu.intrinsics import call_at, fetch_add, peek, wait_for, words_at
 
 
 def schedule(address: int, seat: int, _: int) -> None:

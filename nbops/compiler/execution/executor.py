@@ -14,7 +14,7 @@ from nbops.compiler.fusion import rules
 from nbops.ir import Node, Program, Value, dims
 from nbops.ir.execution import check_results, device_of_node, resolve_attrs, run_op
 from nbops.runtime.devices import CPU, Array, Device
-from nbops.runtime.gpu import GpuDevice
+from nbops.runtime.devices.gpu import GpuDevice
 from nbops.runtime.graphs import Replayer
 
 _PLANS_KEPT = 256  # for each segment

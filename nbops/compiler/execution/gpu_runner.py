@@ -2,19 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from nbops.compiler import codegen
 from nbops.compiler.codegen.text import Source
 from nbops.compiler.execution.planning import Plan
 from nbops.compiler.execution.tasks import Task
-from nbops.kernels.cuda.kernel import kernel_version
-from nbops.runtime import compiler
-from nbops.runtime.code import Code, cached_code, source_hash
 from nbops.runtime.devices import Array
-from nbops.runtime.gpu import Address, Argument, GpuDevice, Launch, Launcher
+from nbops.runtime.devices.gpu import Address, Argument, GpuDevice, Launch, Launcher
+from nbops.runtime.toolchain import compiler
+from nbops.runtime.toolchain.code import Code, cached_code
 
 _WARP = 32
 
@@ -32,7 +29,7 @@ def _code(source: Source, entries: int, arch: str) -> Code:
             source.name, function, [table], arch, launch_bounds=(source.threads,)
         )
 
-    identity = [source.text, entries, source_hash(Path(codegen.__file__).parent), kernel_version()]
+    identity = [source.text, entries]
     return cached_code(source.name, arch, identity, generate)
 
 

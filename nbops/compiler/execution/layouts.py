@@ -9,7 +9,7 @@ import numpy as np
 from nbops.compiler.fusion.rules import core_axes
 from nbops.ir import Node
 from nbops.ir.op import Attrs
-from nbops.ops.slicing import Index
+from nbops.ops.shapes.slicing import Index
 
 Sizes = tuple[int, ...]
 

@@ -9,7 +9,7 @@ import numpy as np
 from nbops.compiler.codegen.table import Axis, Place, operand_entry
 from nbops.compiler.codegen.text import Source
 from nbops.compiler.execution.layouts import Layout, Sizes
-from nbops.ir.dtypes import is_float, wide
+from nbops.dtypes import is_float, wide
 
 #: Gives a dense array that lasts until the node that asked for it has run.
 Temporary = Callable[[Sizes, np.dtype], Layout]

@@ -19,7 +19,7 @@ from nbops.compiler.execution.layouts import Layout, Sizes, dense_strides
 from nbops.compiler.execution.tasks import Operand, Task, Temporary
 from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.kernel import REDUCTIONS, Access, Instruction, Kernel
-from nbops.ir.dtypes import is_float, wide
+from nbops.dtypes import is_float, wide
 
 _MEMORY_WORK = 4  # of an operand, in additions
 

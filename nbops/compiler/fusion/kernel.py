@@ -12,9 +12,9 @@ import numpy as np
 from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.roots import Leaf, Roots
 from nbops.compiler.fusion.rules import Axes, AxisMap, composed, core
+from nbops.dtypes import wide
 from nbops.ir import Node, Program, Value, dims
 from nbops.ir.dims import Shape
-from nbops.ir.dtypes import wide
 
 REDUCTIONS = ("sum", "prod", "max", "min")
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.rules import AxisMap, core
+from nbops.dtypes import wide
 from nbops.ir import REGISTRY, Kind, Node, Program, Value
-from nbops.ir.dtypes import wide
 from nbops.runtime.devices import CPU
 
 _CHEAP = 3  # the cost up to which a value is computed again for each reader

@@ -9,11 +9,11 @@ import platform
 
 import numpy as np
 
+from nbops.dtypes import BOOL, FLOAT64, is_float
 from nbops.ir import Kind, Node, Value
 from nbops.ir.dims import Shape
-from nbops.ir.dtypes import BOOL, FLOAT64, is_float
 from nbops.ir.execution import device_of_node
-from nbops.runtime import cpu_jit
+from nbops.runtime.cpu import cpu_jit
 from nbops.runtime.devices import CPU, Device
 
 Axes = tuple[int, ...]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nbops import kernels
-from nbops.ops.windows import output_size
+from nbops.ops.layers.windows import output_size
 
 #: The rows of a norm's statistics.
 STATISTICS = ("mean", "inv_std", "scale", "running_mean", "running_var")

@@ -29,7 +29,7 @@ from nbops.kernels.records import (
     Subsampled,
 )
 from nbops.kernels.search import policy
-from nbops.runtime import threads
+from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Array
 from nbops.runtime.profiling import record_launch
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from nbops.dtypes import FLOAT64, accumulator
 from nbops.kernels.cpu.blocking import blocks
 from nbops.kernels.cpu.operands import Activation, MaskedGradient, Moments, Operand, leading_array
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import Affine, PendingGradient
-from nbops.runtime.dtypes import FLOAT64, accumulator
 
 Index = tuple[slice, ...]
 

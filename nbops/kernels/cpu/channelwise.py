@@ -6,19 +6,17 @@ the number of threads.
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
+from nbops.dtypes import FLOAT64
 from nbops.kernels.cpu import channel_loops
 from nbops.kernels.cpu.native_conv import NativeConv
 from nbops.kernels.cpu.operands import Moments
 from nbops.kernels.cpu.sources import dense
 from nbops.kernels.geometry import Padding, Shape4
 from nbops.kernels.records import PendingGradient
-from nbops.runtime import cpu_jit, host_memory, threads
-from nbops.runtime.code import source_hash
-from nbops.runtime.dtypes import FLOAT64
+from nbops.runtime.cpu import cpu_jit, host_memory, threads
 
 Pair = tuple[int, int]
 
@@ -109,5 +107,5 @@ def _run(name: str, calls: list[tuple[np.ndarray | int, ...]]) -> None:
 
 @functools.cache
 def _compiled(name: str, types: tuple[str, ...]) -> Callable[..., None]:
-    source = [name, source_hash(Path(channel_loops.__file__))]
+    source = ["channelwise", name]
     return cpu_jit.load(source, types, lambda: getattr(channel_loops, name))

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nbops import flags
+from nbops.dtypes import FLOAT32, FLOAT64
 from nbops.kernels.backend import GemmProblem
 from nbops.kernels.geometry import ConvGeometry
-from nbops.runtime.dtypes import FLOAT32, FLOAT64
 
 NATIVE_DTYPES = (FLOAT32, FLOAT64)
 ALGORITHMS = ("blas", "tiled", "winograd")

@@ -3,7 +3,6 @@
 import array
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -21,9 +20,8 @@ from nbops.kernels.cpu.jobs import (
     fields,
 )
 from nbops.kernels.cpu.planning import Plan
-from nbops.runtime import cpu_jit, threads
-from nbops.runtime.code import source_hash
-from nbops.runtime.host_memory import CACHE_LINE, address
+from nbops.runtime.cpu import cpu_jit, threads
+from nbops.runtime.cpu.host_memory import CACHE_LINE, address
 
 Work = Sequence[tuple[Job, Plan, np.ndarray | None]]  # each with its epilogue's sums
 
@@ -85,7 +83,5 @@ def _compiled(kernel: str, dtype: np.dtype) -> cpu_jit.Function:
 
         return entries.define(kernel, dtype)
 
-    here = Path(__file__).parent
-    code = source_hash(here / "jobs.py", here / "registers.py", here / "native")
-    source = [kernel, dtype.name, registers.host(), CACHE_LINE, code]
+    source = [kernel, dtype.name, registers.host(), CACHE_LINE]
     return cpu_jit.load(source, ["int64"] * 3, define)

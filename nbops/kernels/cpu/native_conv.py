@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from nbops.dtypes import FLOAT64
 from nbops.kernels.cpu import blas_conv, direct, launch, planning, sources, winograd
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.jobs import Epilogue, Job, Product, Values
@@ -21,8 +22,7 @@ from nbops.kernels.cpu.operands import (
 )
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import PendingGradient
-from nbops.runtime import host_memory, threads
-from nbops.runtime.dtypes import FLOAT64
+from nbops.runtime.cpu import host_memory, threads
 
 _ELEMENTS_PER_TASK = 1 << 19  # whole huge pages, so that two threads seldom fault on the same one
 

@@ -4,7 +4,7 @@ import functools
 import platform
 from typing import NamedTuple
 
-from nbops.runtime import cpu_jit
+from nbops.runtime.cpu import cpu_jit
 
 TILE_ROWS = 6
 

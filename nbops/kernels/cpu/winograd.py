@@ -19,7 +19,7 @@ from nbops.kernels.cpu import sources
 from nbops.kernels.cpu.jobs import PLANES, Axis, Job, Output, Product, Source, Transforms
 from nbops.kernels.cpu.operands import Operand
 from nbops.kernels.geometry import ConvGeometry
-from nbops.runtime import host_memory, threads
+from nbops.runtime.cpu import host_memory, threads
 
 _TILE, _TAPS = 4, 3
 # With infinity as the sixth. These lose fewer digits than the customary 1 and 2.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cuda import conv, resunit
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.gemm import plan_gemm
-from nbops.kernels.cuda.plan import Chooser, Plan, Prepared, Step
-from nbops.kernels.cuda.product import Product
-from nbops.kernels.cuda.space import rejection
+from nbops.kernels.cuda.host import conv, resunit
+from nbops.kernels.cuda.host.gemm import plan_gemm
+from nbops.kernels.cuda.host.plan import Chooser, Plan, Prepared, Step
+from nbops.kernels.cuda.host.product import Product
+from nbops.kernels.cuda.host.space import rejection
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.isa import CHUNK
 from nbops.kernels.records import (
@@ -27,9 +27,9 @@ from nbops.kernels.records import (
 )
 from nbops.kernels.search import cost, gpu_choice, policy
 from nbops.runtime.devices import Array
-from nbops.runtime.gpu import GpuDevice
-from nbops.runtime.gpu_specs import GpuSpec
-from nbops.runtime.storage import aligned, assign
+from nbops.runtime.devices.gpu import GpuDevice
+from nbops.runtime.devices.gpu_specs import GpuSpec
+from nbops.runtime.devices.storage import aligned, assign
 
 _PLANS_KEPT = 4096
 

@@ -3,7 +3,7 @@
 # ruff: noqa: E402, F401
 from typing import Any
 
-from nbops.runtime.compiler import require_toolchain
+from nbops.runtime.toolchain.compiler import require_toolchain
 
 require_toolchain()
 

@@ -4,16 +4,16 @@ import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils
 
+from nbops.dtypes import FLOAT32, FLOAT64, INT32, accumulator
 from nbops.kernels.isa.lowering import Builder, Value, asm, assemble, call, primitive, split, word
 from nbops.kernels.isa.operators import broadcast, is_float, register_at
 from nbops.kernels.isa.threads import since_sm80
 from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
-from nbops.runtime.dtypes import FLOAT32, FLOAT64, accumulator
 
 
 def lane_type(dtype: np.dtype) -> ir.Type:
     """What a register holds for an element of ``dtype``."""
-    return {FLOAT32: SINGLE, FLOAT64: DOUBLE}.get(accumulator(dtype), WORD)
+    return {FLOAT32: SINGLE, FLOAT64: DOUBLE, INT32: WORD}[accumulator(dtype)]
 
 
 @primitive

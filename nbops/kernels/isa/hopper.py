@@ -5,18 +5,14 @@ import re
 import numpy as np
 from llvmlite import ir
 
+from nbops.dtypes import INT8
 from nbops.kernels.isa.lowering import Builder, Value, asm, assemble, braces, primitive, split
 from nbops.kernels.isa.operators import register_at
+from nbops.kernels.isa.tensor_cores import product_types
 from nbops.kernels.isa.types import LONG, WORD
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, INT8
 
 MBARRIER_BYTES = 8
 _TENSOR_MAP = "nbops_tensor_map_"
-_WGMMA_FORMS = {
-    FLOAT16: "k16.f32.f16.f16",
-    BFLOAT16: "k16.f32.bf16.bf16",
-    INT8: "k32.s32.s8.s8",
-}
 # A descriptor's upper word: 1,024 bytes from one group of 8 rows to the next, 128-byte swizzle.
 _DESCRIPTOR_HIGH = (1024 >> 4) | (1 << 30)
 
@@ -149,6 +145,7 @@ def wgmma(
     count = columns // 2
     wide = [builder.or_(builder.zext(d, LONG), LONG(_DESCRIPTOR_HIGH << 32)) for d in descriptors]
     options = "" if dtype == INT8 else f", 1, 1, {int(not k_major[0])}, {int(not k_major[1])}"
-    form = f"wgmma.mma_async.sync.aligned.m64n{columns}{_WGMMA_FORMS[dtype]}"
+    depth, total, operand = product_types(dtype)
+    form = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{total}.{operand}.{operand}"
     text = f"{form} {braces(0, count)}, ${count}, ${count + 1}, 1{options};"
     _update(builder, text, sums, first, columns // 8, wide)

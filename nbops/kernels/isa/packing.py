@@ -3,11 +3,11 @@
 import numpy as np
 from llvmlite import ir
 
+from nbops.dtypes import FLOAT16, FLOAT64, INT8, element_type, is_bfloat16
 from nbops.kernels.isa.arithmetic import convert, lane_type
 from nbops.kernels.isa.lowering import Builder, asm, assemble, primitive, split
 from nbops.kernels.isa.threads import since_sm80
 from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT64, HALVES, INT8
 
 _WIDEN_FLOAT16 = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
 _NARROW_FLOAT16 = (
@@ -30,7 +30,7 @@ def unpack(builder: Builder, words: ir.Value, dtype: np.dtype) -> ir.Value:
 def pack(builder: Builder, values: ir.Value, dtype: np.dtype) -> ir.Value:
     """Words holding ``values`` rounded to nearest even in ``dtype``."""
     lanes = [convert(builder, lane, lane_type(dtype)) for lane in split(builder, values)]
-    if dtype in HALVES:
+    if dtype.itemsize == 2:
         pairs = zip(lanes[::2], lanes[1::2], strict=True)
         return assemble(builder, [_narrow(builder, low, high, dtype) for low, high in pairs])
     if dtype == FLOAT64:
@@ -43,7 +43,7 @@ def pack(builder: Builder, values: ir.Value, dtype: np.dtype) -> ir.Value:
 def _widen(builder: Builder, part: ir.Value, dtype: np.dtype) -> list[ir.Value]:
     if dtype == FLOAT16:
         return asm(builder, _WIDEN_FLOAT16, [part], [SINGLE, SINGLE], pure=True)
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         halves = builder.shl(part, WORD(16)), builder.and_(part, WORD(-0x10000))
         return [builder.bitcast(half, SINGLE) for half in halves]
     if dtype == INT8:
@@ -52,8 +52,8 @@ def _widen(builder: Builder, part: ir.Value, dtype: np.dtype) -> list[ir.Value]:
 
 
 def _narrow(builder: Builder, low: ir.Value, high: ir.Value, dtype: np.dtype) -> ir.Value:
-    name = "f16x2" if dtype == FLOAT16 else "bf16x2"
-    (paired,) = asm(builder, f"cvt.rn.{name}.f32 $0, $2, $1;", [low, high], [WORD], pure=True)
+    text = f"cvt.rn.{element_type(dtype).ptx}x2.f32 $0, $2, $1;"
+    (paired,) = asm(builder, text, [low, high], [WORD], pure=True)
     if dtype == FLOAT16:
         (separate,) = asm(builder, _NARROW_FLOAT16, [low, high], [WORD], pure=True)
     else:

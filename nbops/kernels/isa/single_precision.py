@@ -17,7 +17,7 @@ from numba.cuda.core import ir
 from numba.cuda.core.errors import TypingError
 from numba.cuda.core.rewrites import Rewrite, register_rewrite
 
-from nbops.runtime.fingerprint import is_users
+from nbops.runtime.cache.fingerprint import is_users
 
 # The functions to narrow, each with its own code and that of its callers.
 _copies: weakref.WeakKeyDictionary[FunctionType, set[CodeType]] = weakref.WeakKeyDictionary()

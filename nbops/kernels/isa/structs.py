@@ -30,7 +30,7 @@ from numba.cuda.typing.templates import AttributeTemplate, Signature, signature
 
 from nbops.kernels.isa.single_precision import in_single_precision
 from nbops.kernels.isa.types import Constant, PointerType, declare, index, narrowed
-from nbops.runtime.fingerprint import compiled_fingerprint
+from nbops.runtime.cache.fingerprint import compiled_fingerprint
 
 Index = Annotated[int, "known at run time"]
 Function = TypeVar("Function", bound=Callable[..., Any])

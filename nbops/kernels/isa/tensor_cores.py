@@ -3,16 +3,17 @@
 import numpy as np
 from llvmlite import ir
 
+from nbops.dtypes import FLOAT32, TABLE, element_type, is_float
 from nbops.kernels.isa.lowering import Builder, asm, assemble, braces, primitive, split
 from nbops.kernels.isa.types import WORD
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 
-_MMA_FORMS = {
-    FLOAT16: "m16n8k16.row.col.f32.f16.f16.f32",
-    BFLOAT16: "m16n8k16.row.col.f32.bf16.bf16.f32",
-    FLOAT32: "m16n8k8.row.col.f32.tf32.tf32.f32",
-    INT8: "m16n8k32.row.col.satfinite.s32.s8.s8.s32",
-}
+
+def product_types(dtype: np.dtype) -> tuple[int, str, str]:
+    """The depth of one mma or wgmma, and PTX's names for its sums and its operands."""
+    row = element_type(dtype)
+    if row.tensor_core is None:
+        raise TypeError(f"tensor cores cannot multiply {dtype}")
+    return 32 // row.size, TABLE[row.accumulator].ptx, row.tensor_core
 
 
 @primitive
@@ -27,7 +28,10 @@ def ldmatrix(builder: Builder, address: ir.Value, transposed: bool) -> ir.Value:
 def mma(builder: Builder, a: ir.Value, b: ir.Value, sums: ir.Value, dtype: np.dtype) -> ir.Value:
     """``sums + a @ b`` for 16 rows, 8 columns and 32 bytes of depth. float32 means TF32."""
     operands = f"{braces(0, 4)}, {braces(4, 4)}, {braces(8, 2)}, {braces(0, 4)}"
-    text = f"mma.sync.aligned.{_MMA_FORMS[dtype]} {operands};"
+    depth, total, operand = product_types(dtype)
+    saturation = "" if is_float(dtype) else ".satfinite"
+    form = f"m16n8k{depth}.row.col{saturation}.{total}.{operand}.{operand}.{total}"
+    text = f"mma.sync.aligned.{form} {operands};"
     fragments = [*split(builder, a), *split(builder, b)]
     return assemble(builder, asm(builder, text, fragments, updated=split(builder, sums)))
 

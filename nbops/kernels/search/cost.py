@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from nbops.dtypes import FLOAT64, accumulator
 from nbops.errors import DeviceError
-from nbops.kernels.cuda import space
 from nbops.kernels.cuda.config import LOOPS, TileConfig
-from nbops.kernels.cuda.layouts import Matrix
-from nbops.kernels.cuda.product import Product
-from nbops.kernels.cuda.shared_tile import WIDEST_SWIZZLE
+from nbops.kernels.cuda.device.layouts import Matrix
+from nbops.kernels.cuda.device.shared_tile import WIDEST_SWIZZLE
+from nbops.kernels.cuda.host import space
+from nbops.kernels.cuda.host.product import Product
 from nbops.kernels.isa import CHUNK
-from nbops.runtime.dtypes import FLOAT64, accumulator
-from nbops.runtime.gpu_specs import REGISTERS_PER_SM, GpuSpec
+from nbops.runtime.devices.gpu_specs import REGISTERS_PER_SM, GpuSpec
 
 _SCHEDULERS = 4  # per multiprocessor, each with one tensor core and one instruction a clock
 _SHARED_BYTES_PER_CLOCK = 128  # per multiprocessor: 32 banks of 4 bytes

@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import asdict
-from pathlib import Path
 
 from nbops import flags
 from nbops.kernels.backend import GemmProblem
@@ -12,13 +11,13 @@ from nbops.kernels.cpu.config import ConvProblem, CpuConfig, Problem
 from nbops.kernels.search import policy
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request
 from nbops.kernels.search.scratch import Scratch, run_on_cpu
-from nbops.runtime import threads
-from nbops.runtime.code import source_hash
-from nbops.runtime.compiler import installed_versions
+from nbops.runtime.cache.store import digest
+from nbops.runtime.cpu import threads
 from nbops.runtime.devices import CPU, Array
-from nbops.runtime.store import digest
+from nbops.runtime.toolchain.compiler import installed_versions
 from nbops.tuning import results, search
 from nbops.tuning.results import Key, Settings
+from nbops.version import device_code_version
 
 _CHOICES_KEPT = 4096
 _OPERATIONS = {
@@ -39,7 +38,7 @@ def is_worth_tuning(problem: Problem) -> bool:
 
 def code_version() -> str:
     tools = installed_versions(("numba", "llvmlite", "numpy"))  # NumPy brings the BLAS
-    return f"{source_hash(Path(configs.__file__).parent)}-{digest(tools)[:8]}"
+    return f"{device_code_version('nbops.kernels.cpu.native')}-{digest(tools)[:8]}"
 
 
 def key_of(request: Request) -> Key:

@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbops.errors import NbopsWarning
-from nbops.kernels.cuda import space
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.gemm import plan_gemm
-from nbops.kernels.cuda.kernel import kernel_version
-from nbops.kernels.cuda.plan import Chooser
-from nbops.kernels.cuda.product import Product
+from nbops.kernels.cuda.device.kernel import kernel_version
+from nbops.kernels.cuda.host import space
+from nbops.kernels.cuda.host.gemm import plan_gemm
+from nbops.kernels.cuda.host.plan import Chooser
+from nbops.kernels.cuda.host.product import Product
 from nbops.kernels.search import cost, gpu_task, gpu_trials, policy, self_test
 from nbops.kernels.search.gpu_task import GpuTask
+from nbops.kernels.search.offline.rows import Origin, Row, Wish
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request, precision_of
-from nbops.kernels.search.rows import Origin, Row, Wish
-from nbops.runtime.gpu import GpuDevice
-from nbops.runtime.gpu_specs import GpuSpec
+from nbops.runtime.devices.gpu import GpuDevice
+from nbops.runtime.devices.gpu_specs import GpuSpec
 from nbops.tuning import results, search
 
 _OPERATIONS = {planner: operation for operation, planner in gpu_trials.PLANNERS.items()}

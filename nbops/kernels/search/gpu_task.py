@@ -8,18 +8,18 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.kernel import kernel_version
-from nbops.kernels.cuda.plan import Plan, Step
-from nbops.kernels.cuda.product import Product, tile_order
+from nbops.kernels.cuda.device.kernel import kernel_version
+from nbops.kernels.cuda.host.plan import Plan, Step
+from nbops.kernels.cuda.host.product import Product, tile_order
 from nbops.kernels.search import cost, gpu_trials, requests, self_test
 from nbops.kernels.search.gpu_trials import plan_of, products_of
 from nbops.kernels.search.requests import Request, with_tuples
 from nbops.kernels.search.scratch import Scratch
-from nbops.runtime.compiler import installed_versions
+from nbops.runtime.cache.store import digest
 from nbops.runtime.devices import Array
-from nbops.runtime.gpu import GpuDevice
-from nbops.runtime.gpu_specs import GpuSpec
-from nbops.runtime.store import digest
+from nbops.runtime.devices.gpu import GpuDevice
+from nbops.runtime.devices.gpu_specs import GpuSpec
+from nbops.runtime.toolchain.compiler import installed_versions
 from nbops.tuning.results import Key, Settings
 from nbops.tuning.search import Calls, Rejected, Task
 from nbops.tuning.workers import Job

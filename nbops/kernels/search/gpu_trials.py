@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbops.kernels.cuda import conv, resunit
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.gemm import plan_gemm
-from nbops.kernels.cuda.plan import Chooser, Plan
-from nbops.kernels.cuda.product import Product
+from nbops.kernels.cuda.host import conv, resunit
+from nbops.kernels.cuda.host.gemm import plan_gemm
+from nbops.kernels.cuda.host.plan import Chooser, Plan
+from nbops.kernels.cuda.host.product import Product
 from nbops.kernels.search import cost
 from nbops.kernels.search.requests import Request
 from nbops.kernels.search.scratch import Scratch, arrays_of, bits
 from nbops.runtime.devices import Array
-from nbops.runtime.gpu import GpuDevice, Launcher
-from nbops.runtime.gpu_specs import GpuSpec
+from nbops.runtime.devices.gpu import GpuDevice, Launcher
+from nbops.runtime.devices.gpu_specs import GpuSpec
 from nbops.tuning.search import Rejected
 
 PLANNERS: dict[str, Callable[..., Any]] = {

@@ -6,23 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from nbops.dtypes import INT8, INT32, TABLE, accumulator
 from nbops.kernels.backend import GemmProblem
 from nbops.kernels.call import INDEX_LIMIT
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import Affine, BatchNormSettings, PendingGradient, SavedBatchNorm
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, accumulator
 
 Make = Callable[[tuple[int, ...], np.dtype], Any]  # a dense array, or a stand-in for one
 
 # The offline file stores positions in these two tables, so they may only grow at the end.
-PRECISIONS = {
-    "float16": FLOAT16,
-    "bfloat16": BFLOAT16,
-    "int8": INT8,
-    "float32": FLOAT32,
-    "tf32": FLOAT32,
-    "float64": FLOAT64,
-}
+PRECISIONS = ("float16", "bfloat16", "int8", "float32", "tf32", "float64")
 LAYOUTS = ("nn", "nt", "tn", "tt")  # A, then B: row-major, or the transpose of that
 ALWAYS_K_MAJOR = ("int8", "tf32")  # on a GPU, which repacks them to "nt"
 
@@ -41,6 +34,10 @@ def m_values(first: int, last: int) -> Iterator[int]:
     while first <= last:
         yield first
         first += m_step(first)
+
+
+def dtype_of(precision: str) -> np.dtype:
+    return TABLE["float32" if precision == "tf32" else precision].dtype
 
 
 def precision_of(dtype: np.dtype, tf32: bool) -> str:
@@ -66,7 +63,7 @@ class GemmRequest:
 
     @property
     def dtype(self) -> np.dtype:
-        return PRECISIONS[self.precision]
+        return dtype_of(self.precision)
 
     @property
     def fits_a_gpu(self) -> bool:
@@ -136,7 +133,7 @@ class ConvRequest:
 
     @property
     def dtype(self) -> np.dtype:
-        return PRECISIONS[self.precision]
+        return dtype_of(self.precision)
 
     def rounded_up(self) -> "ConvRequest":
         return self

@@ -9,14 +9,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from nbops.dtypes import FLOAT32, FLOAT64, INT8, INT32, element_type
 from nbops.kernels.backend import backend_for
 from nbops.kernels.cpu.config import BLAS
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request
 from nbops.runtime.devices import CPU, Array, Device
-from nbops.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, INT8, INT32
 from nbops.tuning.search import Rejected
 
 Sample = dict[int, np.ndarray]  # the positions kept along some axes
@@ -24,8 +23,6 @@ Sample = dict[int, np.ndarray]  # the positions kept along some axes
 _PERIOD = 262139  # a prime, so that no two rows of a matrix are alike
 _SAMPLED_LINES = 128
 _SAMPLED_CHANNELS = 8
-# Of the largest expected value: four roundings in half precision, else a long sum's error.
-_TOLERANCES = {FLOAT16: 2**-8, BFLOAT16: 2**-5, FLOAT32: 1e-4, FLOAT64: 1e-11, INT8: 0.0}
 _CANCELLATION = 8  # a few per-channel totals may all happen to be small beside their terms
 
 
@@ -47,11 +44,12 @@ class Scratch:
         for position, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
             found = self._on_host(output, self._sample).astype(FLOAT64)
             if output.dtype != INT32:  # a long sum may rightly overflow float16
-                largest = float(ml_dtypes.finfo(output.dtype).max)
+                largest = float(np.nextafter(*np.array([np.inf, 0], output.dtype)))
                 found, expected = (np.clip(x, -largest, largest) for x in (found, expected))
             error, scale = np.abs(found - expected).max(), np.abs(expected).max()
             slack = _CANCELLATION if expected.ndim == 1 else 1
-            if not error <= _TOLERANCES[self.request.dtype] * slack * scale:
+            allowed = element_type(self.request.dtype).tolerance.known_answer
+            if not error <= allowed * slack * scale:
                 raise Rejected(
                     f"result {position} is off by {error:.3g}, in values of up to {scale:.3g}"
                 )
@@ -93,7 +91,7 @@ class Scratch:
         axis = "k" if forward else "c"
         channels = self._spread(getattr(request.geometry, axis), _SAMPLED_CHANNELS)
         whole = ("x", "prologue") if forward else ("grad_output",)
-        wide = FLOAT32 if request.dtype in HALVES else FLOAT64
+        wide = FLOAT32 if request.dtype.itemsize < 4 else FLOAT64
 
         def narrowed(value: Any, sample: Sample) -> Any:
             if isinstance(value, tuple):

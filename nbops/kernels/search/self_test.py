@@ -1,8 +1,8 @@
 """A kernel becomes a default on a GPU only after known-answer checks of its mechanisms there.
 
 The kernels are developed on an emulator. If a GPU disagrees with it, calls fall back to the next
-main loop down instead of returning wrong results. Verdicts are stored per GPU, driver and kernel
-version.
+main loop down instead of returning wrong results. Verdicts are stored per GPU, driver and version
+of nbops.
 """
 
 import contextvars
@@ -10,31 +10,29 @@ import functools
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from nbops.errors import CompileError, DeviceError, NbopsWarning
-from nbops.kernels.cuda import space
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.kernel import kernel_version
-from nbops.kernels.cuda.layouts import Matrix
-from nbops.kernels.cuda.loaders import TmaLoader
-from nbops.kernels.cuda.plan import Chooser, Plan
-from nbops.kernels.cuda.product import Product
-from nbops.kernels.cuda.warp_specialised import WarpSpecialisedKernel
+from nbops.kernels.cuda.device.layouts import Matrix
+from nbops.kernels.cuda.device.loaders import TmaLoader
+from nbops.kernels.cuda.device.warp_specialised import WarpSpecialisedKernel
+from nbops.kernels.cuda.host import space
+from nbops.kernels.cuda.host.plan import Chooser, Plan
+from nbops.kernels.cuda.host.product import Product
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.search import gpu_trials
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request, precision_of
 from nbops.kernels.search.scratch import Scratch
-from nbops.runtime import assembler, cuda_device
-from nbops.runtime.code import source_hash
-from nbops.runtime.compiler import installed_versions
-from nbops.runtime.gpu import GpuDevice
-from nbops.runtime.gpu_specs import GpuSpec
-from nbops.runtime.store import Store
+from nbops.runtime.cache.store import Store
+from nbops.runtime.devices.gpu import GpuDevice
+from nbops.runtime.devices.gpu_specs import GpuSpec
+from nbops.runtime.toolchain import assembler
+from nbops.runtime.toolchain.compiler import installed_versions
 from nbops.tuning.search import Rejected
+from nbops.version import source_version
 
-VERDICTS = Store("first-contact", version=1)
+VERDICTS = Store("self-test", version=1)
 
 _PATIENCE = 20_000_000  # nanoseconds: thousands of times a healthy wait
 _KERNEL_FAULTS = (700, *range(714, 720))  # CUDA's codes for a bad address or instruction
@@ -191,6 +189,5 @@ def _attempt(device: GpuDevice, check: Check) -> str | None:
 
 def _key(device: GpuDevice, check: Check) -> list[Any]:
     tools = installed_versions() | installed_versions(assembler.TOOLS)
-    host_code = source_hash(*map(Path, (__file__, assembler.__file__, cuda_device.__file__)))
     gpu = device.spec.name, device.spec.arch, device.driver_version
-    return [*gpu, check.config.loop, check.name, kernel_version(), host_code, tools]
+    return [*gpu, check.config.loop, check.name, source_version(), tools]

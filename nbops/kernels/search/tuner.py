@@ -13,8 +13,8 @@ from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.search import cpu_choice, offline
 from nbops.kernels.search.requests import ALWAYS_K_MAJOR, ConvRequest, GemmRequest, Request
 from nbops.runtime.devices import CPU, Device, get_device, has_gpu
-from nbops.runtime.gpu import GpuDevice
-from nbops.runtime.gpu_specs import GpuSpec, target_spec
+from nbops.runtime.devices.gpu import GpuDevice
+from nbops.runtime.devices.gpu_specs import GpuSpec, target_spec
 from nbops.tuning import search
 from nbops.tuning.results import Result
 
@@ -77,7 +77,7 @@ class Tuner:
         """False if the file keeps a timed row in preference to a modelled one."""
         from nbops.kernels.search.gpu_choice import origin_of
         from nbops.kernels.search.gpu_task import plan_of
-        from nbops.kernels.search.rows import Row
+        from nbops.kernels.search.offline.rows import Row
 
         assert self.spec is not None
         plan, _ = plan_of(request, self.spec, {"gemm": tuned.config})

@@ -2,9 +2,9 @@
 
 from nbops.autodiff.rules import gradient_operands
 from nbops.ir import Node, Spec, Value
-from nbops.ops import resunit
-from nbops.ops.arithmetic import ADD
-from nbops.ops.convolution import CONV2D_DGRAD, CONV2D_WGRAD
+from nbops.ops.elementwise.arithmetic import ADD
+from nbops.ops.layers import resunit
+from nbops.ops.layers.convolution import CONV2D_DGRAD, CONV2D_WGRAD
 from nbops.passes.resunit_fusion.graph import (
     Graph,
     Unfusable,

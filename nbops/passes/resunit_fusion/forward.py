@@ -3,8 +3,8 @@
 import math
 
 from nbops.ir import Node, Value
-from nbops.ops import resunit
-from nbops.ops.batch_statistics import RUNNING_STATISTICS, SCALE
+from nbops.ops.layers import resunit
+from nbops.ops.layers.batch_norm import RUNNING_STATISTICS, SCALE
 from nbops.passes.resunit_fusion.graph import Graph, fused_node, geometry_of
 from nbops.passes.resunit_fusion.units import Norm, Unit
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nbops.autodiff.rules import gradient_operands
 from nbops.ir import Node, Value
-from nbops.ops.resunit import is_one_by_one
+from nbops.ops.layers.resunit import is_one_by_one
 from nbops.passes.resunit_fusion.graph import Graph, Unfusable
 from nbops.passes.resunit_fusion.units import Norm, Unit
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from nbops.dtypes import wide
 from nbops.ir import Node, Value
-from nbops.ir.dtypes import wide
 from nbops.passes.resunit_fusion.graph import Graph, Unfusable, like
 
 

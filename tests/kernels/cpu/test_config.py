@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from nbops import kernels
+from nbops.dtypes import FLOAT16, FLOAT32
 from nbops.kernels.backend import GemmProblem
 from nbops.kernels.cpu import config
 from nbops.kernels.cpu.backend import CpuBackend
 from nbops.kernels.cpu.config import ConvProblem, CpuConfig
 from nbops.kernels.geometry import ConvGeometry
-from nbops.runtime.dtypes import FLOAT16, FLOAT32
 from tests.kernels import reference
 from tests.kernels.reference import assert_close, normal, wide
 

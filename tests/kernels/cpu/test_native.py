@@ -14,10 +14,10 @@ import torch
 
 import nbops
 from nbops import kernels
+from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64
 from nbops.kernels.cpu import blocking, planning, tiled_gemm
 from nbops.kernels.cpu.config import CpuConfig
-from nbops.runtime import crew, host_memory
-from nbops.runtime.dtypes import FLOAT16, FLOAT32, FLOAT64
+from nbops.runtime.cpu import crew, host_memory
 from tests.kernels.reference import assert_close, normal, wide
 from tests.kernels.test_conv import check_all_three
 from tests.kernels.test_fused_backward import MODES, Unit

@@ -6,12 +6,12 @@ import torch
 
 import nbops
 from nbops import kernels
+from nbops.dtypes import FLOAT32
 from nbops.kernels.cpu import blas_conv, config
 from nbops.kernels.cpu.config import ConvProblem, CpuConfig
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.search import cpu_choice, policy
 from nbops.kernels.search.requests import ConvRequest
-from nbops.runtime.dtypes import FLOAT32
 from nbops.tuning import results
 from tests.kernels import reference
 from tests.kernels.reference import assert_close, normal, wide

@@ -11,16 +11,16 @@ import torch
 
 import nbops
 from nbops.benchmark.resnet50_layers import distinct_layers
+from nbops.dtypes import FLOAT16, FLOAT32, INT8, accumulator
 from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cuda import space
 from nbops.kernels.cuda.backend import GpuBackend
+from nbops.kernels.cuda.host import space
 from nbops.kernels.search import cost, gpu_choice, self_test
 from nbops.kernels.search.gpu_trials import planned
 from nbops.kernels.search.requests import PRECISIONS, ConvRequest, GemmRequest
-from nbops.runtime.code import Code
 from nbops.runtime.devices import get_device
-from nbops.runtime.dtypes import FLOAT16, FLOAT32, INT8, accumulator
-from nbops.runtime.gpu_specs import target_spec
+from nbops.runtime.devices.gpu_specs import target_spec
+from nbops.runtime.toolchain.code import Code
 from tests.emulator.forms import form_of
 from tests.kernels.reference import assert_close, normal, wide
 

@@ -8,9 +8,9 @@ import pytest
 import nbops
 from nbops import emulator, kernels
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.divisor import Divisor
-from nbops.runtime import sass
-from nbops.runtime.code import Code
+from nbops.kernels.cuda.device.divisor import Divisor
+from nbops.runtime.toolchain import sass
+from nbops.runtime.toolchain.code import Code
 from tests.emulator.forms import form_of, pinned_forms
 from tests.kernels.reference import normal, random_batch_norm
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from nbops import kernels
-from nbops.kernels.cuda import space
 from nbops.kernels.cuda.config import TileConfig
+from nbops.kernels.cuda.host import space
 from nbops.kernels.search import cost
 from nbops.kernels.search.gpu_trials import products_of
-from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, GemmRequest
-from nbops.runtime.gpu_specs import TARGETS, target_spec
+from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, GemmRequest, dtype_of
+from nbops.runtime.devices.gpu_specs import TARGETS, target_spec
 
 FAMILIES = {
     "mma": [("sm_80", "float16"), ("sm_80", "int8"), ("sm_90", "tf32"), ("sm_90", "bfloat16")],
@@ -60,7 +60,7 @@ def check_config(target, precision, layout, config):
     """Small integers, so that the sums are exact in every precision."""
     tile_m, tile_n, tile_k = config.tile
     m, n, k = 2 * tile_m + 5, tile_n + 13, tile_k * (config.stages + 1) + 7
-    rng, dtype = np.random.default_rng(0), PRECISIONS[precision]
+    rng, dtype = np.random.default_rng(0), dtype_of(precision)
     a, b = rng.integers(-4, 5, (m, k)), rng.integers(-4, 5, (k, n))
     stored = [
         x.astype(dtype, order="C" if letter == "n" else "F")

@@ -1,7 +1,7 @@
 import pytest
 
 import nbops
-from nbops.runtime.store import Store
+from nbops.runtime.cache.store import Store
 from nbops.tuning import results, workers
 
 

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import pytest
 
-from nbops.kernels.cuda import space
 from nbops.kernels.cuda.config import TileConfig
+from nbops.kernels.cuda.host import space
 from nbops.kernels.search import offline
-from nbops.kernels.search.cublaslt_ids import STAGES, TILES
 from nbops.kernels.search.gpu_task import products_of
-from nbops.kernels.search.parsing import parse
+from nbops.kernels.search.offline.cublaslt_ids import STAGES, TILES
+from nbops.kernels.search.offline.parsing import parse
+from nbops.kernels.search.offline.rows import FIELDS, Origin, Row
 from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, GemmRequest, m_values
-from nbops.kernels.search.rows import FIELDS, Origin, Row
-from nbops.runtime.gpu_specs import target_spec
+from nbops.runtime.devices.gpu_specs import target_spec
 
 FIRST = "2048,2048,4096,21,0,0,24,8,3,15,0,0.0701338"
 SECOND = "16,4096,6144,21,1,0,15,0,0,23,0,0.0215"

@@ -9,14 +9,14 @@ import pytest
 import nbops
 from nbops import emulator, kernels
 from nbops.errors import DeviceError, NbopsWarning
-from nbops.kernels.cuda import space
+from nbops.kernels.cuda.host import space
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.search import cost, self_test
 from nbops.kernels.search.gpu_trials import planned, products_of
 from nbops.kernels.search.requests import PRECISIONS, ConvRequest, GemmRequest
-from nbops.runtime.emulator_device import EmulatorDevice
-from nbops.runtime.gpu_specs import target_spec
-from nbops.runtime.store import Store
+from nbops.runtime.cache.store import Store
+from nbops.runtime.devices.emulator_device import EmulatorDevice
+from nbops.runtime.devices.gpu_specs import target_spec
 
 
 @pytest.fixture

@@ -15,12 +15,12 @@ from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.search import cpu_choice, gpu_task, gpu_trials, offline, self_test
 from nbops.kernels.search.gpu_choice import origin_of
+from nbops.kernels.search.offline.rows import Row
 from nbops.kernels.search.requests import ConvRequest, GemmRequest
-from nbops.kernels.search.rows import Row
 from nbops.kernels.search.scratch import Scratch, run_on_cpu
-from nbops.runtime.code import Code, Resources
 from nbops.runtime.devices import CPU, get_device
-from nbops.runtime.gpu_specs import target_spec
+from nbops.runtime.devices.gpu_specs import target_spec
+from nbops.runtime.toolchain.code import Code, Resources
 from nbops.tuning import results, search, workers
 from nbops.tuning.results import Result, Trial
 

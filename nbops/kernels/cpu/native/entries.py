@@ -12,7 +12,7 @@ from nbops.kernels.cpu.jobs import CLOSED, COUNT, JOB, LINE_WORDS, NEXT, SUMS, T
 from nbops.kernels.cpu.native import product, winograd
 from nbops.kernels.cpu.native.loaders import read_block
 from nbops.kernels.cpu.native.simd import Pointer, native, reader
-from nbops.runtime.intrinsics import exchange, fetch_add, peek, words_at
+from nbops.runtime.cpu.intrinsics import exchange, fetch_add, peek, words_at
 
 
 @native

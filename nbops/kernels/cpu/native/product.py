@@ -42,7 +42,7 @@ from nbops.kernels.cpu.native.simd import (
     transpose,
 )
 from nbops.kernels.cpu.registers import TILE_ROWS
-from nbops.runtime.intrinsics import fetch_add, wait_for
+from nbops.runtime.cpu.intrinsics import fetch_add, wait_for
 
 _STAGED_ROWS = 8
 

@@ -14,9 +14,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from nbops.kernels.cpu import registers
-from nbops.runtime import cpu_jit
-from nbops.runtime.host_memory import CACHE_LINE
-from nbops.runtime.intrinsics import emit_call, instruction
+from nbops.runtime.cpu import cpu_jit
+from nbops.runtime.cpu.host_memory import CACHE_LINE
+from nbops.runtime.cpu.intrinsics import emit_call, instruction
 
 REGISTERS = registers.host()
 _I32, _I64 = ir.IntType(32), ir.IntType(64)

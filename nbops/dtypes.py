@@ -1,0 +1,132 @@
+"""The table of element types, and NumPy's rules for combining them.
+
+A new type is one row of ``TABLE``. Types that NumPy lacks load their package on first use, as
+importing ml_dtypes takes longer than all the rest of start-up.
+"""
+
+import functools
+import importlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Tolerance(NamedTuple):
+    """The relative error that each kind of check allows."""
+
+    elementwise: float  # between two correct kernels: sums in another order, or a few roundings
+    known_answer: float  # of the largest value, on the search's exact scratch data
+    benchmark: float  # of the norm, against float64
+    training_step: float  # of the norm of a whole ResNet-50's gradient
+    finite_differences: float
+
+
+@dataclass(frozen=True)
+class ElementType:
+    name: str  # NumPy's
+    size: int  # in bytes
+    ptx: str  # as instructions spell it
+    accumulator: str  # the type of sums, statistics and per-channel vectors
+    tensor_core: str | None  # as mma and wgmma spell an operand; None if they cannot take it
+    tolerance: Tolerance  # all 0 for an integer
+    package: str = "numpy"
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        return np.dtype(getattr(importlib.import_module(self.package), self.name))
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.name
+
+
+_EXACT = Tolerance(0, 0, 0, 0, 0)
+
+# fmt: off
+TABLE = {row.name: row for row in (
+    ElementType("float16",  2, "f16",  "float32", "f16",  Tolerance(4e-3, 2**-8, 3e-3, 0.3, 2e-2)),
+    ElementType("bfloat16", 2, "bf16", "float32", "bf16", Tolerance(3e-2, 2**-5, 2.4e-2, 0.7, 8e-2),
+                package="ml_dtypes"),
+    ElementType("float32",  4, "f32",  "float32", "tf32", Tolerance(1e-4, 1e-4, 1e-4, 2e-2, 1e-3)),
+    ElementType("float64",  8, "f64",  "float64", None, Tolerance(1e-10, 1e-11, 1e-12, 1e-8, 1e-5)),
+    ElementType("int8",     1, "s8",   "int32",   "s8",   _EXACT),
+    ElementType("int32",    4, "s32",  "int32",   None,   _EXACT),
+)}
+# fmt: on
+FLOATS = tuple(name for name, row in TABLE.items() if row.is_float)
+
+BOOL = np.dtype(np.bool_)
+INT8 = np.dtype(np.int8)
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+FLOAT16 = np.dtype(np.float16)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+
+
+@functools.cache
+def element_type(dtype: np.dtype) -> ElementType:
+    if dtype.name not in TABLE:
+        raise TypeError(f"kernels compute in {', '.join(TABLE)}, not in {dtype}")
+    return TABLE[dtype.name]
+
+
+@functools.cache
+def accumulator(dtype: np.dtype) -> np.dtype:
+    return TABLE[element_type(dtype).accumulator].dtype
+
+
+def name_of(given: Any) -> str:
+    """Of a dtype as NumPy, PyTorch or a string gives it."""
+    is_scalar_type = isinstance(given, type) and issubclass(given, np.generic)
+    return np.dtype(given).name if is_scalar_type else str(given).removeprefix("torch.")
+
+
+def as_dtype(given: Any) -> np.dtype:
+    """A dtype that ops support: bool, any integer, or a float of the table."""
+    dtype = TABLE[given].dtype if isinstance(given, str) and given in TABLE else np.dtype(given)
+    if not (dtype.kind in "biu" or is_float(dtype)):
+        raise TypeError(f"expected a bool, integer or floating-point dtype, got {dtype}")
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+@functools.cache
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.name in FLOATS
+
+
+@functools.cache
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.name == "bfloat16"
+
+
+@functools.cache
+def wide(dtype: np.dtype) -> np.dtype:
+    """The type to calculate in: float32 for the 16-bit floats."""
+    return accumulator(dtype) if is_float(dtype) else dtype
+
+
+def floating(dtype: np.dtype) -> np.dtype:
+    """The type of a result that cannot be whole, such as a quotient."""
+    return dtype if is_float(dtype) else FLOAT64
+
+
+@functools.cache
+def promote(a: np.dtype, b: np.dtype) -> np.dtype:
+    """NumPy's promotion, by way of float32 where NumPy has no rule for bfloat16."""
+    try:
+        return np.promote_types(a, b)
+    except TypeError:
+        return np.promote_types(wide(a), wide(b))
+
+
+def promote_weak(dtype: np.dtype | None, number: np.dtype) -> np.dtype:
+    """A Python number takes an array's dtype, unless it is of a higher kind."""
+    if dtype is None or _rank(number) > _rank(dtype):
+        return number
+    return dtype
+
+
+def _rank(dtype: np.dtype) -> int:
+    return 2 if is_float(dtype) else int(dtype != BOOL)

@@ -1,0 +1,1 @@
+"""Device code: the structs that GPU kernels are composed from."""

@@ -1,0 +1,163 @@
+"""The main loop for every GPU: a ring of shared-memory stages, filled a few steps ahead."""
+
+from nbops.kernels.cuda.device.kernel import Kernel
+from nbops.kernels.cuda.device.loaders import Loader, TmaLoader
+from nbops.kernels.cuda.device.multipliers import Multiplier
+from nbops.kernels.cuda.device.tile_order import Span, TileOrder, Work
+from nbops.kernels.cuda.device.writer import TileWriter
+from nbops.kernels.isa import (
+    Index,
+    Registers,
+    Struct,
+    barrier,
+    block_index,
+    cp_async_commit,
+    cp_async_wait,
+    device_function,
+    registers,
+    shared_memory,
+    since_sm80,
+    static_range,
+    zeros,
+)
+
+
+class Feed(Struct):
+    """Both operands of one unit of work. A stage holds A's tile, then B's."""
+
+    a: Loader | TmaLoader
+    b: Loader | TmaLoader
+    a_span: Span
+    b_span: Span
+    start: Index
+    stop: Index
+
+    @device_function
+    def start_copies(self, stage: Index, k: Index, arrival: Index) -> Index:
+        """Returns the bits that ``finish_copies`` needs. TMA reports to the barrier ``arrival``."""
+        a_real = self.a.start(stage, self.a_span, k, arrival)
+        b_real = self.b.start(stage + self.a.size, self.b_span, k, arrival)
+        return a_real | (b_real << self.a.chunks)
+
+    @device_function
+    def finish_copies(self, stage: Index, k: Index, real: Index) -> None:
+        self.a.finish(stage, self.a_span, k, real)
+        self.b.finish(stage + self.a.size, self.b_span, k, real >> self.a.chunks)
+
+
+class TiledKernel(Kernel):
+    """The skeleton that GEMM and all three convolutions share."""
+
+    order: TileOrder
+    a: Loader | TmaLoader
+    b: Loader | TmaLoader
+    writer: TileWriter
+    stages: int
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.a.size + self.b.size
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.stages * self.stage_bytes
+
+    def rejection(self) -> str | None:
+        for loader in (self.a, self.b):
+            if isinstance(loader, Loader) and loader.rows_per_pass > loader.tile.rows:
+                return "an operand's tile has fewer chunks than there are threads to copy them"
+        if self.a.chunks + self.b.chunks > 30:
+            return "a thread would copy more than 30 chunks a step"
+        return None
+
+    @device_function
+    def feed(self, work: Work) -> Feed:
+        a, b = self.a.select(work.batch), self.b.select(work.batch)
+        stop = min(work.stop, a.layout.depth(work.stop))
+        return Feed(a, b, Span(work.row, stop), Span(work.column, stop), work.start, stop)
+
+
+@device_function
+def push(queue: Registers, length: Index, value: Index) -> None:
+    """Drop the oldest entry and append ``value``."""
+    for position in static_range(length - 1):
+        queue[position] = queue[position + 1]
+    queue[length - 1] = value
+
+
+class MultistageKernel(TiledKernel):
+    """One block per unit of work, in which every warp both copies and multiplies."""
+
+    multiplier: Multiplier
+
+    @property
+    def threads(self) -> int:
+        return self.writer.warps.threads
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.ring_bytes, self.writer.size)
+
+    @property
+    def blocks(self) -> int:
+        return self.order.count
+
+    @property
+    def ahead(self) -> int:
+        return self.stages - 1
+
+    @property
+    def in_flight(self) -> int:
+        """Stages that may still be arriving when the next one is needed."""
+        return self.stages - 2
+
+    @device_function
+    def run(self) -> None:
+        work = self.order.work(block_index())
+        sums = registers(self.writer.warps.blocks, zeros(self.writer.warps.dtype, 4))
+        self.accumulate(sums, self.feed(work))
+        # The writer reuses the ring, which copies past the end may still be filling with zeros.
+        if since_sm80():
+            cp_async_wait(0)
+        barrier(0, self.threads)
+        self.writer.write(sums, work, shared_memory())
+
+    @device_function
+    def accumulate(self, sums: Registers, feed: Feed) -> None:
+        ring, depth, multiplier = shared_memory(), self.a.tile.depth, self.multiplier
+        real = registers(self.ahead, 0)
+        for step in static_range(self.ahead):
+            real[step] = self.fetch(feed, ring + step * self.stage_bytes, feed.start + step * depth)
+        self.publish(feed, ring, feed.start, real[0])
+
+        last = self.ahead * self.stage_bytes
+        reading, free = 0, last
+        fragments = multiplier.load(ring, ring + self.a.size, 0)
+        for k in range(feed.start, feed.stop, depth):
+            for piece in static_range(multiplier.slices):
+                # Fragments are loaded one slice early, so the last slice opens the next stage.
+                following = (piece + 1) % multiplier.slices
+                if following == 0:
+                    reading, free = 0 if reading == last else reading + self.stage_bytes, reading
+                    self.publish(feed, ring + reading, k + depth, real[0])
+                stage = ring + reading
+                upcoming = multiplier.load(stage, stage + self.a.size, following * multiplier.depth)
+                if piece == 0:
+                    push(real, self.ahead, self.fetch(feed, ring + free, k + self.ahead * depth))
+                multiplier.multiply(sums, fragments)
+                fragments = upcoming
+
+    @device_function
+    def fetch(self, feed: Feed, stage: Index, k: Index) -> Index:
+        real = feed.start_copies(stage, k, 0)
+        if since_sm80():
+            cp_async_commit()
+        return real
+
+    @device_function
+    def publish(self, feed: Feed, stage: Index, k: Index, real: Index) -> None:
+        """Make the oldest stage readable by all. The same barrier frees the one just read."""
+        if since_sm80():
+            cp_async_wait(self.in_flight)
+        feed.finish_copies(stage, k, real)
+        barrier(0, self.threads)

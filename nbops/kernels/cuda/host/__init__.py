@@ -1,0 +1,1 @@
+"""Host code: from shapes and strides to a plan of allocations and launches."""

@@ -1,0 +1,142 @@
+"""Planning the three convolutions as products. Channels are first padded to whole chunks."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nbops.kernels.call import INDEX_LIMIT
+from nbops.kernels.cuda.device.epilogues import Epilogue, lanes_of
+from nbops.kernels.cuda.device.layouts import Layout, Matrix, Patches
+from nbops.kernels.cuda.device.phases import GradientPatches, PhaseFilter, PhasePixels
+from nbops.kernels.cuda.device.reduce import Finisher
+from nbops.kernels.cuda.device.transforms import BatchNormGradient, Transform
+from nbops.kernels.cuda.host.plan import Plan, padded
+from nbops.kernels.cuda.host.product import Operand, Product, multiply
+from nbops.kernels.cuda.host.views import View
+from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.records import PendingGradient
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An NHWC array, or a transform of several that a loader evaluates."""
+
+    data: tuple[View, ...]
+    transform: Transform | None = None
+
+    def operand(self, layout: Layout, k_major: bool) -> Operand:
+        return Operand(self.data, layout, k_major, self.transform)
+
+
+class Convolution:
+    """Adds one convolution's launches to a plan."""
+
+    def __init__(self, plan: Plan, geometry: ConvGeometry, dtype: np.dtype) -> None:
+        sides = zip((geometry.h, geometry.w), geometry.padding, geometry.stride, strict=True)
+        for size, padding, stride in sides:
+            # A data gradient multiplies a position by a stride, in 32 bits.
+            if (size + sum(padding)) * min(stride, size + padding[0]) >= INDEX_LIMIT:
+                raise ValueError(
+                    f"on a GPU, a padded side times its stride must be below 2**31, got the side "
+                    f"{size} with padding {padding} and stride {stride}"
+                )
+        self.plan = plan
+        self.dtype = dtype
+        self.unpadded = geometry
+        self.padded = replace(geometry, c=padded(geometry.c, dtype), k=padded(geometry.k, dtype))
+
+    def like_input(self, view: View) -> View:
+        """An array, or a vector, over the input's channels."""
+        return self.plan.with_channels(view, self.padded.c)
+
+    def like_output(self, view: View) -> View:
+        return self.plan.with_channels(view, self.padded.k)
+
+    def output_gradient(self, gradient: View | PendingGradient) -> Activation:
+        if isinstance(gradient, View):
+            return Activation((self.like_output(gradient),))
+        masked, x, coefficients = map(self.like_output, gradient)
+        transform = BatchNormGradient(lanes_of(self.dtype), (coefficients,), self.padded.k)
+        return Activation((masked, x), transform)
+
+    def forward(
+        self, x: Activation, weight: View, epilogue: Epilogue, finisher: Finisher | None = None
+    ) -> None:
+        conv = self.padded
+        depth = conv.r * conv.s * conv.c
+        a = x.operand(self._patches(), k_major=True)
+        b = Operand((self._filter(weight),), Matrix(depth), k_major=True)
+        pixels = conv.n * conv.p * conv.q
+        product = Product("conv2d", pixels, conv.k, depth, a, b, epilogue, Matrix(conv.k))
+        multiply(self.plan, replace(product, finisher=finisher))
+
+    def data_gradient(
+        self, dy: Activation, weight: View, epilogue: Epilogue, finisher: Finisher | None = None
+    ) -> None:
+        conv = self.padded
+        layouts: tuple[Layout, Layout, Layout]
+        pixels = PhasePixels.of(conv)
+        if conv.is_pointwise:
+            layouts = Matrix(conv.k), Matrix(conv.c), Matrix(conv.c)
+        else:
+            layouts = GradientPatches.of(conv), PhaseFilter.of(conv), pixels
+        product = Product(
+            "conv2d_dgrad",
+            m=conv.n * pixels.y.positions.value * pixels.x.positions.value,
+            n=conv.c,
+            k=pixels.y.most_taps.value * pixels.x.most_taps.value * conv.k,
+            a=dy.operand(layouts[0], k_major=True),
+            b=Operand((self._filter(weight),), layouts[1], k_major=False),
+            epilogue=epilogue,
+            result=layouts[2],
+            batches=pixels.y.stride.value * pixels.x.stride.value,
+            finisher=finisher,
+        )
+        multiply(self.plan, product)
+
+    def weight_gradient(self, x: Activation, dy: Activation) -> View:
+        """``[K, R, S, C]``, without the padding."""
+        conv = self.padded
+        out = self.plan.allocate("grad_weight", _krsc(conv), self.dtype)
+        a, b = dy.operand(Matrix(conv.k), k_major=False), x.operand(self._patches(), k_major=False)
+        columns, pixels = conv.r * conv.s * conv.c, conv.n * conv.p * conv.q
+        product = Product(
+            "conv2d_wgrad", conv.k, columns, pixels, a, b, Epilogue(out), Matrix(columns)
+        )
+        multiply(self.plan, product)
+        return self.plan.trimmed(out, _krsc(self.unpadded))
+
+    def _patches(self) -> Layout:
+        return Matrix(self.padded.c) if self.padded.is_pointwise else Patches.of_input(self.padded)
+
+    def _filter(self, weight: View) -> View:
+        return self.plan.packed(weight.transpose(0, 2, 3, 1), _krsc(self.padded))
+
+
+def _krsc(conv: ConvGeometry) -> tuple[int, ...]:
+    return conv.k, conv.r, conv.s, conv.c
+
+
+def plan_conv2d(plan: Plan, geometry: ConvGeometry, x: View, weight: View) -> View:
+    conv = Convolution(plan, geometry, x.dtype)
+    out = plan.allocate("output", conv.padded.output_shape, x.dtype)
+    conv.forward(Activation((conv.like_input(x),)), weight, Epilogue(out))
+    return plan.trimmed(out, geometry.output_shape)
+
+
+def plan_dgrad(
+    plan: Plan, geometry: ConvGeometry, grad_output: View | PendingGradient, weight: View
+) -> View:
+    conv = Convolution(plan, geometry, weight.dtype)
+    out = plan.allocate("grad_input", conv.padded.input_shape, weight.dtype)
+    conv.data_gradient(conv.output_gradient(grad_output), weight, Epilogue(out))
+    return plan.trimmed(out, geometry.input_shape)
+
+
+def plan_wgrad(
+    plan: Plan, geometry: ConvGeometry, x: View, grad_output: View | PendingGradient
+) -> View:
+    conv = Convolution(plan, geometry, x.dtype)
+    return conv.weight_gradient(
+        Activation((conv.like_input(x),)), conv.output_gradient(grad_output)
+    )

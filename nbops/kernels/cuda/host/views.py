@@ -1,0 +1,47 @@
+"""Arrays as planning sees them: everything but the address."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nbops.kernels.isa import Buffer
+from nbops.runtime.devices.gpu import Address
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class View(Buffer):
+    index: int  # among the call's arrays
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: np.dtype
+    aligned: bool = True  # the first element, to a chunk
+
+    @property
+    def address(self) -> Address:
+        return Address(self.index, self.name)
+
+    @property
+    def nbytes(self) -> int:
+        distinct = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return math.prod(distinct) * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return self.aligned and all(size == 1 or has == needs for size, has, needs in axes)
+
+    def transpose(self, *order: int) -> "View":
+        return replace(
+            self,
+            shape=tuple(self.shape[axis] for axis in order),
+            strides=tuple(self.strides[axis] for axis in order),
+        )
+
+    def swap_last_axes(self) -> "View":
+        return self.transpose(*range(len(self.shape) - 2), -1, -2)

@@ -1,0 +1,1 @@
+"""Ops on each element alone: arithmetic, elementary functions, logic and activations."""

@@ -1,0 +1,187 @@
+"""The ops that ``passes.fuse_resunit`` puts into programs. Each runs the device's kernels.
+
+Most of their operands and results are optional, so the attributes ``operands`` and ``results`` name
+them in order. The ops have no gradient rules: a fused program is differentiated through the program
+that it was made from. They have no decompositions either, so they outlast ``decompose``.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nbops.autodiff.rules import define
+from nbops.dtypes import wide
+from nbops.ir import Op, Spec
+from nbops.ir.dims import Shape
+from nbops.ops.common import narrow, spec
+from nbops.ops.layers import batch_norm
+from nbops.ops.layers.convolution import CONV2D
+from nbops.runtime.devices import Array, Device
+
+Named = Mapping[str, Any]
+
+#: Operands that stand for ``grad_output``: the fields of a ``PendingGradient``.
+PENDING = ("grad_masked", "grad_norm_input", "grad_coefficients")
+#: Operands that are the fields of a ``SavedBatchNorm``. A second one's end in "2".
+SAVED = ("input", "mean", "inv_std", "gamma", "beta")
+_STATISTICS = ("mean", "var", "inv_std", "scale", "running_mean", "running_var")
+
+
+def _kernels() -> Any:
+    from nbops import kernels  # late, so that to_static does not wait for it
+
+    return kernels
+
+
+def _define(name: str, infer: Callable[..., Named], run: Callable[..., Named]) -> Op:
+    """``infer(given, **attrs)`` and ``run(device, given, **attrs)`` go from names to names."""
+
+    def specs(*values: Any, operands: Any, results: Any, **attrs: Any) -> list[Spec]:
+        found = infer(dict(zip(operands, values, strict=True)), **attrs)
+        return [Spec.of(found[result]) for result in results]
+
+    def forward(device: Device, *arrays: Array, operands: Any, results: Any, **attrs: Any) -> Any:
+        found = run(device, dict(zip(operands, arrays, strict=True)), **attrs)
+        return [found[result] for result in results]
+
+    return define(name, specs, forward, multiple=True)
+
+
+def _statistics_specs(given: Named, **attrs: Any) -> Named:
+    return dict.fromkeys(_STATISTICS, spec(given["x"].shape[-1:], wide(given["x"].dtype)))
+
+
+def _statistics(device: Device, given: Named, *, eps: float) -> Named:
+    mean, var = batch_norm.statistics(device, given["x"])
+    inv_std = 1 / device.xp.sqrt(var + eps)
+    scale = narrow(given["gamma"], var.dtype) * inv_std
+    return {"mean": mean, "var": var, "inv_std": inv_std, "scale": scale}
+
+
+#: What ``CONV_BN`` gives beside its output, for an ``x`` that no convolution made.
+STATISTICS = _define("batch_statistics", _statistics_specs, _statistics)
+
+
+def _conv_bn_specs(given: Named, *, eps: float, momentum: float, **geometry: Any) -> Named:
+    output = CONV2D.infer(given["x"], given["weight"], **geometry)
+    return {"output": output, **_statistics_specs({"x": output})}
+
+
+def _conv_bn(device: Device, given: Named, **attrs: Any) -> Named:
+    # The kernel does not read beta, and any vector will do for running statistics that go unused.
+    unused = dict.fromkeys(("beta", "running_mean", "running_var"), given["gamma"])
+    kernel = _kernels().fused_scale_bias_relu_conv_bn
+    return kernel(**{**unused, **given}, **attrs, device=device.name)._asdict()
+
+
+CONV_BN = _define("fused_scale_bias_relu_conv_bn", _conv_bn_specs, _conv_bn)
+
+
+def _add_relu(device: Device, given: Named) -> Named:
+    return {"output": _kernels().fused_scale_bias_add_relu(**given, device=device.name)}
+
+
+ADD_RELU = _define("fused_scale_bias_add_relu", lambda given: {"output": given["x1"]}, _add_relu)
+
+
+def is_one_by_one(weight_shape: Shape, padding: Any) -> bool:
+    """Whether each output pixel of a convolution is a product with one input pixel."""
+    return tuple(weight_shape[2:]) == (1, 1) and padding == ((0, 0), (0, 0))
+
+
+def _folded_specs(given: Named, *, relu: bool, **geometry: Any) -> Named:
+    return {"output": CONV2D.infer(given["x"], given["weight"], **geometry)}
+
+
+def _folded(device: Device, given: Named, *, relu: bool, **geometry: Any) -> Named:
+    x, weight, scale = given["x"], given["weight"], given["scale"]
+    mean, bias = (narrow(given[name], scale.dtype) for name in ("mean", "bias"))
+    if is_one_by_one(weight.shape, geometry["padding"]) and geometry["stride"] == (1, 1):
+        y = _kernels().gemm(
+            x.reshape(math.prod(x.shape[:3]), x.shape[3]),
+            weight[:, :, 0, 0].T,
+            scale_b=scale,
+            bias=bias - mean * scale,
+            activation="relu" if relu else None,
+            device=device.name,
+        )
+        return {"output": y.reshape(*x.shape[:3], len(weight))}
+    y = _kernels().conv2d(x, weight, **geometry, device=device.name)
+    if relu:
+        return _add_relu(device, {"x1": y, "mean1": mean, "scale1": scale, "bias1": bias})
+    return {"output": batch_norm.normalise(device, y, mean, scale, bias)}
+
+
+#: A convolution, a batch norm with given statistics, and perhaps a ReLU.
+FOLDED_CONV = _define("fused_conv_scale_bias", _folded_specs, _folded)
+
+
+def _grad_output(given: Named) -> Any:
+    if "grad_output" in given:
+        return given["grad_output"]
+    return _kernels().PendingGradient(*[given[name] for name in PENDING])
+
+
+def _backward_specs(given: Named, **attrs: Any) -> Named:
+    x = given["input"]
+    coefficients = spec((4, x.shape[-1]), wide(x.dtype))
+    return {**given, "masked": x, "coefficients": coefficients, "coefficients2": coefficients}
+
+
+def _backward(device: Device, given: Named, *, defer: bool, **attrs: Any) -> Named:
+    norms = {
+        suffix: _kernels().SavedBatchNorm(*[given[field + suffix] for field in SAVED])
+        for suffix in ("", "2")
+        if "input" + suffix in given
+    }
+    found = (
+        _kernels()
+        .fused_dconv_drelu_dbn(
+            _grad_output(given),
+            given["weight"],
+            norms[""],
+            bn2=norms.get("2"),
+            residual=given.get("residual"),
+            grad_add=given.get("grad_add"),
+            conv_input=given.get("conv_input"),
+            defer=defer,
+            device=device.name,
+            **attrs,
+        )
+        ._asdict()
+    )
+    found["masked"] = found["input"].masked if defer else found["residual"]
+    for suffix in norms:
+        for name in ("gamma" + suffix, "beta" + suffix):
+            found[name] = narrow(found[name], given[name].dtype)
+        if defer:
+            found["coefficients" + suffix] = found["input" + suffix].coefficients
+    return found
+
+
+#: Each gradient has the name of its operand. ``masked``, the gradient before the ReLU, is that of
+#: the residual, and with ``coefficients`` it stands for that of an input which is deferred.
+BACKWARD = _define("fused_dconv_drelu_dbn", _backward_specs, _backward)
+
+
+def _data_gradient(device: Device, given: Named, **attrs: Any) -> Named:
+    dy, weight = _grad_output(given), given["weight"]
+    return {"x": _kernels().conv2d_dgrad(dy, weight, **attrs, device=device.name)}
+
+
+def _weight_gradient(device: Device, given: Named, **attrs: Any) -> Named:
+    x, dy = given["x"], _grad_output(given)
+    return {"weight": _kernels().conv2d_wgrad(x, dy, **attrs, device=device.name)}
+
+
+#: ``conv2d_dgrad`` and ``conv2d_wgrad`` of a pending gradient.
+DATA_GRADIENT = _define(
+    "fused_dbn_conv2d_dgrad",
+    lambda given, *, input_shape, **_: {"x": spec(input_shape, given["weight"].dtype)},
+    _data_gradient,
+)
+WEIGHT_GRADIENT = _define(
+    "fused_dbn_conv2d_wgrad",
+    lambda given, *, weight_shape, **_: {"weight": spec(weight_shape, given["x"].dtype)},
+    _weight_gradient,
+)

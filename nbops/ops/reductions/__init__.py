@@ -1,0 +1,1 @@
+"""Ops along axes: sums, scans, statistics and softmax."""

@@ -1,0 +1,1 @@
+"""Ops that rearrange, slice and index arrays."""

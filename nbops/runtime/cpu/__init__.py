@@ -1,0 +1,1 @@
+"""Native code on the CPU: its compiler, its thread pool and its memory."""

@@ -1,0 +1,88 @@
+"""The ``emulator`` device: NumPy arrays, and the GPU's own PTX run with every check on."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbops import emulator
+from nbops.dtypes import is_float
+from nbops.emulator.allocations import POISON, poisoned_bytes
+from nbops.runtime.devices.base import ACTIVE_EMULATOR
+from nbops.runtime.devices.gpu import Address, Argument, GpuDevice, Launch, Launcher, TensorMap
+from nbops.runtime.devices.gpu_specs import target_spec
+from nbops.runtime.profiling import record_launch
+from nbops.runtime.toolchain.compiler import require_toolchain
+
+
+class EmulatorDevice(GpuDevice):
+    def __init__(self, arch: str) -> None:
+        self.spec = target_spec(arch)
+        require_toolchain()
+        super().__init__("emulator" if arch == "sm_80" else f"emulator:{arch}")
+        self._unwritten: dict[int, emulator.Unwritten] = {}
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        token = ACTIVE_EMULATOR.set(self)
+        try:
+            yield
+        finally:
+            ACTIVE_EMULATOR.reset(token)
+
+    def address(self, array: np.ndarray) -> int:
+        return array.__array_interface__["data"][0]
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """Storage full of NaNs, whose every byte a kernel must write before one reads it."""
+        memory = poisoned_bytes(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+        array = memory.view(dtype).reshape(shape)
+        self._unwritten[id(array)] = emulator.Unwritten(memory)
+        weakref.finalize(array, self._unwritten.pop, id(array), None)
+        return array
+
+    def note_host_writes(self, arrays: Sequence[np.ndarray]) -> None:
+        """Count as written whatever a user's own code may have stored in arrays from ``empty``.
+
+        Only in a float is the poison no value that anyone would store.
+        """
+        for array in arrays:
+            if (tracked := self._unwritten.get(id(array))) is None:
+                continue
+            elements = tracked.array.reshape(-1, array.itemsize)
+            stored = (elements != POISON).any(axis=1) | (not is_float(array.dtype))
+            tracked.written |= np.repeat(stored, array.itemsize)
+
+    def prepare(self, launch: Launch) -> Launcher:
+        def run(arrays: Sequence[np.ndarray]) -> None:
+            tracked = {id(array) for array in arrays} & self._unwritten.keys()
+            report = emulator.run(
+                launch.code.ptx,
+                launch.grid,
+                launch.block,
+                [_resolve(argument, arrays) for argument in launch.arguments],
+                entry=launch.code.name,
+                shared_bytes=launch.shared_bytes,
+                arch=self.spec.arch,
+                names=[_name(argument) for argument in launch.arguments],
+                unwritten=[self._unwritten[key] for key in tracked],
+            )
+            record_launch(launch.code.name, self.name, launch.code, report)
+
+        return run
+
+
+def _resolve(argument: Argument, arrays: Sequence[np.ndarray]) -> Any:
+    if isinstance(argument, Address):
+        return arrays[argument.position]
+    if isinstance(argument, TensorMap):
+        return emulator.TensorMap(arrays[argument.array.position], *argument[1:])
+    return argument
+
+
+def _name(argument: Argument) -> str:
+    if isinstance(argument, TensorMap):
+        return argument.array.name
+    return argument.name if isinstance(argument, Address) else "scalar"

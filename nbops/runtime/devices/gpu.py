@@ -1,0 +1,64 @@
+"""What ``cuda`` and ``emulator`` have in common: a launch is described once for both."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbops.runtime.devices.base import Device
+from nbops.runtime.devices.gpu_specs import GpuSpec
+from nbops.runtime.devices.storage import Array
+from nbops.runtime.toolchain.code import Code
+
+
+class Address(NamedTuple):
+    """The address of the first element of one of the call's arrays."""
+
+    position: int
+    name: str
+
+
+class TensorMap(NamedTuple):
+    """A descriptor for the copy engine (TMA), innermost dimension first."""
+
+    array: Address
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, for all but the innermost dimension
+    box: tuple[int, ...]
+    swizzle: int  # in bytes
+
+
+Argument = Address | TensorMap | int | float | np.generic
+Launcher = Callable[[Sequence[Array]], None]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel launch, complete but for the arrays."""
+
+    code: Code
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    arguments: tuple[Argument, ...]
+
+
+class GpuDevice(Device, abc.ABC):
+    spec: GpuSpec
+    is_hardware = False
+    driver_version = 0
+
+    def side_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """For work of our own, which must neither wait for the caller's nor join its graph."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def address(self, array: Array) -> int:
+        """Where the array's first element lies."""
+
+    @abc.abstractmethod
+    def prepare(self, launch: Launch) -> Launcher:
+        """A function that launches on given arrays, while this device is active."""

@@ -1,0 +1,147 @@
+"""A launch's arguments as hashable descriptions, which give Numba's types and parameters."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbops.runtime.arrays import as_array
+from nbops.runtime.devices import Array
+from nbops.runtime.devices.gpu import Address, Argument
+
+_PYTHON_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+class ArrayArgument(NamedTuple):
+    position: int  # among the launch's arrays
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def layout(self) -> str:
+        """Numba compiles other code for C order, Fortran order and anything else."""
+        axes = list(zip(self.shape, self.strides, strict=True))
+        for order, fastest_first in (("C", axes[::-1]), ("F", axes)):
+            if 0 in self.shape or _is_dense(fastest_first, self.dtype.itemsize):
+                return order
+        return "A"
+
+    @property
+    def kind(self) -> Any:
+        return str(self.dtype), len(self.shape), self.layout
+
+    def numba_type(self) -> Any:
+        from numba.cuda import types
+
+        # Never read-only: the emulator reports a write at its line, and one compile serves both.
+        return types.Array(_numba_scalar(self.dtype, self.name), len(self.shape), self.layout)
+
+    def parameters(self) -> Iterator[Argument]:
+        yield from (0, 0)  # the owners of the memory, which a kernel has none of
+        yield from (int(np.prod(self.shape)), self.dtype.itemsize)
+        yield Address(self.position, self.name)
+        yield from (*self.shape, *self.strides)
+
+
+class ScalarArgument(NamedTuple):
+    name: str
+    dtype: np.dtype
+    bits: bytes  # -0.0 equals 0.0 as a number, and NaN not even itself
+
+    @property
+    def kind(self) -> Any:
+        return str(self.dtype)
+
+    def numba_type(self) -> Any:
+        return _numba_scalar(self.dtype, self.name)
+
+    def parameters(self) -> Iterator[Argument]:
+        if self.dtype.kind == "c":
+            yield from np.frombuffer(self.bits, f"f{self.dtype.itemsize // 2}")
+        elif self.dtype in (np.float32, np.float64):
+            yield from np.frombuffer(self.bits, self.dtype)
+        else:
+            yield int.from_bytes(self.bits, "little")
+
+
+class TupleArgument(NamedTuple):
+    python_type: type
+    members: tuple["Description", ...]
+
+    @property
+    def kind(self) -> Any:
+        return getattr(self.python_type, "_fields", ()), *(member.kind for member in self.members)
+
+    def numba_type(self) -> Any:
+        from numba.cuda import types
+
+        members = [member.numba_type() for member in self.members]
+        return types.BaseTuple.from_types(members, self.python_type)
+
+    def parameters(self) -> Iterator[Argument]:
+        for member in self.members:
+            yield from member.parameters()
+
+
+Description = ArrayArgument | ScalarArgument | TupleArgument
+
+
+class Arguments:
+    """``arrays`` are the NumPy or CuPy views of the ``given`` ones, in order of appearance."""
+
+    def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
+        self.given: list[Any] = []
+        self.arrays: list[Array] = []
+        self.described = tuple(map(self._describe, values, names))
+
+    def _describe(self, value: Any, name: str) -> Description:
+        if type(value) in _PYTHON_NUMBERS or isinstance(value, np.generic | int | float):
+            number = _as_numpy(value, name)
+            return ScalarArgument(name, number.dtype, number.tobytes())
+        if isinstance(value, tuple):
+            members = (self._describe(part, f"{name}[{i}]") for i, part in enumerate(value))
+            return TupleArgument(type(value), tuple(members))
+        try:
+            array = as_array(value, name)
+        except TypeError as error:
+            error.add_note("A kernel takes arrays, numbers and tuples of them.")
+            raise
+        self.given.append(value)
+        self.arrays.append(array)
+        return ArrayArgument(len(self.arrays) - 1, name, array.dtype, array.shape, array.strides)
+
+
+def _as_numpy(number: Any, name: str) -> np.generic:
+    if isinstance(number, np.void):
+        raise TypeError(f"{name} is a single record; pass an array of one")
+    if isinstance(number, np.generic):
+        return number
+    subclass_as = np.int64 if isinstance(number, int) else np.float64
+    try:
+        return _PYTHON_NUMBERS.get(type(number), subclass_as)(number)
+    except OverflowError:
+        if not 0 <= number < 1 << 64:
+            raise ValueError(f"{name} is {number}, which does not fit in 64 bits") from None
+        return np.uint64(number)
+
+
+def _is_dense(axes: list[tuple[int, int]], step: int) -> bool:
+    for size, stride in axes:
+        if size != 1 and stride != step:
+            return False
+        step *= size
+    return True
+
+
+def _numba_scalar(dtype: np.dtype, name: str) -> Any:
+    from numba.cuda.np.numpy_support import from_dtype
+
+    refusal = TypeError(f"{name} has dtype {dtype}, which a kernel cannot take")
+    if dtype.hasobject:
+        raise refusal
+    try:
+        return from_dtype(dtype)
+    except Exception as error:  # Numba and numba.cuda each have a class for it
+        raise refusal from error
