@@ -4,10 +4,10 @@ import numpy as np
 
 import nbops
 from nbops.dtypes import FLOAT16, INT8, INT32, accumulator
-from nbops.kernels.backend import GemmProblem
 from nbops.kernels.cuda.host import conv, resunit
 from nbops.kernels.cuda.host.gemm import plan_gemm
 from nbops.kernels.cuda.host.plan import Plan, Prepared
+from nbops.kernels.problems import GemmProblem
 from nbops.kernels.records import (
     Affine,
     BatchNormSettings,

@@ -79,8 +79,12 @@ def accumulator(dtype: np.dtype) -> np.dtype:
 
 def name_of(given: Any) -> str:
     """Of a dtype as NumPy, PyTorch or a string gives it."""
-    is_scalar_type = isinstance(given, type) and issubclass(given, np.generic)
-    return np.dtype(given).name if is_scalar_type else str(given).removeprefix("torch.")
+    if isinstance(given, np.dtype) or (isinstance(given, type) and issubclass(given, np.generic)):
+        return _text(np.dtype(given))
+    return str(given).removeprefix("torch.")
+
+
+_text = functools.cache(str)  # which takes NumPy microseconds
 
 
 def as_dtype(given: Any) -> np.dtype:

@@ -30,13 +30,13 @@ def large_pool(monkeypatch):
 @pytest.fixture
 def prefer_wgmma(request, monkeypatch):
     """Give a GPU device's small problems the kernels of large ones: on Hopper, wgmma."""
-    from nbops.kernels.backend import backend_for
+    from nbops.kernels import gpu_plans
 
     def prefer(gpu):
         banned = ("mma",) if gpu.spec.capability == 90 else ()
         # So few multiprocessors that each persistent block takes several tiles.
         monkeypatch.setattr(gpu, "spec", replace(gpu.spec, sms=3, failed_loops=banned))
-        backend_for(gpu)._prepared.cache_clear()
-        request.addfinalizer(backend_for(gpu)._prepared.cache_clear)
+        gpu_plans.of(gpu).clear()
+        request.addfinalizer(gpu_plans.of(gpu).clear)
 
     return prefer

@@ -17,7 +17,8 @@ from nbops.benchmark.contest import Case, Settings
 from nbops.benchmark.isolation import Worker, WorkerLost
 from nbops.benchmark.results import Row
 from nbops.benchmark.suites import Suite
-from nbops.kernels.backend import backend_for
+from nbops.kernels import gpu_plans
+from nbops.kernels.cuda.host.code import code_of
 from nbops.kernels.cuda.host.plan import Step
 from nbops.kernels.isa.structs import type_of
 from nbops.runtime.cpu import threads
@@ -50,7 +51,7 @@ def compile_ahead(
 def dry_run(case: Case, settings: Settings) -> Row:
     """A row that lists jobs. The case sees unwritten results, so its own verdict means nothing."""
     device, steps = cast(Any, settings.device), list[Step]()
-    cast(Any, backend_for(device)).dry_run(steps.extend)
+    gpu_plans.of(device).dry_run(steps.extend)
     steps += runner.run_case(case, settings).facts.get("steps", [])
     jobs = []
     for step in steps:
@@ -64,4 +65,4 @@ def dry_run(case: Case, settings: Settings) -> Row:
 def compile_kernel(pickled: str, arch: str) -> None:
     """A worker's job: fill the caches of both PTX and machine code."""
     kernel, name = pickle.loads(base64.b64decode(pickled))
-    _ = kernel.code(name, arch).link_log
+    _ = code_of(kernel, name, arch).link_log

@@ -4,11 +4,16 @@ They take NumPy, CuPy or DLPack arrays and return the kind they were given. ``de
 them where the inputs are; any other device gets the inputs moved there and the results back.
 """
 
-from nbops.kernels.conv import conv2d, conv2d_dgrad, conv2d_wgrad
-from nbops.kernels.fused_backward import fused_dconv_drelu_dbn
-from nbops.kernels.fused_forward import fused_scale_bias_add_relu, fused_scale_bias_relu_conv_bn
+from nbops.kernels.functions import (
+    conv2d,
+    conv2d_dgrad,
+    conv2d_wgrad,
+    fused_dconv_drelu_dbn,
+    fused_scale_bias_add_relu,
+    fused_scale_bias_relu_conv_bn,
+    gemm,
+)
 from nbops.kernels.gemm_config import gemm_config
-from nbops.kernels.matmul import gemm
 from nbops.kernels.records import PendingGradient, SavedBatchNorm
 
 __all__ = [

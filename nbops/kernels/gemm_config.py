@@ -7,7 +7,9 @@ from typing import Any
 
 from nbops import flags
 from nbops.dtypes import name_of
-from nbops.kernels.call import INDEX_LIMIT, one_of
+from nbops.kernels.cpu.config import default
+from nbops.kernels.operations.parsing import one_of
+from nbops.kernels.problems import INDEX_LIMIT
 from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, GemmRequest
 from nbops.runtime.devices import CPU, Device, get_device, has_gpu
 from nbops.runtime.devices.gpu import GpuDevice
@@ -95,7 +97,6 @@ def _precision(dtype: Any) -> str:
 
 
 def _on_cpu(request: GemmRequest, epoch: tuple[int, int]) -> Any:
-    from nbops.kernels.cpu.config import default
     from nbops.kernels.search.cpu_choice import choose
 
     request = replace(request, precision=request.dtype.name)  # TF32 is exact float32 there

@@ -1,6 +1,6 @@
 """The groups of arrays that the fused ResNet kernels take and return."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbops.runtime.devices import Array
 
@@ -22,6 +22,12 @@ class Affine(NamedTuple):
     scale: Array
     bias: Array
 
+    @classmethod
+    def among(cls, vectors: dict[str, Array], suffix: str = "") -> Any:
+        """From arguments such as ``mean2``, ``scale2`` and ``bias2``; None if they are absent."""
+        affine = cls(*[vectors[name + suffix] for name in cls._fields])
+        return None if affine.scale is None else affine
+
 
 class PendingGradient(NamedTuple):
     """A batch norm's input gradient, left for the kernels that read it to form as they load.
@@ -35,14 +41,6 @@ class PendingGradient(NamedTuple):
     coefficients: Array  # [4, C]
 
 
-class Subsampled(NamedTuple):
-    """An NHWC array that is zero except at ``[:, ::row_step, ::column_step]``."""
-
-    values: Array
-    row_step: int
-    column_step: int
-
-
 class FusedGradients(NamedTuple):
     """The results of ``fused_dconv_drelu_dbn``; None where the mode has no such input."""
 
@@ -54,17 +52,6 @@ class FusedGradients(NamedTuple):
     input2: Array | None = None
     gamma2: Array | None = None
     beta2: Array | None = None
-
-
-class BatchNormSettings(NamedTuple):
-    """A training-mode batch norm's parameters and state."""
-
-    gamma: Array
-    beta: Array
-    running_mean: Array
-    running_var: Array
-    eps: float
-    momentum: float
 
 
 class ConvBatchNorm(NamedTuple):

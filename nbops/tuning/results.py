@@ -1,17 +1,19 @@
 """What searches have found, kept in the cache with every trial so that a search can resume."""
 
 import contextlib
+import functools
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from nbops.runtime.cache.files import require_room
 from nbops.runtime.cache.store import Store
 
 Settings = dict[str, Any]  # one candidate, in JSON's types
+Config = TypeVar("Config")
 
 FOLDER = "tuning"
 _FORMAT = 1
@@ -89,6 +91,27 @@ def load(key: Key) -> Result:
     return _decode(_unsaved.get((_STORE.folder, key)) or _STORE.get(key))
 
 
+def hints(key: Key, parse: Callable[[Settings], Config]) -> Iterator[Config]:
+    """The winners for this problem and device under other versions of the code.
+
+    Those that ``parse`` refuses are left out.
+    """
+    for version, settings in _winners(_STORE.folder).get(key[:2], {}).items():
+        with contextlib.suppress(TypeError, ValueError):
+            if version != key.version:
+                yield parse(settings)
+
+
+@functools.cache
+def _winners(folder: Path) -> dict[tuple[str, str], dict[str, Settings]]:
+    """Read once: no call of this version adds to the results of another."""
+    found: dict[tuple[str, str], dict[str, Settings]] = {}
+    for key, result in stored(folder.parent):
+        if best := result.measured:
+            found.setdefault(key[:2], {})[key.version] = best.settings
+    return found
+
+
 def save(key: Key, result: Result, *, replace: bool = False) -> None:
     """Unless it is to ``replace`` them, add to what other processes have stored meanwhile."""
     with _locked():
@@ -127,6 +150,7 @@ def clear() -> int:
     for file in files:
         file.unlink(missing_ok=True)
     _unsaved.clear()
+    _winners.cache_clear()
     announce_change()
     return len(files)
 

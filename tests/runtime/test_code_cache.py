@@ -23,7 +23,7 @@ assert np.array_equal(kernels.gemm(a, a, device="emulator"), a @ a)
 
 def test_a_cold_process_needs_no_row_stack_and_a_warm_one_compiles_nothing(tmp_path):
     as_numpy_2_5 = "vars(np).pop('row_stack', None)"
-    no_compiler = "from nbops.runtime import compiler; compiler.compile_ptx = None"
+    no_compiler = "from nbops.runtime.toolchain import compiler; del compiler.compile_ptx"
     for prelude in (as_numpy_2_5, no_compiler):
         command = [sys.executable, "-c", GEMM.format(prelude=prelude)]
         environment = os.environ | {"FLAGS_cache_dir": str(tmp_path)}

@@ -23,7 +23,9 @@ WRITERS = {
     "model.safetensors": lambda path: nn.save(path, {"a": np.ones(3)}),
     "results.json": RESULTS.save,
     "plot.svg": lambda path: plot.draw(RESULTS, path),
-    "best.csv": lambda path: offline.add(path, rows.Row(1, 8, 8, 21, 0, 0, 15, 0, 0, 23, 0, 1.0)),
+    "best.csv": lambda path: offline.add(
+        path, rows.OfflineRow(1, 8, 8, 21, 0, 0, 15, 0, 0, 23, 0, 1.0)
+    ),
 }
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from nbops.dtypes import FLOAT32, INT8, INT32, accumulator
-from nbops.kernels.backend import GemmProblem
 from nbops.kernels.cpu.activations import activate
 from nbops.kernels.cpu.blocking import blocks
 from nbops.kernels.cpu.operands import quietly
+from nbops.kernels.problems import GemmProblem
 
 _EXACT_INT8_DEPTH = 1024  # float32 holds any sum of this many int8 products exactly
 

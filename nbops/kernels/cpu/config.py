@@ -3,12 +3,10 @@
 import itertools
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from nbops import flags
 from nbops.dtypes import FLOAT32, FLOAT64
-from nbops.kernels.backend import GemmProblem
 from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.problems import ConvProblem, GemmProblem
 
 NATIVE_DTYPES = (FLOAT32, FLOAT64)
 ALGORITHMS = ("blas", "tiled", "winograd")
@@ -49,14 +47,6 @@ class CpuConfig:
     @property
     def tile(self) -> tuple[int, int, int]:
         return self.rows, self.columns, self.depth
-
-
-@dataclass(frozen=True)
-class ConvProblem:
-    """A convolution, either of its gradients, or a fused kernel around them."""
-
-    geometry: ConvGeometry
-    dtype: np.dtype
 
 
 Problem = GemmProblem | ConvProblem

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbops.dtypes import FLOAT32
-from nbops.kernels.backend import GemmProblem
 from nbops.kernels.cpu import planning, sources
 from nbops.kernels.cpu.activations import activate
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.jobs import Argument, Epilogue, Job, Values
 from nbops.kernels.cpu.launch import Launch
 from nbops.kernels.cpu.operands import quietly
+from nbops.kernels.problems import GemmProblem
 from nbops.runtime.cpu import host_memory, threads
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides

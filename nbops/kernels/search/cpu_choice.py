@@ -5,9 +5,10 @@ import math
 from dataclasses import asdict
 
 from nbops import flags
-from nbops.kernels.backend import GemmProblem
 from nbops.kernels.cpu import config as configs
-from nbops.kernels.cpu.config import ConvProblem, CpuConfig, Problem
+from nbops.kernels.cpu.config import CpuConfig, Problem
+from nbops.kernels.operations.schema import Arrays, Operation
+from nbops.kernels.problems import GemmProblem
 from nbops.kernels.search import policy
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request
 from nbops.kernels.search.scratch import Scratch, run_on_cpu
@@ -20,16 +21,6 @@ from nbops.tuning.results import Key, Settings
 from nbops.version import device_code_version
 
 _CHOICES_KEPT = 4096
-_OPERATIONS = {
-    "fused_dconv_drelu_dbn": "fused_backward",
-    "fused_scale_bias_relu_conv_bn": "conv_bn",
-}
-
-
-def problem_of(request: Request) -> Problem:
-    if isinstance(request, GemmRequest):
-        return request.problem
-    return ConvProblem(request.geometry, request.dtype)
 
 
 def is_worth_tuning(problem: Problem) -> bool:
@@ -63,12 +54,13 @@ class CpuTask(search.Task):
 
     def set_up(self) -> None:
         # Block sizes are run-time arguments, so this compiles all that the search will need.
-        first_of_each = {c.algorithm: c for c in configs.candidates(problem_of(self.request))[::-1]}
+        first_of_each = {c.algorithm: c for c in configs.candidates(self.request.problem)[::-1]}
         for config in first_of_each.values():
             run_on_cpu(self.request, self.scratch.arguments, config)
 
     def candidates(self) -> list[Settings]:
-        return [_settings_of(config) for config in configs.candidates(problem_of(self.request))]
+        default, *others = configs.candidates(self.request.problem)
+        return list(map(_settings_of, dict.fromkeys([default, *_hints(self.request), *others])))
 
     def check(self, settings: Settings) -> None:
         self.scratch.verify(run_on_cpu(self.request, self.scratch.arguments, CpuConfig(**settings)))
@@ -78,23 +70,21 @@ class CpuTask(search.Task):
         return [functools.partial(run_on_cpu, self.request, self.scratch.arguments, config)]
 
 
-def for_gemm(problem: GemmProblem, a: Array, b: Array, epoch: policy.Epoch) -> CpuConfig | None:
-    def letter(matrix: Array) -> str:
-        rows, columns = map(abs, matrix.strides[-2:])
-        return "t" if rows < columns and min(matrix.shape[-2:]) > 1 else "n"
-
-    sizes, layout = (problem.m, problem.n, problem.k), letter(a) + letter(b)
-    request = GemmRequest(*sizes, problem.dtype.name, layout, math.prod(problem.batch))
-    has_no_choice = problem.out_dtype != request.problem.out_dtype
-    return None if has_no_choice else choose(request, False, epoch)
-
-
-def for_conv(
-    kernel: str, problem: ConvProblem, asked: bool, epoch: policy.Epoch
+def for_call(
+    operation: Operation, problem: Problem, arrays: Arrays, asked: bool, epoch: policy.Epoch
 ) -> CpuConfig | None:
     """One result serves all the modes of a fused kernel, which share their blocking."""
-    request = ConvRequest(_OPERATIONS.get(kernel, kernel), problem.geometry, problem.dtype.name)
-    return choose(request, asked, epoch)
+    if not isinstance(problem, GemmProblem):
+        request = ConvRequest(operation.name, problem.geometry, problem.dtype.name)
+        return choose(request, asked, epoch)
+    sizes, layout = (problem.m, problem.n, problem.k), _letter(arrays["a"]) + _letter(arrays["b"])
+    plain = GemmRequest(*sizes, problem.dtype.name, layout, math.prod(problem.batch))
+    return choose(plain, asked, epoch) if problem.out_dtype == plain.problem.out_dtype else None
+
+
+def _letter(matrix: Array) -> str:
+    rows, columns = map(abs, matrix.strides[-2:])
+    return "t" if rows < columns and min(matrix.shape[-2:]) > 1 else "n"
 
 
 @functools.lru_cache(_CHOICES_KEPT)
@@ -102,7 +92,7 @@ def choose(request: Request, asked: bool, epoch: policy.Epoch) -> CpuConfig | No
     """The measured config, or None for the default. ``epoch`` is only part of the cache's key."""
     if isinstance(request, GemmRequest):
         policy.offline_file()  # its rows are for GPUs, but a bad setting is reported here too
-    if not (policy.is_on(asked) and is_worth_tuning(problem_of(request))):
+    if not (policy.is_on(asked) and is_worth_tuning(request.problem)):
         return None
     budget = policy.budget()
     for known in dict.fromkeys((request, request.rounded_up())):
@@ -111,10 +101,19 @@ def choose(request: Request, asked: bool, epoch: policy.Epoch) -> CpuConfig | No
             break
     else:
         if not budget:
-            return None
+            return next(iter(_hints(request) + _hints(request.rounded_up())), None)
         result = search.search(CpuTask(request.rounded_up()), budget, search.timer_for(CPU))
     best = result.measured
     return CpuConfig(**best.settings, source="measured") if best else None
+
+
+def _hints(request: Request) -> list[CpuConfig]:
+    """What was fastest on this processor with other versions of the kernels."""
+
+    def parse(settings: Settings) -> CpuConfig:
+        return configs.checked(CpuConfig(**settings, source="measured"), request.problem)
+
+    return list(results.hints(key_of(request), parse))
 
 
 def _settings_of(config: CpuConfig) -> Settings:

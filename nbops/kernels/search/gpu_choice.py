@@ -4,26 +4,23 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from nbops.errors import NbopsWarning
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.device.kernel import kernel_version
 from nbops.kernels.cuda.host import space
-from nbops.kernels.cuda.host.gemm import plan_gemm
+from nbops.kernels.cuda.host.code import code_of, kernel_version
 from nbops.kernels.cuda.host.plan import Chooser
 from nbops.kernels.cuda.host.product import Product
-from nbops.kernels.search import cost, gpu_task, gpu_trials, policy, self_test
+from nbops.kernels.search import cost, gpu_task, policy, self_test
 from nbops.kernels.search.gpu_task import GpuTask
-from nbops.kernels.search.offline.rows import Origin, Row, Wish
+from nbops.kernels.search.offline.rows import OfflineRow, Origin, PartialConfig
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request, precision_of
 from nbops.runtime.devices.gpu import GpuDevice
 from nbops.runtime.devices.gpu_specs import GpuSpec
 from nbops.tuning import results, search
 
-_OPERATIONS = {planner: operation for operation, planner in gpu_trials.PLANNERS.items()}
 _MOST_TILES_TRIED = 4  # each costs a compile
 
 
@@ -33,16 +30,15 @@ def origin_of(spec: GpuSpec) -> Origin:
 
 def chooser(
     device: GpuDevice | None,
-    planner: Callable[..., Any] = plan_gemm,
-    arguments: Mapping[str, Any] | None = None,
+    convolution: ConvRequest | None = None,
     exhaustive_search: bool = False,
     compiles: bool = False,
 ) -> Chooser:
-    """A plan's ``choose``. ``arguments`` are a convolution planner's by name, or stand-ins.
+    """A plan's ``choose``. A GEMM's request is read from its product, once repacked.
 
     If it ``compiles``, a config whose machine code is flawed gives way to the next.
     """
-    choose: Chooser = _Choice(device, planner, arguments or {}, exhaustive_search)
+    choose: Chooser = _Choice(device, convolution, exhaustive_search)
     if compiles:
         choose = functools.partial(soundest, choose)
     return self_test.checked(device, choose) if device and device.is_hardware else choose
@@ -55,7 +51,7 @@ def soundest(choose: Chooser, product: Product, spec: GpuSpec) -> TileConfig:
     """
     spills = {}
     for config in itertools.islice(_tiles_in_turn(choose, product, spec), _MOST_TILES_TRIED):
-        code = space.trial_kernel(product, config, spec).code(product.name, spec.arch)
+        code = code_of(space.trial_kernel(product, config, spec), product.name, spec.arch)
         if code.flaw is None:
             return config
         spills[config] = math.inf if code.is_serialised else code.resources.spill_bytes
@@ -77,13 +73,13 @@ class _Choice:
     1. the file's row, if it was measured on this device with these kernels;
     2. a measured result in the cache;
     3. the file's row, if it is modelled or Paddle's;
-    4. a search, if the budget is not 0 and there is a device to run on;
-    5. the model's choice.
+    4. a timed search, if the budget is not 0 and there is a GPU to run on;
+    5. a result that was measured with another version of the kernels;
+    6. the model's choice, which the emulator checks.
     """
 
     device: GpuDevice | None
-    planner: Callable[..., Any]
-    arguments: Mapping[str, Any]
+    convolution: ConvRequest | None
     exhaustive_search: bool
 
     def __call__(self, product: Product, spec: GpuSpec) -> TileConfig:
@@ -107,11 +103,14 @@ class _Choice:
             row = None if self._can_time() else row
         if row is not None:
             return _from_row(row, place, product, spec)
-        return self._searched(request, product, spec) or cost.best_by_model(product, spec)
+        known = dict.fromkeys((request, request.rounded_up()))
+        hints = [hint for each in known for hint in gpu_task.hints(each, product, spec)]
+        searched = self._searched(request, product, spec) if self._can_time() or not hints else None
+        return searched or next(iter(hints), None) or cost.best_by_model(product, spec)
 
     def _request(self, product: Product) -> Request:
-        if product.name != "gemm":
-            return ConvRequest.of(_OPERATIONS[self.planner], product.dtype, self.arguments)
+        if self.convolution:
+            return self.convolution
         layout = ("n" if product.a.k_major else "t") + ("t" if product.b.k_major else "n")
         precision = precision_of(product.dtype, product.tf32)
         return GemmRequest(product.m, product.n, product.k, precision, layout, product.batches)
@@ -148,30 +147,30 @@ def _if_legal(trial: results.Trial, product: Product, spec: GpuSpec) -> TileConf
     return None if cost.why_not(product, config, spec) else config
 
 
-def _from_row(row: Row, place: str, product: Product, spec: GpuSpec) -> TileConfig:
+def _from_row(row: OfflineRow, place: str, product: Product, spec: GpuSpec) -> TileConfig:
     if exact := row.config:
         reason = cost.why_not(product, exact, spec)
         if reason is None:
             return exact
         message = f"{place}: {exact} cannot be used, as {reason}; the nearest config is"
         warnings.warn(f"{message} used instead", NbopsWarning, stacklevel=2)
-    return nearest_config(row.wish, product, spec)
+    return nearest_config(row.partial_config, product, spec)
 
 
-def nearest_config(wish: Wish, product: Product, spec: GpuSpec) -> TileConfig:
+def nearest_config(wanted: PartialConfig, product: Product, spec: GpuSpec) -> TileConfig:
     """The tile matters most, then its depth, then the stages. The model breaks ties."""
 
     def octaves(have: int, want: int | None) -> float:
         return abs(math.log2(have / want)) if want else 0.0
 
     def distance(config: TileConfig) -> tuple[float, ...]:
-        tile = octaves(config.tile[0], wish.tile_m) + octaves(config.tile[1], wish.tile_n)
-        return tile, octaves(config.tile[2], wish.tile_k), octaves(config.stages, wish.stages)
+        tile = octaves(config.tile[0], wanted.tile_m) + octaves(config.tile[1], wanted.tile_n)
+        return tile, octaves(config.tile[2], wanted.tile_k), octaves(config.stages, wanted.stages)
 
     unsplit = [config for config in cost.by_model(product, spec) if config.split_k == 1]
     legal = (c for c in sorted(unsplit, key=distance) if not cost.why_not(product, c, spec))
     config = next(legal)
-    split_k = min(wish.split_k, -(-product.k // config.tile[2]))
+    split_k = min(wanted.split_k, -(-product.k // config.tile[2]))
     while cost.why_not(product, replace(config, split_k=split_k), spec):
         split_k //= 2
-    return replace(config, split_k=split_k, band=wish.band, source="file")
+    return replace(config, split_k=split_k, band=wanted.band, source="file")

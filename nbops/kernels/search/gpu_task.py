@@ -8,9 +8,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.device.kernel import kernel_version
+from nbops.kernels.cuda.host.code import kernel_version
 from nbops.kernels.cuda.host.plan import Plan, Step
-from nbops.kernels.cuda.host.product import Product, tile_order
+from nbops.kernels.cuda.host.product import Product
+from nbops.kernels.cuda.host.tiled import tile_order
 from nbops.kernels.search import cost, gpu_trials, requests, self_test
 from nbops.kernels.search.gpu_trials import plan_of, products_of
 from nbops.kernels.search.requests import Request, with_tuples
@@ -20,6 +21,7 @@ from nbops.runtime.devices import Array
 from nbops.runtime.devices.gpu import GpuDevice
 from nbops.runtime.devices.gpu_specs import GpuSpec
 from nbops.runtime.toolchain.compiler import installed_versions
+from nbops.tuning import results
 from nbops.tuning.results import Key, Settings
 from nbops.tuning.search import Calls, Rejected, Task
 from nbops.tuning.workers import Job
@@ -53,6 +55,13 @@ def settings_of(config: TileConfig) -> Settings:
 
 def config_of(settings: Settings, source: str) -> TileConfig:
     return TileConfig(**with_tuples(settings), source=source)
+
+
+def hints(request: Request, product: Product, spec: GpuSpec) -> list[TileConfig]:
+    """What was fastest on this GPU with other versions of the kernels, if these can run it."""
+    key = key_of(request, product.name, spec)
+    configs = results.hints(key, functools.partial(config_of, source="measured"))
+    return [config for config in configs if not cost.why_not(product, config, spec)]
 
 
 def compile_ahead(request: Any, spec: Any, product: str, settings: Settings) -> None:
@@ -92,12 +101,17 @@ class GpuTask(Task):
 
     def _failed_loops(self) -> set[str]:
         """Those of the shortlist that are newly found wrong."""
-        configs = itertools.islice(self._varied(), _SHORTLIST)
+        configs = self._shortlist()
         failed = {c.loop for c in configs if self_test.failure_of(self.device, self.product, c)}
         return failed - {*self.spec.failed_loops}
 
     def candidates(self) -> list[Settings]:
-        return [settings_of(config) for config in itertools.islice(self._varied(), _SHORTLIST)]
+        return list(map(settings_of, self._shortlist()))
+
+    def _shortlist(self) -> list[TileConfig]:
+        default, *others = itertools.islice(self._varied(), _SHORTLIST)
+        earlier = hints(self.request, self.product, self.spec)
+        return list(dict.fromkeys([default, *earlier, *others]))
 
     def variants(self, settings: Settings) -> Iterator[Settings]:
         """Other tile orders and splits, which are arguments of code that is already compiled."""

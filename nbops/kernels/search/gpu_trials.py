@@ -1,13 +1,11 @@
 """Planning a request for a GPU, and running that plan on scratch data with a known answer."""
 
-from collections.abc import Callable
 from typing import Any
 
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.host import conv, resunit
-from nbops.kernels.cuda.host.gemm import plan_gemm
-from nbops.kernels.cuda.host.plan import Chooser, Plan
+from nbops.kernels.cuda.host.plan import Chooser, Plan, with_arrays
 from nbops.kernels.cuda.host.product import Product
+from nbops.kernels.operations.table import OPERATIONS
 from nbops.kernels.search import cost
 from nbops.kernels.search.requests import Request
 from nbops.kernels.search.scratch import Scratch, arrays_of, bits
@@ -15,15 +13,6 @@ from nbops.runtime.devices import Array
 from nbops.runtime.devices.gpu import GpuDevice, Launcher
 from nbops.runtime.devices.gpu_specs import GpuSpec
 from nbops.tuning.search import Rejected
-
-PLANNERS: dict[str, Callable[..., Any]] = {
-    "gemm": plan_gemm,
-    "conv2d": conv.plan_conv2d,
-    "conv2d_dgrad": conv.plan_dgrad,
-    "conv2d_wgrad": conv.plan_wgrad,
-    "conv_bn": resunit.plan_conv_bn,
-    "fused_backward": resunit.plan_fused_backward,
-}
 
 _POISON = 0x7F  # repeated, a NaN or a number that no sum of the scratch data comes near
 
@@ -33,8 +22,8 @@ def planned(
 ) -> tuple[Plan, Any]:
     """The plan, and the result with views in place of arrays."""
     plan = Plan(spec, choose, patience)
-    arguments = request.arguments(lambda shape, dtype: plan.input("scratch", shape, dtype))
-    return plan, PLANNERS[request.operation](plan, **arguments)
+    views = request.arrays(lambda shape, dtype: plan.input("scratch", shape, dtype))
+    return plan, OPERATIONS[request.operation].planner(plan, request.problem, **views)
 
 
 def plan_of(
@@ -60,7 +49,7 @@ def verify(plan: Plan, result: Any, scratch: Scratch, device: GpuDevice) -> None
         array.reshape(-1).view("u1").fill(_POISON)
     arrays = [*scratch.arrays, *workspace]
     launch_all(plan.launchers(device), arrays)
-    outputs = [arrays[view.index] for view in arrays_of(result)]
+    outputs = arrays_of(with_arrays(result, arrays))
     for output in outputs:
         if (bits(output) == int.from_bytes([_POISON] * output.itemsize)).any():
             raise Rejected("it leaves part of a result unwritten")

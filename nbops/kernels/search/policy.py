@@ -1,14 +1,11 @@
 """What the flags ask of the search."""
 
 import warnings
-from typing import TYPE_CHECKING
 
 from nbops import flags
 from nbops.errors import NbopsWarning
+from nbops.kernels.search import offline
 from nbops.tuning import results
-
-if TYPE_CHECKING:
-    from nbops.kernels.search.offline import OfflineFile
 
 Epoch = tuple[int, int]
 
@@ -32,7 +29,7 @@ def budget() -> float:
     return flags.value("search_budget")
 
 
-def offline_file() -> "OfflineFile | None":
+def offline_file() -> offline.OfflineFile | None:
     """The file that the flags put in force."""
     path = flags.value(_FILE)
     if not path:
@@ -41,10 +38,8 @@ def offline_file() -> "OfflineFile | None":
         message = f"FLAGS_{_FILE} is ignored unless FLAGS_{_SWITCH} is on too"
         warnings.warn(message, NbopsWarning, stacklevel=2)
         return None
-    from nbops.kernels.search.offline import read
-
     try:
-        file = read(path)
+        file = offline.read(path)
     except OSError as error:
         reason = f"FLAGS_{_FILE} names a file that cannot be read ({error.strerror})"
         raise type(error)(error.errno, reason, path) from None

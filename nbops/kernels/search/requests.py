@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from nbops.dtypes import INT8, INT32, TABLE, accumulator
-from nbops.kernels.backend import GemmProblem
-from nbops.kernels.call import INDEX_LIMIT
+from nbops.dtypes import INT8, INT32, TABLE
 from nbops.kernels.geometry import ConvGeometry
-from nbops.kernels.records import Affine, BatchNormSettings, PendingGradient, SavedBatchNorm
+from nbops.kernels.operations.schema import ArrayParameter, Arrays, Operation, vector_dtype
+from nbops.kernels.operations.table import FILTER, OPERATIONS
+from nbops.kernels.problems import INDEX_LIMIT, ConvProblem, GemmProblem, shape_of
+from nbops.kernels.records import PendingGradient
 
 Make = Callable[[tuple[int, ...], np.dtype], Any]  # a dense array, or a stand-in for one
 
@@ -89,9 +90,7 @@ class GemmRequest:
         sizes = min(self.m, m), min(self.n, n), min(self.k, k)
         return GemmRequest(*sizes, self.precision, self.layout, min(self.batches, 2))
 
-    def arguments(self, make: Make) -> dict[str, Any]:
-        """By name, as both a backend and a planning function take them."""
-
+    def arrays(self, make: Make) -> Arrays:
         def matrix(rows: int, columns: int, letter: str) -> Any:
             batch = self.problem.batch
             if letter == "n":
@@ -99,27 +98,28 @@ class GemmRequest:
             return make((*batch, columns, rows), self.dtype).transpose(*range(len(batch)), -1, -2)
 
         a, b = matrix(self.m, self.k, self.layout[0]), matrix(self.k, self.n, self.layout[1])
-        absent = dict.fromkeys(("bias", "scale_a", "scale_b", "out"))
-        return {"problem": self.problem, "a": a, "b": b, **absent}
+        return dict.fromkeys(OPERATIONS[self.operation].arrays) | {"a": a, "b": b}
 
 
 @dataclass(frozen=True)
 class ConvRequest:
-    operation: str  # a method of Backend
+    """A convolution or a fused kernel around one."""
+
+    operation: str  # its name in the table
     geometry: ConvGeometry
     precision: str
-    options: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()  # the modes of its optional arrays, and "pending"
 
     @classmethod
-    def of(cls, operation: str, dtype: np.dtype, given: Mapping[str, Any]) -> "ConvRequest":
-        """From a call's arguments by name, or stand-ins for them."""
-        optional = ("residual", "bn2", "grad_add", "conv_input", "prologue")
-        options = {name for name in optional if given.get(name) is not None}
+    def of(cls, operation: Operation, problem: ConvProblem, given: Arrays) -> "ConvRequest":
+        """From a call's arrays, or stand-ins for them."""
+        arrays = operation.arrays.items()
+        options = {each.mode for name, each in arrays if each.mode and given[name] is not None}
         if not options & {"residual", "bn2"}:
             options.discard("conv_input")  # a device may recompute it, which random data would show
         if isinstance(given.get("grad_output"), PendingGradient):
             options.add("pending")
-        return cls(operation, given["geometry"], dtype.name, tuple(sorted(options)))
+        return cls(operation.name, problem.geometry, problem.dtype.name, tuple(sorted(options)))
 
     def __str__(self) -> str:
         g = self.geometry
@@ -135,6 +135,10 @@ class ConvRequest:
     def dtype(self) -> np.dtype:
         return dtype_of(self.precision)
 
+    @property
+    def problem(self) -> ConvProblem:
+        return ConvProblem(self.geometry, self.dtype)
+
     def rounded_up(self) -> "ConvRequest":
         return self
 
@@ -145,54 +149,22 @@ class ConvRequest:
         c, k = min(g.c, _CHECKED_CHANNELS), min(g.k, _CHECKED_CHANNELS)
         return replace(self, geometry=replace(g, n=min(g.n, 2), h=h, w=w, c=c, k=k))
 
-    def arguments(self, make: Make) -> dict[str, Any]:
-        """By name, as both a backend and a planning function take them."""
-        g, wide = self.geometry, accumulator(self.dtype)
+    def arrays(self, make: Make) -> Arrays:
+        sizes = self.problem.sizes
 
-        def image() -> Any:
-            return make(g.input_shape, self.dtype)
+        def array(parameter: ArrayParameter) -> Any:
+            if parameter.mode and parameter.mode not in self.options:
+                return None
+            if parameter.record and (parameter.record_only or "pending" in self.options):
+                return parameter.record._make(map(array, parameter.record))
+            dtype = vector_dtype(self.dtype) if parameter.kind == "vector" else self.dtype
+            k, *others = shape = shape_of(str(parameter.axes), sizes)
+            if parameter is FILTER:  # stored channels-last
+                return make((k, *others[1:], others[0]), dtype).transpose(0, 3, 1, 2)
+            return make(shape, dtype)
 
-        def vectors(count: int, channels: int) -> list[Any]:
-            return [make((channels,), wide) for _ in range(count)]
+        return {name: array(each) for name, each in OPERATIONS[self.operation].arrays.items()}
 
-        def gradient() -> Any:
-            dy = make(g.output_shape, self.dtype)
-            if "pending" not in self.options:
-                return dy
-            return PendingGradient(dy, make(g.output_shape, self.dtype), make((4, g.k), wide))
-
-        def saved_norm() -> SavedBatchNorm:
-            return SavedBatchNorm(image(), *vectors(4, g.c))
-
-        def if_asked(name: str, build: Callable[[], Any]) -> Callable[[], Any]:
-            return build if name in self.options else lambda: None
-
-        builders: dict[str, Callable[[], Any]] = {
-            "x": image,
-            "weight": lambda: make((g.k, g.r, g.s, g.c), self.dtype).transpose(0, 3, 1, 2),
-            "grad_output": gradient,
-            "bn": saved_norm,
-            "bn2": if_asked("bn2", saved_norm),
-            "residual": if_asked("residual", image),
-            "grad_add": if_asked("grad_add", image),
-            "conv_input": if_asked("conv_input", image),
-            "defer": lambda: False,  # it changes no tiled launch
-            "prologue": if_asked("prologue", lambda: Affine(*vectors(3, g.c))),
-            "norm": lambda: BatchNormSettings(*vectors(4, g.k), 1e-5, 0.1),  # type: ignore[call-arg]
-        }
-        return {"geometry": g} | {name: builders[name]() for name in _PARAMETERS[self.operation]}
-
-
-_PARAMETERS = {
-    "conv2d": ("x", "weight"),
-    "conv2d_dgrad": ("grad_output", "weight"),
-    "conv2d_wgrad": ("x", "grad_output"),
-    "conv_bn": ("x", "weight", "prologue", "norm"),
-    "fused_backward": (
-        *("grad_output", "weight", "bn", "residual", "bn2"),
-        *("grad_add", "conv_input", "defer"),
-    ),
-}
 
 Request = GemmRequest | ConvRequest
 

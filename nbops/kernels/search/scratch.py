@@ -4,7 +4,6 @@ The reference is NumPy's, on the host. It stays cheap at any size by covering a 
 rows and columns, or of the channels that a convolution's results do not sum over.
 """
 
-import contextvars
 import math
 from dataclasses import replace
 from typing import Any
@@ -12,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from nbops.dtypes import FLOAT32, FLOAT64, INT8, INT32, element_type
-from nbops.kernels.backend import backend_for
-from nbops.kernels.cpu.config import BLAS
+from nbops.kernels.cpu.config import BLAS, CpuConfig
+from nbops.kernels.operations.schema import ArrayParameter, Arrays
+from nbops.kernels.operations.table import OPERATIONS
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request
-from nbops.runtime.devices import CPU, Array, Device
+from nbops.runtime.devices import Array, Device
 from nbops.tuning.search import Rejected
 
 Sample = dict[int, np.ndarray]  # the positions kept along some axes
@@ -33,16 +33,16 @@ class Scratch:
         self.device = device
         self.arrays: list[Array] = []  # dense, in the order that the request asks for them
         self._random = np.random.default_rng(0)
-        self.arguments = request.arguments(self._make)
+        self.arguments = request.arrays(self._make)
         if isinstance(request, GemmRequest):
-            self._sample, self._expected = self._gemm_reference(request)
+            self._samples, self._expected = self._gemm_reference(request)
         else:
-            self._sample, self._expected = self._conv_reference(request)
+            self._samples, self._expected = self._conv_reference(request)
 
     def verify(self, outputs: list[Array]) -> None:
-        """``outputs`` have their channels last."""
+        """Raises ``Rejected`` if an output is wrong."""
         for position, (output, expected) in enumerate(zip(outputs, self._expected, strict=True)):
-            found = self._on_host(output, self._sample).astype(FLOAT64)
+            found = self._on_host(output, self._samples[position]).astype(FLOAT64)
             if output.dtype != INT32:  # a long sum may rightly overflow float16
                 largest = float(np.nextafter(*np.array([np.inf, 0], output.dtype)))
                 found, expected = (np.clip(x, -largest, largest) for x in (found, expected))
@@ -79,34 +79,29 @@ class Scratch:
         positions[[0, -1]] = 0, size - 1
         return positions
 
-    def _gemm_reference(self, request: GemmRequest) -> tuple[Sample, list[np.ndarray]]:
+    def _gemm_reference(self, request: GemmRequest) -> tuple[list[Sample], list[np.ndarray]]:
         rows, columns = (self._spread(size, _SAMPLED_LINES) for size in (request.m, request.n))
         batch = {0: self._spread(request.batches, 4)} if request.batches > 1 else {}
         a = self._on_host(self.arguments["a"], batch | {-2: rows}).astype(FLOAT64)
         b = self._on_host(self.arguments["b"], batch | {-1: columns}).astype(FLOAT64)
-        return batch | {-2: rows, -1: columns}, [a @ b]
+        return [batch | {-2: rows, -1: columns}], [a @ b]
 
-    def _conv_reference(self, request: ConvRequest) -> tuple[Sample, list[np.ndarray]]:
-        forward = request.operation in ("conv2d", "conv_bn")
-        axis = "k" if forward else "c"
+    def _conv_reference(self, request: ConvRequest) -> tuple[list[Sample], list[np.ndarray]]:
+        operation = OPERATIONS[request.operation]
+        axis = "c" if "c" in operation.result else "k"
         channels = self._spread(getattr(request.geometry, axis), _SAMPLED_CHANNELS)
-        whole = ("x", "prologue") if forward else ("grad_output",)
         wide = FLOAT32 if request.dtype.itemsize < 4 else FLOAT64
 
-        def narrowed(value: Any, sample: Sample) -> Any:
-            if isinstance(value, tuple):
-                return type(value)(*(narrowed(member, sample) for member in value))
-            return self._on_host(value, sample).astype(wide) if hasattr(value, "shape") else value
+        def sample(axes: str | None) -> Sample:
+            return {position: channels for position, each in enumerate(axes or "") if each == axis}
 
-        samples: dict[str, Sample] = {name: {} for name in whole}
-        samples["weight"] = {0 if forward else 1: channels}
-        arguments = {
-            name: narrowed(value, samples.get(name, {-1: channels}))
-            for name, value in self.arguments.items()
-        }
-        arguments["geometry"] = replace(request.geometry, **{axis: len(channels)})  # type: ignore[arg-type]
-        unprofiled = contextvars.Context()  # a GPU call's profile must not show a cpu launch
-        return {-1: channels}, unprofiled.run(run_on_cpu, request, arguments, BLAS)
+        def narrowed(name: str, parameter: ArrayParameter, array: Array) -> np.ndarray:
+            return self._on_host(array, sample(parameter.axes)).astype(wide)
+
+        geometry = replace(request.geometry, **{axis: len(channels)})  # type: ignore[arg-type]
+        small = replace(request, geometry=geometry, precision=wide.name)
+        expected = run_on_cpu(small, operation.map(narrowed, self.arguments), BLAS)
+        return [sample(operation.result), *[{-1: channels}] * (len(expected) - 1)], expected
 
 
 def bits(array: Array) -> Array:
@@ -119,11 +114,5 @@ def arrays_of(result: Any) -> list[Any]:
     return [member for member in members if member is not None]
 
 
-def run_on_cpu(request: Request, arguments: dict[str, Any], config: Any) -> list[np.ndarray]:
-    """The results, with their channels last."""
-    method = getattr(backend_for(CPU), request.operation)
-    never_search = {} if isinstance(request, GemmRequest) else {"search": False}
-    outputs = arrays_of(method(**arguments, **never_search, config=config))
-    if request.operation in ("conv2d_wgrad", "fused_backward"):
-        outputs[0] = outputs[0].transpose(0, 2, 3, 1)
-    return outputs
+def run_on_cpu(request: Request, arrays: Arrays, config: CpuConfig) -> list[np.ndarray]:
+    return arrays_of(OPERATIONS[request.operation].cpu(request.problem, lambda _: config, **arrays))

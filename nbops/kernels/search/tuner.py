@@ -1,4 +1,7 @@
-"""Tuning ahead of time, as ``nbops tune`` does."""
+"""Tuning ahead of time, as ``nbops tune`` does.
+
+The GPU modules load late, as tuning the CPU must not need numba-cuda.
+"""
 
 import math
 import os
@@ -8,9 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbops.errors import DeviceError
-from nbops.kernels.call import INDEX_LIMIT
 from nbops.kernels.cpu.config import CpuConfig
+from nbops.kernels.problems import INDEX_LIMIT
 from nbops.kernels.search import cpu_choice, offline
+from nbops.kernels.search.offline.rows import OfflineRow
 from nbops.kernels.search.requests import ALWAYS_K_MAJOR, ConvRequest, GemmRequest, Request
 from nbops.runtime.devices import CPU, Device, get_device, has_gpu
 from nbops.runtime.devices.gpu import GpuDevice
@@ -76,13 +80,12 @@ class Tuner:
     def write_row(self, path: Path, request: GemmRequest, tuned: Tuned) -> bool:
         """False if the file keeps a timed row in preference to a modelled one."""
         from nbops.kernels.search.gpu_choice import origin_of
-        from nbops.kernels.search.gpu_task import plan_of
-        from nbops.kernels.search.offline.rows import Row
+        from nbops.kernels.search.gpu_trials import plan_of
 
         assert self.spec is not None
         plan, _ = plan_of(request, self.spec, {"gemm": tuned.config})
         workspace = sum(view.nbytes for view in plan.allocations if view.name == "split workspace")
-        row = Row.of(request, tuned.config, workspace, tuned.seconds, origin_of(self.spec))
+        row = OfflineRow.of(request, tuned.config, workspace, tuned.seconds, origin_of(self.spec))
         return offline.add(path, row)
 
     def usual_layout(self, precision: str) -> str:
@@ -93,9 +96,10 @@ class Tuner:
         if self.spec is None:
             if isinstance(request, ConvRequest):
                 request = replace(request, options=())
-            worth_it = cpu_choice.is_worth_tuning(cpu_choice.problem_of(request))
+            worth_it = cpu_choice.is_worth_tuning(request.problem)
             return [cpu_choice.CpuTask(request)] if worth_it else []
-        from nbops.kernels.search.gpu_task import GpuTask, products_of
+        from nbops.kernels.search.gpu_task import GpuTask
+        from nbops.kernels.search.gpu_trials import products_of
 
         assert isinstance(self.device, GpuDevice)
         products = products_of(request, self.spec)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbops.errors import DeviceError, MissingExtra, import_extra
-from nbops.runtime.devices.gpu import Address, GpuDevice, Launch, Launcher, TensorMap
+from nbops.runtime.devices.gpu import Address, GpuDevice, Launch, Launcher, TmaDescriptor
 from nbops.runtime.devices.gpu_specs import GpuSpec, nearest_spec, require_supported
 from nbops.runtime.devices.storage import Array, aligned, is_cupy
 from nbops.runtime.profiling import record_launch
@@ -211,11 +211,11 @@ class _PackedArguments:
         starts = np.cumsum([0] + [max(parameter.size, 8) for parameter in parameters]).tolist()
         self._memory = ctypes.create_string_buffer(starts.pop() or 1)
         self._addresses: list[tuple[int, int]] = []
-        self._maps: list[tuple[int, TensorMap]] = []
+        self._maps: list[tuple[int, TmaDescriptor]] = []
         for start, parameter, argument in zip(starts, parameters, launch.arguments, strict=True):
             if isinstance(argument, Address):
                 self._addresses.append((start, argument.position))
-            elif isinstance(argument, TensorMap):
+            elif isinstance(argument, TmaDescriptor):
                 self._maps.append((start, argument))
             else:
                 struct.pack_into(
@@ -246,7 +246,7 @@ def _driver() -> ctypes.CDLL:
 
 
 @functools.lru_cache(4096)
-def _encode(tensor_map: TensorMap, address: int, itemsize: int) -> bytes:
+def _encode(tensor_map: TmaDescriptor, address: int, itemsize: int) -> bytes:
     """cuTensorMapEncodeTiled, which CuPy lacks and cuda.bindings gives a misaligned buffer."""
     rank = len(tensor_map.shape)
     longs, words = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank

@@ -11,7 +11,7 @@ from nbops import emulator
 from nbops.dtypes import is_float
 from nbops.emulator.allocations import POISON, poisoned_bytes
 from nbops.runtime.devices.base import ACTIVE_EMULATOR
-from nbops.runtime.devices.gpu import Address, Argument, GpuDevice, Launch, Launcher, TensorMap
+from nbops.runtime.devices.gpu import Address, Argument, GpuDevice, Launch, Launcher, TmaDescriptor
 from nbops.runtime.devices.gpu_specs import target_spec
 from nbops.runtime.profiling import record_launch
 from nbops.runtime.toolchain.compiler import require_toolchain
@@ -77,12 +77,12 @@ class EmulatorDevice(GpuDevice):
 def _resolve(argument: Argument, arrays: Sequence[np.ndarray]) -> Any:
     if isinstance(argument, Address):
         return arrays[argument.position]
-    if isinstance(argument, TensorMap):
+    if isinstance(argument, TmaDescriptor):
         return emulator.TensorMap(arrays[argument.array.position], *argument[1:])
     return argument
 
 
 def _name(argument: Argument) -> str:
-    if isinstance(argument, TensorMap):
+    if isinstance(argument, TmaDescriptor):
         return argument.array.name
     return argument.name if isinstance(argument, Address) else "scalar"

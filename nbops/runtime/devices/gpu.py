@@ -21,7 +21,7 @@ class Address(NamedTuple):
     name: str
 
 
-class TensorMap(NamedTuple):
+class TmaDescriptor(NamedTuple):
     """A descriptor for the copy engine (TMA), innermost dimension first."""
 
     array: Address
@@ -31,7 +31,7 @@ class TensorMap(NamedTuple):
     swizzle: int  # in bytes
 
 
-Argument = Address | TensorMap | int | float | np.generic
+Argument = Address | TmaDescriptor | int | float | np.generic
 Launcher = Callable[[Sequence[Array]], None]
 
 

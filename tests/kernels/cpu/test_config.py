@@ -3,11 +3,10 @@ import pytest
 
 from nbops import kernels
 from nbops.dtypes import FLOAT16, FLOAT32
-from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cpu import config
-from nbops.kernels.cpu.backend import CpuBackend
+from nbops.kernels.cpu import config, operations
 from nbops.kernels.cpu.config import ConvProblem, CpuConfig
 from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.problems import GemmProblem
 from tests.kernels import reference
 from tests.kernels.reference import assert_close, normal, wide
 
@@ -48,8 +47,10 @@ def test_every_candidate_is_right(rng):
     geometry = conv(3, 9, 40, 3).geometry
     x, weight = (normal(rng, shape, FLOAT32) for shape in (geometry.input_shape, (40, 40, 3, 3)))
     expected = reference.conv2d(wide(x), wide(weight), padding=1)
-    for candidate in config.candidates(ConvProblem(geometry, FLOAT32)):
-        assert_close(CpuBackend().conv2d(geometry, x, weight, False, candidate), expected, FLOAT32)
+    problem = ConvProblem(geometry, FLOAT32)
+    for candidate in config.candidates(problem):
+        found = operations.conv2d(problem, {problem: candidate}.get, x, weight)
+        assert_close(found, expected, FLOAT32)
 
 
 def test_bad_configs():

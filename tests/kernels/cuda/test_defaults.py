@@ -10,11 +10,13 @@ import pytest
 import torch
 
 import nbops
+from nbops import kernels
 from nbops.benchmark.resnet50_layers import distinct_layers
-from nbops.dtypes import FLOAT16, FLOAT32, INT8, accumulator
-from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cuda.backend import GpuBackend
+from nbops.dtypes import FLOAT16, INT8
+from nbops.kernels import dispatch, gpu_plans
 from nbops.kernels.cuda.host import space
+from nbops.kernels.cuda.host.code import code_of
+from nbops.kernels.operations.schema import vector_dtype
 from nbops.kernels.search import cost, gpu_choice, self_test
 from nbops.kernels.search.gpu_trials import planned
 from nbops.kernels.search.requests import PRECISIONS, ConvRequest, GemmRequest
@@ -48,14 +50,16 @@ class WithEpilogue(GemmRequest):
     activation: object = None
     vectors: tuple = ()
 
-    def arguments(self, make):
-        arguments = super().arguments(make)
-        sums = FLOAT32 if self.dtype == INT8 else accumulator(self.dtype)
-        for name in self.vectors:
-            arguments[name] = make((self.m if name == "scale_a" else self.n,), sums)
-        out_dtype = sums if "scale_a" in self.vectors or self.dtype == INT8 else self.dtype
-        problem = replace(self.problem, activation=self.activation, out_dtype=out_dtype)
-        return arguments | {"problem": problem}
+    @property
+    def problem(self):
+        is_wide = "scale_a" in self.vectors or self.dtype == INT8
+        out_dtype = vector_dtype(self.dtype) if is_wide else self.dtype
+        return replace(super().problem, activation=self.activation, out_dtype=out_dtype)
+
+    def arrays(self, make):
+        lengths = {name: self.m if name == "scale_a" else self.n for name in self.vectors}
+        arrays = super().arrays(make)
+        return arrays | {name: make((n,), vector_dtype(self.dtype)) for name, n in lengths.items()}
 
 
 def requests(precision):
@@ -107,7 +111,7 @@ def test_every_default_assembles_and_has_a_self_test(target, precision):
         assert self_test.checks_for(step.product, step.config, spec)
     for step in hungriest_steps(spec, precision):
         config = gpu_choice.soundest(cost.best_by_model, step.product, spec)
-        code = code_of(step.product, config, spec)
+        code = trial_code(step.product, config, spec)
         assert (code.flaw, code.resources.stack_bytes) == (None, 0), (step.product, config)
         assert not step.code(spec).is_serialised, (step.product, step.config)
         checks = self_test.checks_for(step.product, config, spec)
@@ -117,8 +121,8 @@ def test_every_default_assembles_and_has_a_self_test(target, precision):
             print(f"{target} {precision} {step.name}: {step.config}: {step.code(spec).flaw}")
 
 
-def code_of(product, config, spec):
-    return space.trial_kernel(product, config, spec).code(product.name, spec.arch)
+def trial_code(product, config, spec):
+    return code_of(space.trial_kernel(product, config, spec), product.name, spec.arch)
 
 
 def forms(code):
@@ -132,10 +136,9 @@ def gelu_gemm(rng, monkeypatch):
     hopper = get_device("emulator:sm_90")
     monkeypatch.setattr(hopper, "spec", replace(hopper.spec, sms=1, tensor_flops=1e12))
     a, b = normal(rng, (128, 512), FLOAT16) / 16, normal(rng, (512, 256), FLOAT16)
-    backend = GpuBackend(hopper)
+    monkeypatch.setattr(dispatch, "_gpu_plans", gpu_plans.PlanCache)  # so that it plans afresh
     with nbops.profile() as profile:
-        problem = GemmProblem((), 128, 256, 512, FLOAT16, FLOAT16, "gelu")
-        result = backend.gemm(problem, a, b, None, None, None, None, None)
+        result = kernels.gemm(a, b, activation="gelu", device=hopper.name)
     assert_close(result, torch.nn.functional.gelu(wide(a) @ wide(b)), FLOAT16)
     (launch,) = profile.launches
     return launch.code

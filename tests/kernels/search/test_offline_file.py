@@ -10,10 +10,10 @@ import pytest
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.host import space
 from nbops.kernels.search import offline
-from nbops.kernels.search.gpu_task import products_of
+from nbops.kernels.search.gpu_trials import products_of
 from nbops.kernels.search.offline.cublaslt_ids import STAGES, TILES
 from nbops.kernels.search.offline.parsing import parse
-from nbops.kernels.search.offline.rows import FIELDS, Origin, Row
+from nbops.kernels.search.offline.rows import FIELDS, OfflineRow, Origin
 from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, GemmRequest, m_values
 from nbops.runtime.devices.gpu_specs import target_spec
 
@@ -21,8 +21,8 @@ FIRST = "2048,2048,4096,21,0,0,24,8,3,15,0,0.0701338"
 SECOND = "16,4096,6144,21,1,0,15,0,0,23,0,0.0215"
 PLAIN, HEADER = f"{FIRST}\n{SECOND}\n", ",".join(FIELDS) + "\n"
 ROWS = [
-    Row(2048, 2048, 4096, 21, 0, 0, 24, 8, 3, 15, 0, 0.0701338),
-    Row(16, 4096, 6144, 21, 1, 0, 15, 0, 0, 23, 0, 0.0215),
+    OfflineRow(2048, 2048, 4096, 21, 0, 0, 24, 8, 3, 15, 0, 0.0701338),
+    OfflineRow(16, 4096, 6144, 21, 1, 0, 15, 0, 0, 23, 0, 0.0215),
 ]
 HERE, ELSEWHERE = Origin("h100", "v1"), Origin("a100", "v1")
 
@@ -33,7 +33,7 @@ def edit_cells(text, edit):
 
 def ours(m, seconds, origin=HERE, precision="float16", split_k=1):
     config = TileConfig((64, 64, 32), split_k=split_k)
-    return Row.of(GemmRequest(m, 128, 256, precision), config, 0, seconds, origin)
+    return OfflineRow.of(GemmRequest(m, 128, 256, precision), config, 0, seconds, origin)
 
 
 VARIANTS = {
@@ -132,7 +132,7 @@ def test_every_config_comes_back_exactly(precision):
     for spec in map(target_spec, ("t4", "h100")):
         configs += space.candidates(products_of(request, spec)["gemm"], spec)
     configs = [replace(c, band=band) for c, band in zip(configs, itertools.cycle((1000, 1, 8)))]
-    text = "\n".join(str(Row.of(request, config, 0, None, HERE)) for config in configs)
+    text = "\n".join(str(OfflineRow.of(request, config, 0, None, HERE)) for config in configs)
     rows, _ = parse(text.encode(), "best.csv")
     assert [row.config for row in rows] == configs
     assert {row.family for row in rows} == {(precision, "nt", 8192, 256)}
@@ -190,12 +190,13 @@ def test_a_file_that_cannot_be_read_is_not_overwritten(tmp_path):
 
 WRITER = """
 import os, sys
-from nbops.kernels.search import offline, rows
+from nbops.kernels.search import offline
+from nbops.kernels.search.offline import rows
 path, who = sys.argv[1], int(sys.argv[2])
 if who == 0:
     os.replace = lambda *_: os._exit(9)  # with the lock held and the new text half in place
 for m in range(1, 6):
-    offline.add(path, rows.Row(m, 100 + who, 8, 21, 0, 0, 15, 0, 0, 23, 0, 1.0))
+    offline.add(path, rows.OfflineRow(m, 100 + who, 8, 21, 0, 0, 15, 0, 0, 23, 0, 1.0))
 """
 
 

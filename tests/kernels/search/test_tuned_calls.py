@@ -11,11 +11,12 @@ import pytest
 import nbops
 from nbops import kernels
 from nbops.errors import NbopsWarning
+from nbops.kernels.cpu.config import BLAS, CpuConfig
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.search import cpu_choice, gpu_task, gpu_trials, offline, self_test
 from nbops.kernels.search.gpu_choice import origin_of
-from nbops.kernels.search.offline.rows import Row
+from nbops.kernels.search.offline.rows import OfflineRow
 from nbops.kernels.search.requests import ConvRequest, GemmRequest
 from nbops.kernels.search.scratch import Scratch, run_on_cpu
 from nbops.runtime.devices import CPU, get_device
@@ -87,7 +88,9 @@ def test_any_row_of_paddles_maps_to_a_legal_config(use_file, ids, target):
     for m in (1, 100_000):  # the larger leaves no room for the split's workspace
         config = kernels.gemm_config(m, 4096, 2048, "int8", target=target)
         assert config.source == "file"
-        gpu_task.plan_of(GemmRequest(m, 4096, 2048, "int8"), target_spec(target), {"gemm": config})
+        gpu_trials.plan_of(
+            GemmRequest(m, 4096, 2048, "int8"), target_spec(target), {"gemm": config}
+        )
 
 
 @pytest.mark.parametrize("where", [{"target": "a100"}, {"device": "cpu"}])
@@ -103,24 +106,54 @@ def test_the_file_alone_warns_and_a_missing_file_is_an_error(use_file, where):
 def test_measured_outranks_modelled_and_this_devices_row_outranks_both(use_file):
     path, origin = use_file(PADDLE), origin_of(A100)
     modelled, measured, timed = (replace(SPLIT, split_k=split) for split in (2, 3, 4))
-    offline.add(path, Row.of(SMALL, modelled, 0, None, origin))
+    offline.add(path, OfflineRow.of(SMALL, modelled, 0, None, origin))
     assert (config_for(), config_for().source) == (modelled, "file")
     store(SMALL, measured)
     assert (config_for(), config_for().source) == (measured, "measured")
-    offline.add(path, Row.of(SMALL, timed, 0, 1e-3, origin))
+    offline.add(path, OfflineRow.of(SMALL, timed, 0, 1e-3, origin))
     assert (config_for(), config_for().source) == (timed, "file")
 
 
-def test_a_stored_result_serves_smaller_m_but_no_other_gpu_or_kernels(monkeypatch):
+def test_a_stored_result_serves_smaller_m_but_no_other_gpu():
     store(SMALL, SPLIT)
     assert config_for(target="a100").source == "model"  # the search is off
     nbops.set_flags(ON)
     assert config_for(replace(SMALL, m=17), target="a100").source == "measured"
     assert config_for(replace(SMALL, m=33), target="a100").source == "model"
     assert config_for(target="rtx3090").source == "model"
-    monkeypatch.setattr(gpu_task, "kernel_version", lambda: "newer")
-    results.announce_change()
+
+
+def store_older(key, settings):
+    result = Result(finished=True)
+    result.add(Trial(settings, 1e-3, 3))
+    results.save(key._replace(version="older"), result)
+
+
+def test_a_result_of_older_kernels_stands_in_until_a_search_has_tried_it(monkeypatch):
+    older = replace(SPLIT, split_k=7)
+    store_older(gpu_task.key_of(SMALL, "gemm", A100), gpu_task.settings_of(older))
+    nbops.set_flags(ON)
+    assert config_for(target="a100") == config_for(device="emulator") == older
+    assert config_for(target="rtx3090") != older
+    task = gpu_task.GpuTask(SMALL, "gemm", get_device("emulator"), A100)
+    assert task.candidates()[1] == gpu_task.settings_of(older)
+    store(SMALL, SPLIT)
+    assert config_for(target="a100") == SPLIT
+
+
+@pytest.mark.parametrize("change", [{"loop": "wgmma"}, {"tile": [0, 0, 0]}, {"cluster": 2}])
+def test_a_result_of_other_kernels_that_these_cannot_run_is_passed_over(change):
+    store_older(gpu_task.key_of(SMALL, "gemm", A100), gpu_task.settings_of(SPLIT) | change)
+    nbops.set_flags(ON)
     assert config_for(target="a100").source == "model"
+
+
+def test_a_result_of_older_cpu_kernels_is_a_hint_too():
+    request, older = GemmRequest(256, 256, 256, "float32"), {"algorithm": "tiled", "rows": 77}
+    store_older(cpu_choice.key_of(request), older)
+    nbops.set_flags(ON | {"search_budget": 0})
+    assert config_for(request, device="cpu") == CpuConfig(**older)
+    assert cpu_choice.CpuTask(request).candidates()[1]["rows"] == 77
 
 
 @pytest.mark.parametrize("change", [{"device": "rtx4090"}, {"kernel_version": "older"}])
@@ -128,7 +161,7 @@ def test_a_row_timed_elsewhere_is_tuned_again_if_that_is_possible(
     use_file, most_launches_win, change
 ):
     path, foreign = use_file(PADDLE, search_budget=0), replace(SPLIT, split_k=7)
-    offline.add(path, Row.of(SMALL, foreign, 0, 1e-9, origin_of(A100)._replace(**change)))
+    offline.add(path, OfflineRow.of(SMALL, foreign, 0, 1e-9, origin_of(A100)._replace(**change)))
     with pytest.warns(NbopsWarning, match="untimed"):
         assert config_for(device="emulator") == foreign
     assert most_launches_win == []
@@ -138,7 +171,9 @@ def test_a_row_timed_elsewhere_is_tuned_again_if_that_is_possible(
 
 def test_a_row_that_this_gpu_cannot_run_warns_and_gives_way(use_file):
     hopper = TileConfig((128, 256, 64), (8, 1), loop="wgmma")
-    offline.add(use_file(PADDLE), Row.of(SMALL, hopper, 0, None, origin_of(target_spec("h100"))))
+    offline.add(
+        use_file(PADDLE), OfflineRow.of(SMALL, hopper, 0, None, origin_of(target_spec("h100")))
+    )
     with pytest.warns(NbopsWarning, match="line 6: wgmma"):
         config = config_for(target="a100")
     assert (config.loop, config.tile) == ("mma", hopper.tile)
@@ -148,7 +183,7 @@ def test_flags_and_new_results_reach_a_call_that_is_already_planned(use_file, mo
     assert launches_of_gemm() == ["gemm"]
     path = use_file(PADDLE, search_budget=0)
     assert launches_of_gemm() == ["gemm"]
-    offline.add(path, Row.of(SMALL, SPLIT, 0, None, origin_of(A100)))
+    offline.add(path, OfflineRow.of(SMALL, SPLIT, 0, None, origin_of(A100)))
     assert launches_of_gemm() == ["gemm", "gemm_reduce"]
     assert most_launches_win == []
 
@@ -222,8 +257,8 @@ def test_a_worker_compiles_what_the_search_then_needs(tmp_path, monkeypatch):
     with nbops.flags_guard({"cache_dir": tmp_path}), workers.pool() as pool:
         pool.submit(task.compile_job(gpu_task.settings_of(SPLIT))).result()
     script = (
-        "from nbops.runtime import compiler; compiler.compile_ptx = None\n"
-        "from nbops.runtime import assembler; assembler.assemble = None\n"
+        "from nbops.runtime.toolchain import assembler, compiler\n"
+        "del compiler.compile_ptx, assembler.assemble\n"
         "from tests.kernels.search.test_tuned_calls import *\n"
         "gpu_task.GpuTask(SMALL, 'gemm', get_device('emulator'), A100)"
         ".check(gpu_task.settings_of(SPLIT))"
@@ -261,14 +296,14 @@ REQUESTS = [
 @pytest.mark.parametrize("request_", REQUESTS, ids=str)
 def test_the_sampled_reference_passes_a_whole_result_and_catches_a_wrong_edge(request_):
     scratch = Scratch(request_, CPU)
-    outputs = run_on_cpu(request_, scratch.arguments, None)
+    outputs = run_on_cpu(request_, scratch.arguments, BLAS)
     scratch.verify(outputs)
     for position, output in enumerate(outputs):
         wrong = output.copy()
         wrong[(-1,) * wrong.ndim] += np.abs(output).max()
         with pytest.raises(search.Rejected, match=f"result {position}"):
             scratch.verify([wrong if other is output else other for other in outputs])
-    assert gpu_task.products_of(request_, A100)
+    assert gpu_trials.products_of(request_, A100)
 
 
 def test_the_cpu_is_tuned_with_real_timings_and_calls_use_the_result(monkeypatch):

@@ -86,7 +86,7 @@ class Epilogue(Struct):
         store(self.out + place.offset, sums, place.valid)
 
 
-class Step(Struct):
+class Pointwise(Struct):
     """One link in a chain of functions of the sums. The base class starts a chain."""
 
     @device_function
@@ -94,8 +94,8 @@ class Step(Struct):
         return sums
 
 
-class RowScale(Step):
-    before: Step
+class RowScale(Pointwise):
+    before: Pointwise
     scale: Pointer
 
     @device_function
@@ -103,8 +103,8 @@ class RowScale(Step):
         return to_float(self.before.apply(sums, place)) * load_constant(self.scale + place.row, 1)
 
 
-class ColumnScale(Step):
-    before: Step
+class ColumnScale(Pointwise):
+    before: Pointwise
     scale: Pointer
 
     @device_function
@@ -113,8 +113,8 @@ class ColumnScale(Step):
         return to_float(self.before.apply(sums, place)) * scale
 
 
-class Bias(Step):
-    before: Step
+class Bias(Pointwise):
+    before: Pointwise
     bias: Pointer
 
     @device_function
@@ -123,16 +123,16 @@ class Bias(Step):
         return to_float(self.before.apply(sums, place)) + bias
 
 
-class Relu(Step):
-    before: Step
+class Relu(Pointwise):
+    before: Pointwise
 
     @device_function
     def apply(self, sums: Vector, place: Place) -> Vector:
         return relu(self.before.apply(sums, place))
 
 
-class Gelu(Step):
-    before: Step
+class Gelu(Pointwise):
+    before: Pointwise
 
     @device_function
     def apply(self, sums: Vector, place: Place) -> Vector:
@@ -140,10 +140,10 @@ class Gelu(Step):
         return 0.5 * x * (1 + erf(x * _SQRT_HALF))
 
 
-class UserFunction(Step):
+class UserFunction(Pointwise):
     """A function of one number, compiled into the kernel."""
 
-    before: Step
+    before: Pointwise
     function: Callable[[Any], Any]
 
     @device_function
@@ -156,7 +156,7 @@ class UserFunction(Step):
 
 
 class Chain(Epilogue):
-    steps: Step
+    steps: Pointwise
 
     @device_function
     def finish(self, sums: Vector, fetched: Any, place: Place) -> None:

@@ -17,13 +17,13 @@ from nbops.kernels.isa import (
 )
 
 
-class Affine(Struct):
+class ScaleBias(Struct):
     """``(x - mean) * scale + bias``. Folding the mean into the bias would lose its digits."""
 
     lanes: int
     mean: Pointer
-    bias: Pointer
     scale: Pointer
+    bias: Pointer
 
     @device_function
     def factor(self, channel: Index) -> Vector:
@@ -39,7 +39,7 @@ class Affine(Struct):
         return fma(self.centre(x, channel), self.factor(channel), bias)
 
 
-class SavedAffine(Affine):
+class SavedScaleBias(ScaleBias):
     """The same from a saved batch norm, whose ``scale`` is gamma."""
 
     inv_std: Pointer
@@ -59,7 +59,7 @@ class Transform(Struct):
 class ReluUnit(Transform):
     """The ReLU of a sum of branches, of which the first one or two are normalised."""
 
-    affines: tuple[Affine, ...]
+    affines: tuple[ScaleBias, ...]
     branches: int
 
     @device_function

@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from nbops.kernels.call import INDEX_LIMIT
 from nbops.kernels.cuda.device.epilogues import Epilogue, lanes_of
 from nbops.kernels.cuda.device.layouts import Layout, Matrix, Patches
 from nbops.kernels.cuda.device.phases import GradientPatches, PhaseFilter, PhasePixels
 from nbops.kernels.cuda.device.reduce import Finisher
 from nbops.kernels.cuda.device.transforms import BatchNormGradient, Transform
-from nbops.kernels.cuda.host.plan import Plan, padded
-from nbops.kernels.cuda.host.product import Operand, Product, multiply
-from nbops.kernels.cuda.host.views import View
+from nbops.kernels.cuda.host.plan import Plan
+from nbops.kernels.cuda.host.product import Operand, Product
+from nbops.kernels.cuda.host.tiled import multiply
+from nbops.kernels.cuda.host.views import View, padded
 from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.problems import INDEX_LIMIT, ConvProblem
 from nbops.kernels.records import PendingGradient
 
 
@@ -31,7 +30,8 @@ class Activation:
 class Convolution:
     """Adds one convolution's launches to a plan."""
 
-    def __init__(self, plan: Plan, geometry: ConvGeometry, dtype: np.dtype) -> None:
+    def __init__(self, plan: Plan, problem: ConvProblem) -> None:
+        geometry, dtype = problem.geometry, problem.dtype
         sides = zip((geometry.h, geometry.w), geometry.padding, geometry.stride, strict=True)
         for size, padding, stride in sides:
             # A data gradient multiplies a position by a stride, in 32 bits.
@@ -95,7 +95,7 @@ class Convolution:
         multiply(self.plan, product)
 
     def weight_gradient(self, x: Activation, dy: Activation) -> View:
-        """``[K, R, S, C]``, without the padding."""
+        """Stored channels-last, without the padding."""
         conv = self.padded
         out = self.plan.allocate("grad_weight", _krsc(conv), self.dtype)
         a, b = dy.operand(Matrix(conv.k), k_major=False), x.operand(self._patches(), k_major=False)
@@ -104,7 +104,7 @@ class Convolution:
             "conv2d_wgrad", conv.k, columns, pixels, a, b, Epilogue(out), Matrix(columns)
         )
         multiply(self.plan, product)
-        return self.plan.trimmed(out, _krsc(self.unpadded))
+        return self.plan.trimmed(out, _krsc(self.unpadded)).transpose(0, 3, 1, 2)
 
     def _patches(self) -> Layout:
         return Matrix(self.padded.c) if self.padded.is_pointwise else Patches.of_input(self.padded)
@@ -117,26 +117,26 @@ def _krsc(conv: ConvGeometry) -> tuple[int, ...]:
     return conv.k, conv.r, conv.s, conv.c
 
 
-def plan_conv2d(plan: Plan, geometry: ConvGeometry, x: View, weight: View) -> View:
-    conv = Convolution(plan, geometry, x.dtype)
+def plan_conv2d(plan: Plan, problem: ConvProblem, x: View, weight: View) -> View:
+    conv = Convolution(plan, problem)
     out = plan.allocate("output", conv.padded.output_shape, x.dtype)
     conv.forward(Activation((conv.like_input(x),)), weight, Epilogue(out))
-    return plan.trimmed(out, geometry.output_shape)
+    return plan.trimmed(out, problem.geometry.output_shape)
 
 
 def plan_dgrad(
-    plan: Plan, geometry: ConvGeometry, grad_output: View | PendingGradient, weight: View
+    plan: Plan, problem: ConvProblem, grad_output: View | PendingGradient, weight: View
 ) -> View:
-    conv = Convolution(plan, geometry, weight.dtype)
+    conv = Convolution(plan, problem)
     out = plan.allocate("grad_input", conv.padded.input_shape, weight.dtype)
     conv.data_gradient(conv.output_gradient(grad_output), weight, Epilogue(out))
-    return plan.trimmed(out, geometry.input_shape)
+    return plan.trimmed(out, problem.geometry.input_shape)
 
 
 def plan_wgrad(
-    plan: Plan, geometry: ConvGeometry, x: View, grad_output: View | PendingGradient
+    plan: Plan, problem: ConvProblem, x: View, grad_output: View | PendingGradient
 ) -> View:
-    conv = Convolution(plan, geometry, x.dtype)
+    conv = Convolution(plan, problem)
     return conv.weight_gradient(
         Activation((conv.like_input(x),)), conv.output_gradient(grad_output)
     )

@@ -4,15 +4,16 @@ import math
 from dataclasses import replace
 
 from nbops.dtypes import INT8
-from nbops.kernels.backend import GemmProblem
 from nbops.kernels.cuda.device import epilogues
 from nbops.kernels.cuda.device.divisor import Divisor
 from nbops.kernels.cuda.device.epilogues import Chain, Epilogue, lanes_of
 from nbops.kernels.cuda.device.layouts import BatchAxis, Matrix
-from nbops.kernels.cuda.host.plan import Plan, padded
-from nbops.kernels.cuda.host.product import Operand, Product, multiply
-from nbops.kernels.cuda.host.views import View
+from nbops.kernels.cuda.host.plan import Plan
+from nbops.kernels.cuda.host.product import Operand, Product
+from nbops.kernels.cuda.host.tiled import multiply
+from nbops.kernels.cuda.host.views import View, padded
 from nbops.kernels.isa import device_function
+from nbops.kernels.problems import GemmProblem
 
 _ACTIVATIONS = {"relu": epilogues.Relu, "gelu": epilogues.Gelu}
 
@@ -22,10 +23,10 @@ def plan_gemm(
     problem: GemmProblem,
     a: View,
     b: View,
-    bias: View | None = None,
-    scale_a: View | None = None,
-    scale_b: View | None = None,
-    out: View | None = None,
+    bias: View | None,
+    scale_a: View | None,
+    scale_b: View | None,
+    out: View | None,
 ) -> View:
     shape = (*problem.batch, problem.m, problem.n)
     out = out or plan.allocate("out", shape, problem.out_dtype)
@@ -34,7 +35,7 @@ def plan_gemm(
     if not _has_whole_chunks(out):
         stored = plan.allocate("padded out", (*shape[:-1], columns), problem.out_dtype)
 
-    steps = epilogues.Step()
+    steps = epilogues.Pointwise()
     if scale_a:
         steps = epilogues.RowScale(steps, _row_vector(plan, scale_a))
     if scale_b:
@@ -57,7 +58,7 @@ def plan_gemm(
         problem.k,
         a_operand,
         b_operand,
-        Epilogue(stored) if steps == epilogues.Step() else Chain(stored, steps),
+        Epilogue(stored) if steps == epilogues.Pointwise() else Chain(stored, steps),
         _matrix(stored, problem.batch),
         math.prod(problem.batch),
         problem.tf32,

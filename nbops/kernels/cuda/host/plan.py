@@ -3,30 +3,29 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from nbops.kernels.call import INDEX_LIMIT
 from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.device.divisor import Divisor, ceil_div, round_up
+from nbops.kernels.cuda.device.divisor import Divisor, ceil_div
 from nbops.kernels.cuda.device.elementwise import ROWS_PER_THREAD, ChannelMap, Repack, RepackAxis
 from nbops.kernels.cuda.device.epilogues import lanes_of
 from nbops.kernels.cuda.device.kernel import Kernel
 from nbops.kernels.cuda.device.transforms import Transform
+from nbops.kernels.cuda.host.code import code_of
+from nbops.kernels.cuda.host.product import Product
 from nbops.kernels.cuda.host.views import View, dense_strides
 from nbops.kernels.isa.structs import run_time_values
+from nbops.kernels.problems import INDEX_LIMIT
 from nbops.runtime.devices import Array
-from nbops.runtime.devices.gpu import GpuDevice, Launch, Launcher, TensorMap
+from nbops.runtime.devices.gpu import GpuDevice, Launch, Launcher, TmaDescriptor
 from nbops.runtime.devices.gpu_specs import GpuSpec
 from nbops.runtime.toolchain.code import Code
 
-if TYPE_CHECKING:
-    from nbops.kernels.cuda.host.product import Product
-
 _FEWEST_REPACK_AXES = 4  # so that every rank up to this shares one compiled kernel
 
-Chooser = Callable[["Product", GpuSpec], TileConfig]
+Chooser = Callable[[Product, GpuSpec], TileConfig]
 
 
 @dataclass(frozen=True)
@@ -35,12 +34,12 @@ class Step:
 
     name: str
     kernel: Any  # a Kernel
-    product: "Product | None" = None
+    product: Product | None = None
     config: TileConfig | None = None
-    tensor_maps: tuple[TensorMap, ...] = ()
+    tensor_maps: tuple[TmaDescriptor, ...] = ()
 
     def code(self, spec: GpuSpec) -> Code:
-        return self.kernel.code(self.name, spec.arch)
+        return code_of(self.kernel, self.name, spec.arch)
 
     def launch(self, spec: GpuSpec) -> Launch:
         values = run_time_values(self.kernel)
@@ -125,7 +124,7 @@ class Plan:
         self.launch(name, kernel)
 
 
-class Prepared:
+class CompiledPlan:
     """A plan compiled for one device."""
 
     def __init__(self, device: GpuDevice, plan: Plan, result: Any) -> None:
@@ -139,17 +138,14 @@ class Prepared:
             arrays = inputs + [self.device.empty(*allocation) for allocation in self.allocations]
             for launch in self.launchers:
                 launch(arrays)
-        return _with_arrays(self.result, arrays)
+        return with_arrays(self.result, arrays)
 
 
-def _with_arrays(result: Any, arrays: list[Array]) -> Any:
+def with_arrays(result: Any, arrays: list[Array]) -> Any:
+    """A planner's result, with arrays in place of its views."""
     if isinstance(result, View):
-        return arrays[result.index]
-    return result and type(result)(*[_with_arrays(member, arrays) for member in result])
-
-
-def padded(size: int, dtype: np.dtype) -> int:
-    return round_up(size, lanes_of(dtype))
+        return arrays[result.index].transpose(result.axes) if result.axes else arrays[result.index]
+    return result and type(result)(*[with_arrays(member, arrays) for member in result])
 
 
 def _repack(loose: View, packed: View, packing: bool) -> Repack:

@@ -1,7 +1,6 @@
 """Planning the fused ResNet kernels."""
 
 from nbops.dtypes import accumulator
-from nbops.kernels import records
 from nbops.kernels.cuda.device.divisor import Divisor
 from nbops.kernels.cuda.device.epilogues import (
     ReluBackward,
@@ -10,38 +9,41 @@ from nbops.kernels.cuda.device.epilogues import (
     lanes_of,
 )
 from nbops.kernels.cuda.device.reduce import BatchNormBackward, BatchStatistics, NormGradients
-from nbops.kernels.cuda.device.transforms import Affine, BatchNormGradient, ReluUnit, SavedAffine
+from nbops.kernels.cuda.device.transforms import (
+    BatchNormGradient,
+    ReluUnit,
+    SavedScaleBias,
+    ScaleBias,
+)
 from nbops.kernels.cuda.host.conv import Activation, Convolution
-from nbops.kernels.cuda.host.plan import Plan, padded
-from nbops.kernels.cuda.host.views import View
-from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.cuda.host.plan import Plan
+from nbops.kernels.cuda.host.views import View, padded
+from nbops.kernels.problems import ConvProblem, ElementwiseProblem
 from nbops.kernels.records import (
-    BatchNormSettings,
+    Affine,
     ConvBatchNorm,
     FusedGradients,
     PendingGradient,
     SavedBatchNorm,
-    Subsampled,
 )
 
 
 def plan_fused_backward(
     plan: Plan,
-    geometry: ConvGeometry,
-    defer: bool,
+    problem: ConvProblem,
     grad_output: View | PendingGradient,
     weight: View,
     bn: SavedBatchNorm,
-    residual: View | None = None,
-    bn2: SavedBatchNorm | None = None,
-    grad_add: View | Subsampled | None = None,
-    conv_input: View | None = None,
+    residual: View | None,
+    bn2: SavedBatchNorm | None,
+    grad_add: View | None,
+    conv_input: View | None,
 ) -> FusedGradients:
     """The data gradient with mask and sums; their totals; dx; the weight gradient; its total."""
-    conv = Convolution(plan, geometry, weight.dtype)
+    conv, geometry, defer = Convolution(plan, problem), problem.geometry, problem.defer
     channels, lanes = conv.padded.c, lanes_of(weight.dtype)
     saved = [SavedBatchNorm(*map(conv.like_input, norm)) for norm in (bn, bn2) if norm]
-    affines = tuple(SavedAffine(lanes, s.mean, s.beta, s.gamma, s.inv_std) for s in saved)
+    affines = tuple(SavedScaleBias(lanes, s.mean, s.gamma, s.beta, s.inv_std) for s in saved)
     xs = tuple(norm.input for norm in saved)
     branches = (*xs, conv.like_input(residual)) if residual else xs
     unit = ReluUnit(affines, len(branches))
@@ -50,7 +52,7 @@ def plan_fused_backward(
     norms = tuple(_norm_gradients(plan, norm) for norm in saved)
     pixels = accumulator(weight.dtype).type(geometry.n * geometry.h * geometry.w)
     masked = plan.allocate("masked gradient", conv.padded.input_shape, weight.dtype)
-    epilogue = _relu_backward(conv, masked, unit, branches, grad_add)
+    epilogue = _relu_backward(conv, masked, unit, branches, grad_add, problem.grad_add_stride)
     conv.data_gradient(dy, weight, epilogue, BatchNormBackward(norms, channels, pixels))
 
     def trim(view: View) -> View:
@@ -88,16 +90,16 @@ def _relu_backward(
     out: View,
     unit: ReluUnit,
     branches: tuple[View, ...],
-    grad_add: View | Subsampled | None,
+    grad_add: View | None,
+    steps: tuple[int, int],
 ) -> ReluBackward:
-    if not isinstance(grad_add, Subsampled):
+    if grad_add is None or steps == (1, 1):
         added = (conv.like_input(grad_add),) if grad_add else ()
         return ReluBackward(out, unit, (*branches, *added))
-    values, *steps = grad_add
-    height, width, channels, rows, columns = (Divisor.of(int(n)) for n in (*out.shape[1:], *steps))
-    inputs = (*branches, conv.like_input(values))
+    height, width, channels, rows, columns = (Divisor.of(n) for n in (*out.shape[1:], *steps))
+    inputs = (*branches, conv.like_input(grad_add))
     return SubsampledReluBackward(
-        out, unit, inputs, height, width, channels, rows, columns, *values.shape[1:3]
+        out, unit, inputs, height, width, channels, rows, columns, *grad_add.shape[1:3]
     )
 
 
@@ -114,36 +116,34 @@ def _norm_gradients(plan: Plan, saved: SavedBatchNorm) -> NormGradients:
 
 
 def plan_conv_bn(
-    plan: Plan,
-    geometry: ConvGeometry,
-    x: View,
-    weight: View,
-    prologue: records.Affine | None,
-    norm: BatchNormSettings,
+    plan: Plan, problem: ConvProblem, x: View, weight: View, **vectors: View
 ) -> ConvBatchNorm:
-    conv = Convolution(plan, geometry, x.dtype)
-    unit = ReluUnit((_affine(plan, prologue, x),), 1) if prologue else None
+    conv, prologue = Convolution(plan, problem), Affine.among(vectors)
+    unit = ReluUnit((_scale_bias(plan, prologue, x),), 1) if prologue else None
     out = plan.allocate("output", conv.padded.output_shape, x.dtype)
-    dtype = accumulator(x.dtype)
+    dtype, k = accumulator(x.dtype), problem.geometry.k
     results = [plan.allocate(name, (conv.padded.k,), dtype) for name in ConvBatchNorm._fields[1:]]
-    gamma, mean, var = map(conv.like_output, (norm.gamma, norm.running_mean, norm.running_var))
-    eps, momentum = dtype.type(norm.eps), dtype.type(norm.momentum)
+    gamma, mean, var = (
+        conv.like_output(vectors[name]) for name in ("gamma", "running_mean", "running_var")
+    )
+    eps, momentum = dtype.type(problem.eps), dtype.type(problem.momentum)
     statistics = BatchStatistics(gamma, mean, var, eps, momentum, *results)
     conv.forward(Activation((conv.like_input(x),), unit), weight, Statistics(out), statistics)
-    return ConvBatchNorm(*(plan.trimmed(v, (*v.shape[:-1], geometry.k)) for v in (out, *results)))
+    return ConvBatchNorm(*(plan.trimmed(v, (*v.shape[:-1], k)) for v in (out, *results)))
 
 
 def plan_scale_bias_add_relu(
-    plan: Plan, x1: View, affine1: records.Affine, x2: View | None, affine2: records.Affine | None
+    plan: Plan, problem: ElementwiseProblem, x1: View, x2: View | None, **vectors: View
 ) -> View:
     channels = padded(x1.shape[-1], x1.dtype)
     inputs = tuple(plan.with_channels(x, channels) for x in (x1, x2) if x)
-    affines = tuple(_affine(plan, affine, x1) for affine in (affine1, affine2) if affine)
+    affines = (Affine.among(vectors, suffix) for suffix in "12")
+    unit = ReluUnit(tuple(_scale_bias(plan, each, x1) for each in affines if each), len(inputs))
     out = plan.allocate("output", inputs[0].shape, x1.dtype)
-    plan.map("scale_bias_add_relu", ReluUnit(affines, len(inputs)), inputs, (out,))
+    plan.map("scale_bias_add_relu", unit, inputs, (out,))
     return plan.trimmed(out, x1.shape)
 
 
-def _affine(plan: Plan, affine: records.Affine, x: View) -> Affine:
-    mean, scale, bias = (plan.with_channels(v, padded(x.shape[-1], x.dtype)) for v in affine)
-    return Affine(lanes_of(x.dtype), mean, bias, scale)
+def _scale_bias(plan: Plan, affine: Affine, x: View) -> ScaleBias:
+    vectors = (plan.with_channels(v, padded(x.shape[-1], x.dtype)) for v in affine)
+    return ScaleBias(lanes_of(x.dtype), *vectors)

@@ -10,7 +10,8 @@ from nbops.kernels.cuda.device.multistage import MultistageKernel
 from nbops.kernels.cuda.device.warp_specialised import WarpSpecialisedKernel
 from nbops.kernels.cuda.device.writer import NARROWEST_SLAB
 from nbops.kernels.cuda.host.plan import Plan
-from nbops.kernels.cuda.host.product import Product, add_launches
+from nbops.kernels.cuda.host.product import Product
+from nbops.kernels.cuda.host.tiled import add_launches
 from nbops.runtime.devices.gpu_specs import GpuSpec
 
 MOST_SUM_REGISTERS = 128  # of a thread's 255

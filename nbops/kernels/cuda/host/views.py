@@ -5,12 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nbops.kernels.cuda.device.divisor import round_up
+from nbops.kernels.cuda.device.epilogues import lanes_of
 from nbops.kernels.isa import Buffer
 from nbops.runtime.devices.gpu import Address
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def padded(size: int, dtype: np.dtype) -> int:
+    """Rounded up to whole chunks."""
+    return round_up(size, lanes_of(dtype))
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class View(Buffer):
     strides: tuple[int, ...]  # in elements
     dtype: np.dtype
     aligned: bool = True  # the first element, to a chunk
+    axes: tuple[int, ...] | None = None  # how the array itself is transposed, if it is
 
     @property
     def address(self) -> Address:
@@ -41,6 +49,7 @@ class View(Buffer):
             self,
             shape=tuple(self.shape[axis] for axis in order),
             strides=tuple(self.strides[axis] for axis in order),
+            axes=tuple((self.axes or range(len(order)))[axis] for axis in order),
         )
 
     def swap_last_axes(self) -> "View":

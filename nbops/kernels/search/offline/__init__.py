@@ -9,10 +9,8 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock
-
 from nbops.kernels.search.offline.parsing import FORMAT, parse
-from nbops.kernels.search.offline.rows import FIELDS, Origin, Row
+from nbops.kernels.search.offline.rows import FIELDS, OfflineRow, Origin
 from nbops.kernels.search.requests import GemmRequest
 from nbops.runtime.cache.files import read_at_most, write_atomically
 from nbops.tuning import results
@@ -21,15 +19,15 @@ _LARGEST_FILE = 16 << 20  # some 300,000 rows
 
 
 class OfflineFile:
-    def __init__(self, path: Path, rows: list[Row], comments: list[str]) -> None:
+    def __init__(self, path: Path, rows: list[OfflineRow], comments: list[str]) -> None:
         self.path = path
         self.rows = rows
         self.comments = comments
-        self._families: dict[tuple[str, str, int, int], list[Row]] = defaultdict(list)
+        self._families: dict[tuple[str, str, int, int], list[OfflineRow]] = defaultdict(list)
         for row in rows:
             self._families[row.family].append(row)
 
-    def lookup(self, request: GemmRequest, here: Origin) -> Row | None:
+    def lookup(self, request: GemmRequest, here: Origin) -> OfflineRow | None:
         """The smallest M not below the request's, else the largest; of those, the fastest.
 
         Rows made for another device or kernel version count only if there are no others.
@@ -74,8 +72,10 @@ def to_update(path: Path) -> OfflineFile:
     return _read(path) if path.exists() else OfflineFile(path, [], [])
 
 
-def add(path: str | os.PathLike[str], row: Row) -> bool:
+def add(path: str | os.PathLike[str], row: OfflineRow) -> bool:
     """Put ``row`` in place of the old rows for its shape. False if one of them outranks it."""
+    from filelock import FileLock  # slow to import, and every kernel call needs this module
+
     path = Path(os.path.realpath(os.path.expanduser(path)))
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
@@ -90,16 +90,16 @@ def add(path: str | os.PathLike[str], row: Row) -> bool:
     return True
 
 
-def _competes(old: Row, new: Row) -> bool:
+def _competes(old: OfflineRow, new: OfflineRow) -> bool:
     devices = {row.origin.device for row in (old, new) if row.origin}
     return old.m == new.m and old.family == new.family and len(devices) < 2
 
 
-def _is_timed(row: Row, here: Origin | None) -> bool:
+def _is_timed(row: OfflineRow, here: Origin | None) -> bool:
     return row.milliseconds > 0 and row.origin in (None, here)
 
 
-def _text(rows: list[Row], comments: list[str]) -> str:
+def _text(rows: list[OfflineRow], comments: list[str]) -> str:
     """Rows of no known origin come first, as an origin holds for all the rows below it."""
     lines = [f"# {comment}".rstrip() for comment in comments]
     lines += [f"# nbops format: {FORMAT}", f"# {','.join(FIELDS)}"]

@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from nbops.kernels.search.offline.rows import FIELDS, BadField, Origin, Row
+from nbops.kernels.search.offline.rows import FIELDS, BadField, OfflineRow, Origin
 
 FORMAT = 1
 
@@ -35,9 +35,9 @@ _LONGEST_LINE = 10_000
 _LARGEST_NUMBER = 2**53
 
 
-def parse(data: bytes, name: str) -> tuple[list[Row], list[str]]:
+def parse(data: bytes, name: str) -> tuple[list[OfflineRow], list[str]]:
     """The rows, and the comments and titles. Errors call the file ``name``."""
-    parser = _Parser()
+    parser = _RowReader()
     for number, line in enumerate(re.split(r"\r*\n|\r", _decode(data, name)), 1):
         try:
             parser.read(line, number)
@@ -61,9 +61,9 @@ def _decode(data: bytes, name: str) -> str:
     return text
 
 
-class _Parser:
+class _RowReader:
     def __init__(self) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[OfflineRow] = []
         self.comments: list[str] = []
         self.settings = {"device": "", "kernel version": ""}
         self.header: list[str] | None = None  # a field's name, or "", per column
@@ -117,7 +117,7 @@ class _Parser:
         named.setdefault("workspaceSize", "0")
         values: list[Any] = [_whole_number(name, named[name]) for name in FIELDS[:-1]]
         values.append(_time(named["time"]))
-        row = Row(*values)
+        row = OfflineRow(*values)
         origin = Origin(self.settings["device"], self.settings["kernel version"])
         known = origin if row.is_ours and any(origin) else None
         note = " ".join([*extra, note]).strip()

@@ -32,7 +32,7 @@ class Origin(NamedTuple):
     kernel_version: str
 
 
-class Wish(NamedTuple):
+class PartialConfig(NamedTuple):
     """What a row says of a config. None is left to the cost model."""
 
     tile_m: int | None
@@ -44,7 +44,7 @@ class Wish(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class OfflineRow:
     m: int
     k: int
     n: int
@@ -79,7 +79,7 @@ class Row:
         tables = _LOOPS, PRECISIONS, LAYOUTS
         if any(digit >= len(table) for digit, table in zip(self._digits, tables, strict=True)):
             raise BadField("algoId", f"{self.algorithm} names no loop, dtype and layout of nbops")
-        if 0 in self._warps or not self.wish.stages:
+        if 0 in self._warps or not self.partial_config.stages:
             raise BadField("customOption", f"{self.option} does not give the warps and stages")
 
     @classmethod
@@ -90,7 +90,7 @@ class Row:
         workspace_bytes: int,
         seconds: float | None,
         origin: Origin,
-    ) -> "Row":
+    ) -> "OfflineRow":
         tile_m, tile_n, tile_k = config.tile
         layout = "nt" if request.precision in ALWAYS_K_MAJOR else request.layout
         digits = _LOOPS.index(config.loop), PRECISIONS.index(request.precision)
@@ -133,19 +133,19 @@ class Row:
         return PRECISIONS[precision], LAYOUTS[layout], self.k, self.n
 
     @property
-    def wish(self) -> Wish:
+    def partial_config(self) -> PartialConfig:
         tile_n, tile_m = TILES.get(self.tile, (None, None))
         tile_k, stages = STAGES.get(self.stages, (None, None))
         band = _SWIZZLED_BAND
         if self.is_ours:
             stages, band = stages or self.option // 100 % 100, self.option // 10000
         split_k = max(self.split_k, 1)
-        return Wish(tile_m, tile_n, tile_k, stages, split_k, max(band * self.swizzle, 1))
+        return PartialConfig(tile_m, tile_n, tile_k, stages, split_k, max(band * self.swizzle, 1))
 
     @property
     def config(self) -> TileConfig | None:
         """The exact config of a row of ours."""
-        tile_m, tile_n, tile_k, stages, split_k, band = self.wish
+        tile_m, tile_n, tile_k, stages, split_k, band = self.partial_config
         if not (self.is_ours and tile_m and tile_n and tile_k and stages):
             return None
         loop = _LOOPS[self._digits[0]]

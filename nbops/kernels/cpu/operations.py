@@ -1,0 +1,160 @@
+"""The operations on ``cpu``: each asks for a config, and runs NumPy or the native kernels."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nbops.kernels.cpu import blas_conv, blas_gemm, tiled_gemm
+from nbops.kernels.cpu import config as configs
+from nbops.kernels.cpu.config import CpuConfig
+from nbops.kernels.cpu.native_conv import NativeConv
+from nbops.kernels.cpu.operands import Activation, Moments, Operand, quietly
+from nbops.kernels.problems import ConvProblem, ElementwiseProblem, GemmProblem
+from nbops.kernels.records import (
+    Affine,
+    ConvBatchNorm,
+    FusedGradients,
+    PendingGradient,
+    SavedBatchNorm,
+)
+from nbops.runtime.cpu import threads
+from nbops.runtime.devices import Array
+
+Choose = Callable[[Any], CpuConfig]  # for a problem
+
+_SERIAL_BLAS_FLOPS = 1 << 17  # BLAS starts no threads for so little
+
+
+def gemm(problem: GemmProblem, choose: Choose, a: Array, b: Array, **others: Array) -> Array:
+    shares_b = problem.batch and b.ndim == 2 and others["scale_a"] is None
+    if shares_b and others["out"] is None and a.flags.c_contiguous:  # one tall product is quicker
+        a = a.reshape(-1, problem.k)
+        tall = gemm(dataclasses.replace(problem, batch=(), m=len(a)), choose, a, b, **others)
+        return tall.reshape(*problem.batch, problem.m, problem.n)
+    config = choose(problem)
+    if config.algorithm == "tiled":
+        return tiled_gemm.gemm(config, problem, a, b, **others)
+    with _blas_threads(configs.flops(problem), math.prod(problem.batch)):
+        return blas_gemm.gemm(problem, a, b, **others)
+
+
+def conv2d(problem: ConvProblem, choose: Choose, x: Array, weight: Array) -> Array:
+    with _engine(problem, choose) as engine:
+        return engine.forward(problem.geometry, x, weight)
+
+
+def conv2d_dgrad(
+    problem: ConvProblem, choose: Choose, grad_output: Operand, weight: Array
+) -> Array:
+    with _engine(problem, choose) as engine:
+        return engine.dgrad(problem.geometry, grad_output, weight).astype(problem.dtype, copy=False)
+
+
+def conv2d_wgrad(problem: ConvProblem, choose: Choose, x: Array, grad_output: Operand) -> Array:
+    with _engine(problem, choose) as engine:
+        return _as_weight(engine.wgrad(problem.geometry, x, grad_output), problem.dtype)
+
+
+def fused_backward(
+    problem: ConvProblem,
+    choose: Choose,
+    grad_output: Operand,
+    weight: Array,
+    bn: SavedBatchNorm,
+    residual: Array | None,
+    bn2: SavedBatchNorm | None,
+    grad_add: Array | None,
+    conv_input: Array | None,
+) -> FusedGradients:
+    def through(norm: SavedBatchNorm, centred: np.ndarray, last: bool) -> tuple[Array, ...]:
+        dgamma, dbeta, coefficients = _norm_gradients(norm, sums[0], centred)
+        dx = PendingGradient(masked, norm.input, coefficients)
+        return dx if problem.defer else engine.evaluate(dx, masked if last else None), dgamma, dbeta
+
+    geometry, dtype, (rows, columns) = problem.geometry, problem.dtype, problem.grad_add_stride
+    if grad_add is not None and (rows, columns) != (1, 1):
+        values, grad_add = grad_add, np.zeros(geometry.input_shape, dtype)
+        grad_add[:, ::rows, ::columns] = values
+    with _engine(problem, choose) as engine:
+        second = (residual, None) if bn2 is None else (bn2.input, _affine(bn2))
+        activation = Activation(bn.input, _affine(bn), *second)
+        x = activation if conv_input is None else conv_input
+        dw = _as_weight(engine.wgrad(geometry, x, grad_output), dtype)
+        masked, sums = engine.masked_dgrad(geometry, grad_output, weight, activation, grad_add)
+        masked = masked.astype(dtype, copy=False)
+        of_bn2 = (None, None, None) if bn2 is None else through(bn2, sums[2], last=False)
+        dx, dgamma, dbeta = through(bn, sums[1], last=residual is None)
+    return FusedGradients(dw, dx, dgamma, dbeta, None if residual is None else masked, *of_bn2)
+
+
+def conv_bn(
+    problem: ConvProblem, choose: Choose, x: Array, weight: Array, **vectors: Array
+) -> ConvBatchNorm:
+    prologue = Affine.among(vectors)
+    operand = x if prologue is None else Activation(x, prologue)
+    with _engine(problem, choose) as engine:
+        output, moments = engine.forward_with_moments(problem.geometry, operand, weight)
+        return ConvBatchNorm(output, *_statistics(problem, moments, vectors))
+
+
+@quietly
+def scale_bias_add_relu(
+    problem: ElementwiseProblem, choose: Choose, x1: Array, x2: Array | None, **vectors: Array
+) -> Array:
+    activation = Activation(x1, Affine.among(vectors, "1"), x2, Affine.among(vectors, "2"))
+    if x1.size < configs.SMALL_ELEMENTS or x1.dtype not in configs.NATIVE_DTYPES:
+        return blas_conv.evaluate(activation, None)
+    return NativeConv.evaluate(activation, None)
+
+
+def _blas_threads(flops: int, calls: int = 1) -> contextlib.AbstractContextManager[None]:
+    if flops < _SERIAL_BLAS_FLOPS:
+        return contextlib.nullcontext()
+    return threads.blas_limit(brief=calls * flops < configs.SMALL_FLOPS)
+
+
+@contextlib.contextmanager
+def _engine(problem: ConvProblem, choose: Choose) -> Iterator[Any]:
+    """``blas_conv`` or a ``NativeConv``, which have the same functions."""
+    config = choose(problem)
+    with np.errstate(all="ignore"):
+        if config.algorithm == "blas":
+            with _blas_threads(problem.geometry.flops):
+                yield blas_conv
+        else:
+            yield NativeConv(config)
+
+
+def _as_weight(channels_last: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return channels_last.astype(dtype, copy=False).transpose(0, 3, 1, 2)
+
+
+def _affine(norm: SavedBatchNorm) -> Affine:
+    return Affine(norm.mean, norm.gamma * norm.inv_std, norm.beta)
+
+
+def _norm_gradients(
+    norm: SavedBatchNorm, total: np.ndarray, centred: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """dgamma, dbeta and the coefficients of dx, from the sums of g and of g * (x - mean)."""
+    dtype = norm.mean.dtype
+    count = norm.input.size // len(total)
+    dgamma = centred * norm.inv_std
+    rows = [norm.gamma * norm.inv_std, total / count, norm.mean, dgamma * norm.inv_std / count]
+    return dgamma.astype(dtype), total.astype(dtype), np.array(rows, dtype)
+
+
+def _statistics(problem: ConvProblem, moments: Moments, given: dict[str, Array]) -> list[Array]:
+    """The fields of ``ConvBatchNorm`` after its output."""
+    gamma, momentum = given["gamma"], problem.momentum
+    var = moments.squared_deviations / moments.size
+    unbiased = moments.squared_deviations / (moments.size - 1)
+    inv_std = (1 / np.sqrt(var + problem.eps)).astype(gamma.dtype)
+    running_mean = (1 - momentum) * given["running_mean"] + momentum * moments.mean
+    running_var = (1 - momentum) * given["running_var"] + momentum * unbiased
+    vectors = moments.mean, var, inv_std, gamma * inv_std, running_mean, running_var
+    return [vector.astype(gamma.dtype) for vector in vectors]

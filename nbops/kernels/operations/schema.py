@@ -1,0 +1,76 @@
+"""What an entry of the table of operations says: its arrays, its problem and its kernels."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from nbops.dtypes import FLOAT32, FLOATS, accumulator, is_float
+
+Arrays = dict[str, Any]  # by parameter: an array, a record of arrays, or None
+Visitor = Callable[[str, "ArrayParameter", Any], Any]
+
+
+@dataclass(frozen=True)
+class ArrayParameter:
+    """``data`` has the call's dtype. A ``vector`` may be any float, and is widened."""
+
+    axes: str | None  # a letter for each, from the problem's ``sizes``; None if that checks them
+    kind: Literal["data", "vector", "out"] = "data"
+    record: Any = None  # a named tuple of parameters, which may be given in the array's place
+    record_only: bool = False
+    mode: str | None = None  # if it may be left out: what tuning results call its presence
+    needs: tuple[str, ...] = ()  # other parameters, without which it means nothing
+    zero_if_absent: bool = False
+
+    def optional(self, mode: str, *needs: str, zero_if_absent: bool = False) -> "ArrayParameter":
+        return replace(self, mode=mode, needs=needs, zero_if_absent=zero_if_absent)
+
+    def map(self, visit: Visitor, name: str, value: Any) -> Any:
+        if value is None and self.mode:
+            return None
+        if self.record and isinstance(value, type(self.record)):
+            members = zip(self.record._fields, self.record, value, strict=True)
+            return self.record._make([visit(f"{name}.{f}", part, x) for f, part, x in members])
+        if self.record_only:
+            expected = type(self.record).__name__
+            raise TypeError(f"{name} must be a kernels.{expected}, got {type(value).__name__}")
+        return visit(name, self, value)
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """A kernel function takes the problem, and the arrays by name.
+
+    It may assume that shapes and dtypes agree, that every array is on its device, and that no size
+    is zero. It may assume nothing about strides or alignment, and writes to no array but ``out``.
+    """
+
+    name: str  # in tuning results
+    function: str  # the public one
+    arrays: Mapping[str, ArrayParameter]  # results are of the first one's kind and device
+    leader: str  # the array whose dtype the others must have
+    result: str  # the axes of the result, or of the first of several
+    problem: Callable[..., Any]  # from the arrays and the other arguments, which it validates
+    cpu: Callable[..., Any]
+    gpu: str  # the planner, in cuda/host: named, as importing it loads Numba
+    if_empty: Callable[..., Any] | None = None  # where zeros are not the whole answer
+    dtypes: tuple[str, ...] = FLOATS
+
+    @property
+    def planner(self) -> Callable[..., Any]:
+        return pkgutil.resolve_name(f"nbops.kernels.cuda.host.{self.gpu}")
+
+    def map(self, visit: Visitor, given: Mapping[str, Any]) -> Arrays:
+        """The arguments, with ``visit(name, parameter, array)`` in place of each array.
+
+        The members of a record have names such as ``bn.mean``.
+        """
+        return {name: each.map(visit, name, given[name]) for name, each in self.arrays.items()}
+
+
+def vector_dtype(dtype: np.dtype) -> np.dtype:
+    """Of the per-channel vectors that kernels get with ``dtype`` data."""
+    return accumulator(dtype) if is_float(dtype) else FLOAT32

@@ -1,0 +1,140 @@
+"""The table of kernel operations. Validation, planning and the search all read it.
+
+Axes: ``n`` images of ``h`` x ``w`` pixels and ``c`` channels, ``k`` filters of ``r`` x ``s`` taps,
+and an output of ``p`` x ``q`` pixels. A GEMM is ``m`` x ``k`` times ``k`` x ``n``.
+"""
+
+from functools import partial
+
+from nbops.dtypes import FLOATS
+from nbops.kernels.cpu import operations as cpu
+from nbops.kernels.operations import empty, parsing
+from nbops.kernels.operations.schema import ArrayParameter, Operation
+from nbops.kernels.records import PendingGradient, SavedBatchNorm
+
+INPUT = ArrayParameter("nhwc")
+FILTER = ArrayParameter("kcrs")
+OUTPUT = ArrayParameter("npqk")
+PER_C = ArrayParameter("c", "vector")
+PER_K = ArrayParameter("k", "vector")
+GRADIENT = ArrayParameter(
+    "npqk", record=PendingGradient(OUTPUT, OUTPUT, ArrayParameter("4k", "vector"))
+)
+BATCH_NORM = ArrayParameter(
+    None, record=SavedBatchNorm(INPUT, PER_C, PER_C, PER_C, PER_C), record_only=True
+)
+
+GEMM = Operation(
+    name="gemm",
+    function="gemm",
+    arrays={
+        "a": ArrayParameter(None),
+        "b": ArrayParameter(None),
+        "bias": ArrayParameter("n", "vector").optional("bias"),
+        "scale_a": ArrayParameter("m", "vector").optional("scale_a"),
+        "scale_b": ArrayParameter("n", "vector").optional("scale_b"),
+        "out": ArrayParameter("*mn", "out").optional("out"),
+    },
+    leader="a",
+    dtypes=(*FLOATS, "int8"),
+    result="*mn",
+    problem=parsing.gemm,
+    cpu=cpu.gemm,
+    gpu="gemm:plan_gemm",
+    if_empty=empty.gemm,
+)
+
+CONV2D = Operation(
+    name="conv2d",
+    function="conv2d",
+    arrays={"x": INPUT, "weight": FILTER},
+    leader="x",
+    result="npqk",
+    problem=partial(parsing.convolution, "x", "weight"),
+    cpu=cpu.conv2d,
+    gpu="conv:plan_conv2d",
+)
+
+CONV2D_DGRAD = Operation(
+    name="conv2d_dgrad",
+    function="conv2d_dgrad",
+    arrays={"grad_output": GRADIENT, "weight": FILTER},
+    leader="weight",
+    result="nhwc",
+    problem=partial(parsing.convolution, "input_shape", "weight"),
+    cpu=cpu.conv2d_dgrad,
+    gpu="conv:plan_dgrad",
+)
+
+CONV2D_WGRAD = Operation(
+    name="conv2d_wgrad",
+    function="conv2d_wgrad",
+    arrays={"x": INPUT, "grad_output": GRADIENT},
+    leader="x",
+    result="kcrs",
+    problem=partial(parsing.convolution, "x", "weight_shape"),
+    cpu=cpu.conv2d_wgrad,
+    gpu="conv:plan_wgrad",
+)
+
+FUSED_BACKWARD = Operation(
+    name="fused_backward",
+    function="fused_dconv_drelu_dbn",
+    arrays={
+        "grad_output": GRADIENT,
+        "weight": FILTER,
+        "bn": BATCH_NORM,
+        "residual": INPUT.optional("residual"),
+        "bn2": BATCH_NORM.optional("bn2"),
+        "grad_add": ArrayParameter("nyxc").optional("grad_add"),
+        "conv_input": INPUT.optional("conv_input"),
+    },
+    leader="bn.input",
+    result="kcrs",
+    problem=parsing.fused_backward,
+    cpu=cpu.fused_backward,
+    gpu="resunit:plan_fused_backward",
+    if_empty=empty.fused_backward,
+)
+
+CONV_BN = Operation(
+    name="conv_bn",
+    function="fused_scale_bias_relu_conv_bn",
+    arrays={
+        "x": INPUT,
+        "weight": FILTER,
+        **dict.fromkeys(("gamma", "beta", "running_mean", "running_var"), PER_K),
+        "mean": PER_C.optional("prologue", "scale", "bias", zero_if_absent=True),
+        "scale": PER_C.optional("prologue", "bias"),
+        "bias": PER_C.optional("prologue", "scale"),
+    },
+    leader="x",
+    result="npqk",
+    problem=parsing.conv_bn,
+    cpu=cpu.conv_bn,
+    gpu="resunit:plan_conv_bn",
+    if_empty=empty.conv_bn,
+)
+
+SCALE_BIAS_ADD_RELU = Operation(
+    name="scale_bias_add_relu",
+    function="fused_scale_bias_add_relu",
+    arrays={
+        "x1": ArrayParameter("*c"),
+        "mean1": PER_C.optional("mean1", zero_if_absent=True),
+        "scale1": PER_C,
+        "bias1": PER_C,
+        "x2": ArrayParameter("*c").optional("x2"),
+        "mean2": PER_C.optional("norm2", "scale2", "bias2", zero_if_absent=True),
+        "scale2": PER_C.optional("norm2", "bias2", "x2"),
+        "bias2": PER_C.optional("norm2", "scale2"),
+    },
+    leader="x1",
+    result="*c",
+    problem=parsing.elementwise,
+    cpu=cpu.scale_bias_add_relu,
+    gpu="resunit:plan_scale_bias_add_relu",
+)
+
+_ALL = GEMM, CONV2D, CONV2D_DGRAD, CONV2D_WGRAD, FUSED_BACKWARD, CONV_BN, SCALE_BIAS_ADD_RELU
+OPERATIONS = {operation.name: operation for operation in _ALL}

@@ -1,0 +1,77 @@
+"""A call once it is validated: its sizes, types and options, without its arrays."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from nbops.kernels.geometry import ConvGeometry
+
+INDEX_LIMIT = 2**31  # GPU kernels address elements with 32-bit integers
+
+#: The size that each letter of an array's axes stands for. ``"*"`` is any number of leading axes.
+Sizes = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    """``activation(a @ b * scale_a[:, None] * scale_b + bias)``, rounded once to ``out_dtype``."""
+
+    batch: tuple[int, ...]  # after broadcasting
+    m: int
+    n: int
+    k: int
+    dtype: np.dtype
+    out_dtype: np.dtype
+    activation: str | Callable[[Any], Any] | None = None  # "relu", "gelu" or a scalar function
+    tf32: bool = False
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Kept, as every call looks up its plan by the problem."""
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+
+    @property
+    def sizes(self) -> Sizes:
+        return {"*": self.batch, "m": self.m, "n": self.n, "k": self.k}
+
+
+@dataclass(frozen=True)
+class ConvProblem:
+    """A convolution, either of its gradients, or a fused kernel around them."""
+
+    geometry: ConvGeometry
+    dtype: np.dtype
+    # Of the fused forward.
+    eps: float = 1e-5
+    momentum: float = 0.1
+    # Of the fused backward.
+    grad_add_stride: tuple[int, int] = (1, 1)
+    defer: bool = False
+
+    @property
+    def sizes(self) -> Sizes:
+        g, (rows, columns) = self.geometry, self.grad_add_stride
+        subsampled = {"y": -(-g.h // rows), "x": -(-g.w // columns)}
+        return {axis: getattr(g, axis) for axis in "nhwckrspq"} | subsampled | {"4": 4}
+
+
+@dataclass(frozen=True)
+class ElementwiseProblem:
+    shape: tuple[int, ...]  # with the channels last
+    dtype: np.dtype
+
+    @property
+    def sizes(self) -> Sizes:
+        return {"*": self.shape[:-1], "c": self.shape[-1]}
+
+
+def shape_of(axes: str, sizes: Sizes) -> tuple[int, ...]:
+    """``"nhwc"`` as numbers."""
+    leading = sizes["*"] if axes.startswith("*") else ()
+    return (*leading, *[sizes[axis] for axis in axes.lstrip("*")])
