@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from dataclasses import replace
@@ -12,6 +13,12 @@ if not os.environ.get("FLAGS_cache_dir"):  # noqa: SIM112
 os.environ.setdefault("CUPY_CACHE_DIR", os.path.join(os.environ["FLAGS_cache_dir"], "cupy"))  # noqa: SIM112
 
 pytest_plugins = ["tests.gpu"]
+
+
+def pytest_collection_finish():
+    """Numba makes many objects, and each full collection would walk all of PyTorch's too."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture

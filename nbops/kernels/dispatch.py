@@ -16,43 +16,37 @@ from nbops.runtime.profiling import record_launch
 _MOST_VALIDATED = 4096
 
 # Calls that passed every check and needed no conversion, so that the next like them skips both.
-_validated: dict[tuple[Any, ...], tuple[Any, Device]] = {}
+_validated: dict[tuple[Any, ...], tuple[Device, Any]] = {}
 
 
-def run(
-    operation: Operation,
-    device: Any,
-    exhaustive_search: bool = False,
-    config: Any = None,
-    **settings: Any,
-) -> Any:
-    """Takes all the arguments of the operation's public function."""
-    given = {name: settings.pop(name) for name in operation.arrays}
+def run(operation: Operation, given: dict[str, Any]) -> Any:
+    """``given`` is every argument of the operation's public function, and is used up."""
+    device, config = given.pop("device"), given.pop("config", None)
+    search = given.pop("exhaustive_search", False)
     device = None if device is None else get_device(device)
     key: tuple[Any, ...] | None
     try:
-        key = (operation, device, *_layouts(given), *map(_typed, settings.values()))
+        key = operation, device, *_signature(operation, given)
         known = _validated.get(key)
     except TypeError:  # another library's array, or an unhashable option
         key = known = None
+    arrays = {name: given.pop(name) for name in operation.arrays}
     if known is not None:
-        problem, device = known
-        with device.activate():
-            return _launch(operation, device, exhaustive_search, config, problem, given)
+        return _launch(operation, known[0], search, config, known[1], arrays)
 
-    call = Call(operation, given, settings, device)
-    launch = functools.partial(_launch, operation, call.device, exhaustive_search, config)
+    call = Call(operation, arrays, given, device)
+    launch = functools.partial(_launch, operation, call.device, search, config)
     with call.running():
-        arrays, zeros = call.send(), call.device.xp.zeros
+        sent, zeros = call.send(), call.device.xp.zeros
         if call.is_empty and operation.if_empty:
-            return call.receive(operation.if_empty(call.problem, arrays, zeros, launch))
+            return call.receive(operation.if_empty(call.problem, sent, zeros, launch))
         if call.is_empty:
             return call.receive(zeros(call.result_shape, call.problem.dtype))
-        if key is not None and all(map(_is_same, given.values(), arrays.values())):
+        if key is not None and all(map(_is_same, arrays.values(), sent.values())):
             if len(_validated) >= _MOST_VALIDATED:
                 _validated.clear()
-            _validated[key] = call.problem, call.device
-        return call.receive(launch(call.problem, arrays))
+            _validated[key] = call.device, call.problem
+        return call.receive(launch(call.problem, sent))
 
 
 def _launch(
@@ -82,15 +76,22 @@ def _gpu_plans(device: Any) -> Any:
     return gpu_plans.of(device)
 
 
-def _layouts(given: Arrays) -> list[Any]:
-    layouts: list[Any] = [None if value is None else _layout(value) for value in given.values()]
+def _signature(operation: Operation, given: dict[str, Any]) -> list[Any]:
+    """All that validation reads. It holds types, as 1, 1.0 and True are not equally valid."""
+    parts: list[Any] = []
+    for name, value in given.items():
+        if value is None:
+            parts.append(None)
+        elif name in operation.arrays:
+            parts.append(_layout(value))
+        else:
+            parts.append(repr(value) if type(value) is tuple else (type(value), value))
     if (out := given.get("out")) is not None:
-        layouts.append(is_free(out, [x for name, x in given.items() if name != "out"]))
-    return layouts
+        parts.append(is_free(out, [given[name] for name in operation.arrays if name != "out"]))
+    return parts
 
 
 def _layout(value: Any) -> tuple[Any, ...]:
-    """All that validation reads of an array, or of a record of them."""
     if type(value) is np.ndarray:
         return value.shape, value.strides, value.dtype
     if is_cupy(value):
@@ -98,13 +99,6 @@ def _layout(value: Any) -> tuple[Any, ...]:
     if hasattr(value, "_fields"):
         return type(value), *map(_layout, value)
     raise TypeError("neither a NumPy nor a CuPy array")
-
-
-def _typed(setting: Any) -> Any:
-    """1, 1.0 and True are equal, but not equally valid."""
-    if setting is None:
-        return None
-    return tuple(map(_typed, setting)) if type(setting) is tuple else (type(setting), setting)
 
 
 def _is_same(given: Any, sent: Any) -> bool:

@@ -34,7 +34,7 @@ def gemm(
     float32 operands for its tensor cores, and defaults to ``FLAGS_allow_tf32``.
     """
     tf32 = flags.value("allow_tf32") if tf32 is None else tf32
-    return run(table.GEMM, **locals())
+    return run(table.GEMM, locals())
 
 
 def conv2d(
@@ -51,7 +51,7 @@ def conv2d(
 
     ``padding`` is a number, one per axis, one per side, ``"same"`` or ``"valid"``.
     """
-    return run(table.CONV2D, **locals())
+    return run(table.CONV2D, locals())
 
 
 def conv2d_dgrad(
@@ -66,7 +66,7 @@ def conv2d_dgrad(
     device: str | None = None,
 ) -> Any:
     """The gradient of ``conv2d`` with respect to its input, of the shape ``input_shape``."""
-    return run(table.CONV2D_DGRAD, **locals())
+    return run(table.CONV2D_DGRAD, locals())
 
 
 def conv2d_wgrad(
@@ -81,7 +81,7 @@ def conv2d_wgrad(
     device: str | None = None,
 ) -> Any:
     """The gradient of ``conv2d`` with respect to its weight, stored channels-last."""
-    return run(table.CONV2D_WGRAD, **locals())
+    return run(table.CONV2D_WGRAD, locals())
 
 
 def fused_dconv_drelu_dbn(
@@ -109,7 +109,7 @@ def fused_dconv_drelu_dbn(
     recomputed when absent. With ``defer``, ``.input`` and ``.input2`` come back as
     ``PendingGradient``, which the previous layer's backward takes as ``grad_output``.
     """
-    return run(table.FUSED_BACKWARD, **locals())
+    return run(table.FUSED_BACKWARD, locals())
 
 
 def fused_scale_bias_relu_conv_bn(
@@ -136,7 +136,7 @@ def fused_scale_bias_relu_conv_bn(
     The output is not normalised: the next kernel does that with ``.mean``, ``.scale`` and
     ``beta``. The running statistics are returned, not updated in place.
     """
-    return run(table.CONV_BN, **locals())
+    return run(table.CONV_BN, locals())
 
 
 def fused_scale_bias_add_relu(
@@ -155,4 +155,4 @@ def fused_scale_bias_add_relu(
 
     Given ``scale2`` and ``bias2``, ``x2`` is first normalised in the same way.
     """
-    return run(table.SCALE_BIAS_ADD_RELU, **locals())
+    return run(table.SCALE_BIAS_ADD_RELU, locals())

@@ -87,7 +87,8 @@ class PlanCache:
             choose = gpu_choice.chooser(self.device, request, search, compiles=True)
         plan = Plan(self.device.spec, choose)
         views = operation.map(lambda name, _, layout: _declare(plan, name, *layout), given)
-        result = operation.planner(plan, problem, **views)
+        with self.device.activate():  # choosing a config may run kernels
+            result = operation.planner(plan, problem, **views)
         if self._note is not None:
             self._note(plan.steps)
             plan.steps = []

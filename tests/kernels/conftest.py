@@ -23,6 +23,17 @@ EVERY_PATH = [
 CHOSEN = os.environ.get("NBOPS_TEST_DEVICES")
 
 
+def pytest_itemcollected(item):
+    """Each variant of a kernel costs a compile, so `make test` runs some on one GPU path only."""
+    device = item.callspec.params.get("device", "cpu") if hasattr(item, "callspec") else "cpu"
+    for mark in item.iter_markers("quick_on"):
+        if (
+            not device.startswith("cpu")
+            and ("wgmma" if "wgmma" in device else "mma") not in mark.args
+        ):
+            item.add_marker("sweep")
+
+
 @pytest.fixture(params=CHOSEN.split(",") if CHOSEN else EVERY_PATH)
 def device(request, force_native, prefer_wgmma):
     name, _, path = request.param.partition("-")

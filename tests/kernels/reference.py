@@ -1,6 +1,7 @@
 """PyTorch in float64, on NHWC NumPy arrays, and awkward ways to store an array."""
 
 import numpy as np
+import pytest
 import torch
 from torch.nn import functional
 
@@ -13,6 +14,17 @@ BFLOAT16 = as_dtype("bfloat16")
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 # Of the largest error, as a share of the largest value: a few roundings of the type.
 TOLERANCE = {FLOAT16: 2e-3, BFLOAT16: 1.6e-2, FLOAT32: 1e-5, FLOAT64: 1e-13}
+
+# Both GPU paths have the same loop for float32 and float64, and float16 is tested on both.
+ON_MMA, ON_WGMMA = pytest.mark.quick_on("mma"), pytest.mark.quick_on("wgmma")
+each_float = pytest.mark.parametrize(
+    "element",
+    [
+        pytest.param(BFLOAT16, marks=ON_WGMMA),
+        *(pytest.param(dtype, marks=ON_MMA) for dtype in (FLOAT16, FLOAT32, FLOAT64)),
+    ],
+    ids=str,
+)
 
 
 def normal(rng, shape, dtype):

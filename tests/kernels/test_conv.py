@@ -60,6 +60,7 @@ def test_a_stride_far_longer_than_the_image(device, dtype, rng):
 
 
 @pytest.mark.parametrize("element", FLOATS, ids=str)
+@pytest.mark.quick_on()  # the fused kernels' tests run the same three products in each type
 def test_dtypes(device, rng, element):
     check_all_three(rng, ((1, 5, 6, 8), (8, 8, 3, 3), {"padding": 1}), element, device)
 

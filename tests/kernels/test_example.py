@@ -1,4 +1,4 @@
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -8,8 +8,9 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "resnet_block.py"
 
 
 @pytest.mark.parametrize("name", ["cpu", "emulator"])
-def test_a_pretrained_bottleneck_gets_the_gradients_of_pytorch(name):
-    command = [sys.executable, EXAMPLE, "--device", name]
-    finished = subprocess.run(command, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "conv2.weight" in finished.stdout
+def test_a_pretrained_bottleneck_gets_the_gradients_of_pytorch(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), "--device", name])
+    with pytest.raises(SystemExit) as stopped:
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert not stopped.value.code
+    assert "conv2.weight" in capsys.readouterr().out

@@ -3,10 +3,18 @@ import pytest
 import torch
 
 from nbops import kernels
-from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, accumulator
+from nbops.dtypes import FLOAT16, FLOAT32, accumulator
 from nbops.kernels.geometry import ConvGeometry
 from tests.kernels import reference
-from tests.kernels.reference import BFLOAT16, assert_close, normal, random_batch_norm, wide
+from tests.kernels.reference import (
+    ON_MMA,
+    ON_WGMMA,
+    assert_close,
+    each_float,
+    normal,
+    random_batch_norm,
+    wide,
+)
 
 MODES = ["plain", "shortcut", "dual"]
 
@@ -77,9 +85,15 @@ def resolve(pending):
     return (scale * ((masked - average) - (x - mean) * slope)).astype(pending.masked.dtype)
 
 
-@pytest.mark.parametrize("saved", [False, True], ids=["recomputed", "saved"])
-@pytest.mark.parametrize("add", [False, True], ids=["", "add"])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode, add, saved",
+    [
+        pytest.param(mode, add, saved, marks=ON_WGMMA if (add + saved + turn) % 2 else ON_MMA)
+        for turn, mode in enumerate(MODES)
+        for add in (False, True)
+        for saved in (False, True)
+    ],
+)
 @pytest.mark.quick_on_cuda
 def test_modes(device, dtype, rng, mode, add, saved):
     unit = Unit(rng, dtype, mode, add, taps=3 if add == saved else 1)
@@ -117,9 +131,9 @@ def test_grad_add_from_a_strided_consumer(device, dtype, rng, steps):
         unit.run(device, grad_add_stride=steps)
 
 
-@pytest.mark.parametrize("element", [FLOAT16, BFLOAT16, FLOAT32, FLOAT64], ids=str)
+@each_float
 def test_dtypes(device, rng, element):
-    unit = Unit(rng, element, shape=(2, 4, 4, 8))
+    unit = Unit(rng, element)
     unit.check(unit.run(device))
 
 
@@ -138,6 +152,7 @@ def test_inputs_are_untouched_and_results_repeat(device, dtype, rng):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@ON_MMA
 def test_deferred_gradients_stand_for_the_real_ones(device, dtype, rng, mode):
     unit = Unit(rng, dtype, mode)
     gradients = unit.run(device, defer=True)
@@ -145,7 +160,13 @@ def test_deferred_gradients_stand_for_the_real_ones(device, dtype, rng, mode):
     unit.check(gradients._replace(input=resolve(gradients.input), input2=second))
 
 
-@pytest.mark.parametrize("conv", [{"padding": 1}, {"padding": 1, "stride": 2}])
+@pytest.mark.parametrize(
+    "conv",
+    [
+        pytest.param({"padding": 1}, marks=ON_WGMMA),
+        pytest.param({"padding": 1, "stride": 2}, marks=ON_MMA),
+    ],
+)
 def test_a_pending_gradient_serves_as_grad_output(device, dtype, rng, conv):
     unit = Unit(rng, dtype, **conv)
     shape = unit.grad_output.shape
@@ -174,6 +195,7 @@ def test_the_relu_gradient_is_zero_at_zero_even_for_an_infinite_gradient(device,
     assert identity_backward(x, dy, device).beta.tolist() == [2]
 
 
+@ON_MMA
 def test_a_large_constant_channel_is_centred(device):
     x = np.full((1, 1, 7, 1), 3000001, FLOAT32)
     dy = np.arange(-3, 4, dtype=FLOAT32).reshape(x.shape) + 1

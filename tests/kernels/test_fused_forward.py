@@ -6,7 +6,7 @@ from nbops import kernels
 from nbops.dtypes import FLOAT16, FLOAT32, accumulator
 from nbops.runtime.devices import CPU
 from tests.kernels import reference
-from tests.kernels.reference import EPS, FLOATS, assert_close, normal, wide
+from tests.kernels.reference import EPS, ON_MMA, assert_close, each_float, normal, wide
 
 
 def check_conv_bn(rng, dtype, device, shape, taps, prologue, store=np.asarray, **conv):
@@ -54,7 +54,7 @@ def test_conv_bn(device, dtype, rng, shape, taps, conv, prologue):
     check_conv_bn(rng, dtype, device, shape, taps, prologue, **conv)
 
 
-@pytest.mark.parametrize("element", FLOATS, ids=str)
+@each_float
 def test_conv_bn_dtypes(device, rng, element):
     check_conv_bn(rng, element, device, (2, 4, 4, 8), 3, ("scale", "bias"), padding=1)
 
@@ -73,6 +73,7 @@ def statistics(values, dtype, device):
     return result, ((result.output - result.mean) * result.scale).ravel()
 
 
+@ON_MMA
 def test_the_variance_survives_a_large_mean(device):
     result, y = statistics([20000, 20001, 20002, 20003], FLOAT32, device)
     assert result.var.item() == pytest.approx(1.25, rel=1e-6)
@@ -80,6 +81,7 @@ def test_the_variance_survives_a_large_mean(device):
 
 
 @pytest.mark.parametrize("count", [7, 333])
+@ON_MMA
 def test_a_large_constant_channel_normalises_to_zero(device, count):
     result, y = statistics([3000001] * count, FLOAT32, device)
     assert result.var.item() == 0
@@ -132,7 +134,7 @@ def test_add_relu(device, dtype, rng, shape, mode):
     check_add_relu(rng, dtype, device, shape, mode)
 
 
-@pytest.mark.parametrize("element", FLOATS, ids=str)
+@each_float
 def test_add_relu_dtypes(device, rng, element):
     check_add_relu(rng, element, device, (2, 3, 3, 8), "dual")
 
@@ -153,6 +155,7 @@ def test_relu_keeps_nan(device, dtype):
         np.testing.assert_array_equal(result.ravel(), [np.nan, 0, 0, 3])
 
 
+@ON_MMA
 def test_add_relu_is_centred(device):
     x = np.full((7, 1), 3000001, FLOAT32)
     scale, bias = np.array([316.22775]), np.array([0.5])

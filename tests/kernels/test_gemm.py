@@ -7,8 +7,17 @@ import torch
 import nbops
 from nbops import kernels
 from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32
+from nbops.kernels.cpu import tiled_gemm
 from nbops.runtime.devices import CPU
-from tests.kernels.reference import BFLOAT16, FLOATS, assert_close, normal, placed, wide
+from tests.kernels.reference import (
+    BFLOAT16,
+    ON_MMA,
+    assert_close,
+    each_float,
+    normal,
+    placed,
+    wide,
+)
 
 
 def operands(rng, m, n, k, dtype):
@@ -30,7 +39,7 @@ def test_sizes(device, dtype, rng, m, n, k):
     assert_close(out, wide(a) @ wide(b), dtype)
 
 
-@pytest.mark.parametrize("element", FLOATS, ids=str)
+@each_float
 def test_dtypes(device, rng, element):
     a, b = operands(rng, 37, 24, 40, element)
     assert_close(kernels.gemm(a, b, device=device), wide(a) @ wide(b), element)
@@ -106,6 +115,7 @@ def test_int8_is_dequantised_by_scales(device, rng, asked, out_dtype):
     assert_close(result, expected, out_dtype)
 
 
+@ON_MMA
 def test_tf32_is_at_least_as_good_as_float16(device, rng):
     a, b = operands(rng, 20, 24, 40, FLOAT32)
     result = kernels.gemm(a, b, tf32=True, device=device)
@@ -181,3 +191,16 @@ def test_torch_tensors_come_back_as_torch_tensors(element):
 def test_mixed_precision_results(rng):
     a, b = operands(rng, 5, 6, 7, FLOAT64)
     assert_close(kernels.gemm(a, b, out_dtype=FLOAT16), wide(a) @ wide(b), FLOAT16)
+
+
+@pytest.mark.parametrize("device", ["cpu-tiled"], indirect=True)
+def test_the_device_fixture_really_forces_the_native_kernel(device, monkeypatch):
+    monkeypatch.setattr(tiled_gemm, "gemm", lambda config, problem, a, *others: a + 7)
+    assert kernels.gemm(*np.zeros((2, 1, 1), FLOAT32), device=device).item() == 7
+
+
+def test_a_valid_call_does_not_vouch_for_an_equal_but_invalid_one():
+    a = np.ones((2, 2), FLOAT32)
+    kernels.gemm(a, a, tf32=True)
+    with pytest.raises(TypeError, match="tf32"):
+        kernels.gemm(a, a, tf32=1)

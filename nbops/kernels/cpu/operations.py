@@ -29,17 +29,29 @@ Choose = Callable[[Any], CpuConfig]  # for a problem
 _SERIAL_BLAS_FLOPS = 1 << 17  # BLAS starts no threads for so little
 
 
-def gemm(problem: GemmProblem, choose: Choose, a: Array, b: Array, **others: Array) -> Array:
-    shares_b = problem.batch and b.ndim == 2 and others["scale_a"] is None
-    if shares_b and others["out"] is None and a.flags.c_contiguous:  # one tall product is quicker
+def gemm(
+    problem: GemmProblem,
+    choose: Choose,
+    a: Array,
+    b: Array,
+    bias: Array | None,
+    scale_a: Array | None,
+    scale_b: Array | None,
+    out: Array | None,
+) -> Array:
+    shares_b = problem.batch and b.ndim == 2 and scale_a is None
+    if shares_b and out is None and a.flags.c_contiguous:  # one tall product is quicker
         a = a.reshape(-1, problem.k)
-        tall = gemm(dataclasses.replace(problem, batch=(), m=len(a)), choose, a, b, **others)
-        return tall.reshape(*problem.batch, problem.m, problem.n)
-    config = choose(problem)
+        tall = dataclasses.replace(problem, batch=(), m=len(a))
+        result = gemm(tall, choose, a, b, bias, None, scale_b, None)
+        return result.reshape(*problem.batch, problem.m, problem.n)
+    config, flops = choose(problem), configs.flops(problem)
     if config.algorithm == "tiled":
-        return tiled_gemm.gemm(config, problem, a, b, **others)
-    with _blas_threads(configs.flops(problem), math.prod(problem.batch)):
-        return blas_gemm.gemm(problem, a, b, **others)
+        return tiled_gemm.gemm(config, problem, a, b, bias, scale_a, scale_b, out)
+    if flops < _SERIAL_BLAS_FLOPS:
+        return blas_gemm.gemm(problem, a, b, bias, scale_a, scale_b, out)
+    with _blas_threads(flops, math.prod(problem.batch)):
+        return blas_gemm.gemm(problem, a, b, bias, scale_a, scale_b, out)
 
 
 def conv2d(problem: ConvProblem, choose: Choose, x: Array, weight: Array) -> Array:

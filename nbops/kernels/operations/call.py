@@ -45,10 +45,7 @@ class Call:
             self._check(name, parameter)
         self.result_shape = shape_of(operation.result, self._sizes)
         self._check_size("the result", self.result_shape)
-
-    @property
-    def is_empty(self) -> bool:
-        return 0 in self.result_shape or not all(array.size for array in self._arrays.values())
+        self.is_empty = 0 in self.result_shape or not all(x.size for x in self._arrays.values())
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -94,7 +91,7 @@ class Call:
 
     def _check(self, name: str, parameter: ArrayParameter) -> None:
         array, dtype = self._arrays[name], self.problem.dtype
-        if missing := self._missing(parameter):
+        if parameter.needs and (missing := self._missing(parameter)):
             raise ValueError(f"{' and '.join(missing)} must be given with {name}")
         if parameter.kind == "vector":
             one_dtype_of(FLOATS, name, array.dtype)
@@ -107,8 +104,8 @@ class Call:
             raise ValueError(f"{name} must have the shape {shape}, got {array.shape}")
         if parameter.kind == "out":
             _check_writable(array)
-        self._check_size(name, array.shape)
-        if self._shares_memory and self.device is not CPU:
+        if self.device is not CPU:
+            self._check_size(name, array.shape)
             self._check_span(name, array)
 
     def _check_size(self, name: str, shape: tuple[int, ...]) -> None:
@@ -121,7 +118,7 @@ class Call:
     def _check_span(self, name: str, array: Array) -> None:
         steps = zip(array.shape, array.strides, strict=True)
         span = sum((size - 1) * abs(stride) for size, stride in steps) // array.itemsize + 1
-        if array.size and span >= INDEX_LIMIT:
+        if self._shares_memory and array.size and span >= INDEX_LIMIT:
             raise ValueError(
                 f"{name} must span fewer than 2**31 elements on {self.device.name}, got {span}; "
                 "pass a contiguous copy"

@@ -7,8 +7,12 @@ import pytest
 
 import nbops
 from nbops import emulator, kernels
+from nbops.kernels import isa
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.device.divisor import Divisor
+from nbops.kernels.cuda.device.kernel import Kernel
+from nbops.kernels.cuda.host.plan import Plan
+from nbops.runtime.devices import get_device
 from nbops.runtime.toolchain import sass
 from nbops.runtime.toolchain.code import Code
 from tests.emulator.forms import form_of, pinned_forms
@@ -111,7 +115,7 @@ def test_each_wait_in_our_loops_is_needed(rng, monkeypatch, name, line, occurren
         return run(ptx[: found.start()] + ptx[found.end() :], *arguments, **options)
 
     monkeypatch.setattr(emulator, "run", run_without_the_line)
-    with pytest.raises(emulator.KernelFault, match=r"kernels/cuda/\w+\.py:\d+"):
+    with pytest.raises(emulator.KernelFault, match=r"kernels/cuda/device/\w+\.py:\d+"):
         large_tile_gemm(rng, name)
 
 
@@ -141,11 +145,41 @@ def test_a_long_weight_gradient_is_split_and_repeatable(rng):
     np.testing.assert_allclose(first[..., 0, 0], exact, rtol=1e-3, atol=1e-2)
 
 
+class Quotients(Kernel):
+    """Each thread divides one number."""
+
+    numbers: isa.Pointer
+    quotients: isa.Pointer
+    remainders: isa.Pointer
+    divisor: Divisor
+
+    blocks, threads, shared_bytes = 1, 32, 0
+
+    @isa.device_function
+    def run(self):
+        i = isa.thread_index()
+        number = isa.load(self.numbers + i, 1, True)
+        quotient, remainder = self.divisor.divide(isa.scalar(number, 0))
+        isa.store(self.quotients + i, 0 * number + quotient, True)
+        isa.store(self.remainders + i, 0 * number + remainder, True)
+
+
 def test_fast_division_is_exact(rng):
-    divisors = [1, 2, 3, 7, 2**16, 2**31 - 1, *(2 ** rng.uniform(0, 31, 300)).astype(int).tolist()]
-    for value in divisors:
-        divisor = Divisor.of(value)
+    device = get_device("emulator")
+    for value in [
+        1,
+        2,
+        3,
+        7,
+        2**16,
+        2**31 - 1,
+        *(2 ** rng.uniform(0, 31, 100)).astype(int).tolist(),
+    ]:
         top = (2**31 - 1) // value * value
-        assert 0 < divisor.multiplier < 2**32
-        for n in (0, value - 1, value, top - 1, top, 2**31 - 1):
-            assert ((n * divisor.multiplier >> 32) + n) >> divisor.shift == n // value
+        edges = [0, value - 1, value, top - 1, top, 2**31 - 1]
+        numbers = np.array([*edges, *rng.integers(2**31, size=26)], np.int32)
+        plan, found = Plan(device.spec, None), np.full((2, 32), -1, np.int32)
+        views = [plan.input(name, (32,), numbers.dtype) for name in ("numbers", "high", "low")]
+        plan.launch("divide", Quotients(*views, Divisor.of(value)))
+        plan.launchers(device)[0]([numbers, *found])
+        np.testing.assert_array_equal(found, np.divmod(numbers, value))
