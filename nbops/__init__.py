@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from nbops import benchmark, emulator, interop, isa, kernels, nn, ops, passes, testing
     from nbops.autodiff.custom import custom_vjp, define_op
     from nbops.autodiff.functional import grad, hessian, jacobian, value_and_grad, vjp
-    from nbops.autodiff.rules import has_custom_vjp
     from nbops.autodiff.state import no_grad
     from nbops.autodiff.tensor import Tensor, tensor
     from nbops.autodiff.tracing import trace
+    from nbops.autodiff.traits import has_custom_vjp
     from nbops.compiler import compile
     from nbops.compiler.static import to_static
     from nbops.ir import Program, Spec
@@ -83,7 +83,7 @@ _HOMES = {
     "define_op": "autodiff.custom",
     "empty_like": "runtime.arrays",
     "grad": "autodiff.functional",
-    "has_custom_vjp": "autodiff.rules",
+    "has_custom_vjp": "autodiff.traits",
     "hessian": "autodiff.functional",
     "jacobian": "autodiff.functional",
     "kernel": "user_kernels.kernel",
@@ -103,7 +103,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nbops' has no attribute {name!r}")
     if _HOMES[name].startswith("autodiff"):
-        _known_ops()  # autodiff reaches ops by name, so they must be registered first
+        importlib.import_module("nbops.ops")  # it registers the built-in ops
     found = globals()[name] = getattr(importlib.import_module(f"nbops.{_HOMES[name]}"), name)
     return found
 
@@ -113,6 +113,7 @@ def __dir__() -> list[str]:
 
 
 def _known_ops() -> Collection[str]:
+    """The names of all ops, which load only if a blacklist flag is set and must be checked."""
     importlib.import_module("nbops.ops")
     return importlib.import_module("nbops.ir").REGISTRY
 

@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 
 from nbops.autodiff import foreign, ownership
-from nbops.autodiff.dispatch import GradientError, apply, as_tensor, operand, weak_dtype
-from nbops.autodiff.foreign import Arguments, Function
+from nbops.autodiff.dispatch import apply, as_tensor, operand, weak_dtype
+from nbops.autodiff.foreign import StaticArguments
 from nbops.autodiff.functional import pull_back_through
-from nbops.autodiff.rules import Mask, Rule, untraced
+from nbops.autodiff.rules import Function, Rule, untraced
 from nbops.autodiff.state import MODE, USER
+from nbops.autodiff.tape import Mask
 from nbops.autodiff.tensor import Tensor, api
+from nbops.autodiff.traits import GradientError
 from nbops.dtypes import is_float
 from nbops.ir import REGISTRY, Op, Spec, TraceError, trees
-from nbops.ir.execution import is_dynamic
 from nbops.ir.op import register
-from nbops.ir.values import resolve
+from nbops.ir.values import is_dynamic, resolve
 from nbops.runtime.devices import CPU, Array, Device
+from nbops.runtime.devices.storage import read_only
 
 _PERTURBATION = 1 / 16
 
@@ -68,7 +70,7 @@ class UserOp:
             else:
                 static.append((position, self._static(argument, f"argument {position}")))
         options = tuple((name, self._static(value, name)) for name, value in keywords.items())
-        arguments = Arguments(tuple(static), options)
+        arguments = StaticArguments(tuple(static), options)
         results = apply(self.op, _without_weak_floats(inputs), {"arguments": arguments})
         return results[0] if len(results) == 1 else results
 
@@ -101,7 +103,7 @@ class UserOp:
 
     # The op
 
-    def _run(self, device: Device, /, *arrays: Array, arguments: Arguments) -> list[Array]:
+    def _run(self, device: Device, /, *arrays: Array, arguments: StaticArguments) -> list[Array]:
         if self._forward is not None:
             return foreign.call_on_arrays(self.op.name, self._forward, device, arrays, arguments)
         results = self._decompose(*[Tensor(x, device) for x in arrays], arguments=arguments)
@@ -109,7 +111,7 @@ class UserOp:
             raise self._captures_followed()
         return [result._data for result in results]
 
-    def _decompose(self, /, *inputs: Tensor, arguments: Arguments) -> tuple[Tensor, ...]:
+    def _decompose(self, /, *inputs: Tensor, arguments: StaticArguments) -> tuple[Tensor, ...]:
         assert self._decomposition is not None
         results = arguments.call(self._decomposition, [x._alias() for x in inputs])
         return foreign.as_tensors(self.op.name, results, inputs[0]._device if inputs else CPU)
@@ -120,7 +122,7 @@ class UserOp:
             "rule cannot give that a gradient; pass the Tensor as an argument"
         )
 
-    def _infer(self, /, *inputs: Any, arguments: Arguments) -> Sequence[Spec]:
+    def _infer(self, /, *inputs: Any, arguments: StaticArguments) -> Sequence[Spec]:
         if self._shape is not None:
             return foreign.declared_specs(self.op.name, self._shape, inputs, arguments)
         if self._decomposition is not None:
@@ -153,7 +155,9 @@ class UserOp:
                 raise self._captures_followed()
         return foreign.checked_gradients(f"the rule of {self.op.name}", gradients, inputs, wanted)
 
-    def _call_vjp(self, g: Any, y: Any, inputs: Sequence[Tensor], arguments: Arguments) -> Any:
+    def _call_vjp(
+        self, g: Any, y: Any, inputs: Sequence[Tensor], arguments: StaticArguments
+    ) -> Any:
         assert self._vjp is not None
         device = y[0]._device
         g = foreign.with_zeros(g, y, functools.partial(api.zeros, device=device))
@@ -162,7 +166,7 @@ class UserOp:
         gradients = arguments.gradients(f"the rule of {self.op.name}", rule, inputs)
         return [None if part is None else as_tensor(part, device) for part in gradients]
 
-    def _check_purity(self, inputs: Sequence[Tensor], arguments: Arguments) -> None:
+    def _check_purity(self, inputs: Sequence[Tensor], arguments: StaticArguments) -> None:
         """A value that the forward pass stashed for the rule would be a constant to the next order.
 
         Such a rule gives another answer after the forward pass has run on other inputs.
@@ -201,9 +205,9 @@ class UserOp:
         assert self._grad_kernel is not None
         who = f"the grad_kernel of {self.op.name}"
         g = foreign.with_zeros(g, y, device.xp.zeros)
-        lent = [foreign.unwrapped([foreign.lend(part) for part in group]) for group in (g, y)]
+        lent = [foreign.unwrapped([read_only(part) for part in group]) for group in (g, y)]
         kernel = functools.partial(self._grad_kernel, *lent)
-        gradients = attrs["arguments"].gradients(who, kernel, [foreign.lend(x) for x in inputs])
+        gradients = attrs["arguments"].gradients(who, kernel, [read_only(x) for x in inputs])
         gradients = foreign.take_over(who, gradients, device)
         return foreign.checked_gradients(who, gradients, inputs, wanted)
 

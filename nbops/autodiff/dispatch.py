@@ -1,4 +1,4 @@
-"""Applying an op: run it or trace it, and record it for whoever follows its operands.
+"""Dispatching an op: promote its operands, run it or trace it, and put it on the tape.
 
 ``apply`` does everything. ``apply_unary`` and ``apply_binary`` are short cuts for the commonest
 case, float32 or float64 on the cpu with no trace, where Python's overhead is most of the cost.
@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from nbops import dtypes, flags
-from nbops.autodiff import ownership
+from nbops import dtypes
+from nbops.autodiff import ownership, traits
 from nbops.autodiff.ownership import NOTHING_BORROWED, Borrowed
-from nbops.autodiff.records import NO_ATTRS, Port, Record
 from nbops.autodiff.state import EAGER, MODE, NO_LEVELS, Level, live
+from nbops.autodiff.tape import Mask, Port, record_op
 from nbops.autodiff.tensor import Tensor, api, homes_in
 from nbops.dtypes import BOOL, FLOAT32, FLOAT64, is_float, wide
-from nbops.errors import NbopsError
 from nbops.ir import REGISTRY, Op, TraceError, Value
 from nbops.ir.dims import Sym
 from nbops.ir.execution import run_op, to_array
@@ -25,46 +24,37 @@ from nbops.ir.op import Attrs
 from nbops.runtime.devices import CPU, Device, device_of
 
 _NUMBERS = {bool: BOOL, int: dtypes.INT64, float: FLOAT64}
-
-
-class GradientError(NbopsError, RuntimeError):
-    """A gradient cannot be computed, or would be wrong."""
+NO_ATTRS: Attrs = {}
+GradientError = traits.GradientError  # older pickles look for it here
 
 
 def apply(
     op: Op, operands: Sequence[Any], attrs: Attrs = NO_ATTRS, device: Device | None = None
 ) -> Any:
-    """The op's result as a Tensor, or a tuple of them. Operands may be arrays or numbers too."""
+    """Apply an op to Tensors, arrays or numbers, and return a Tensor or a tuple of them."""
     tracer, floor = MODE.get()
     tensors, device, borrowed = _prepare(op, operands, device)
-    parents, levels = followers(tensors, floor) if op.differentiable else ((), NO_LEVELS)
-
-    rule = op.rule
-    if levels and rule is None and op.decomposition is not None:
-        if tracer is None or not _kept_whole(op):
-            return _expand(op, tensors, attrs, borrowed)
-        rule = api.rule_from_decomposition(op)
+    levels, parents, wanted = followers(tensors if op.differentiable else (), floor)
+    if levels and traits.is_decomposed(op):
+        return _expand(op, tensors, attrs, borrowed)
 
     if tracer is None:
-        inputs = [tensor._data for tensor in tensors]
+        inputs = tuple([tensor._data for tensor in tensors])
         if Value in map(type, inputs):
             raise leaked_value()
         results = run_op(op, device, inputs, attrs)
         if borrowed:
             results = [ownership.unshared(result, borrowed) for result in results]
     else:
-        inputs = [tracer.lift(tensor, borrowed) for tensor in tensors]
+        inputs = tuple([tracer.lift(tensor, borrowed) for tensor in tensors])
         results = tracer.emit(op, inputs, attrs, device)
         borrowed = NOTHING_BORROWED
 
     target = attrs["target"] if op.name == "to_device" else device
     outputs = [Tensor(result, target) for result in results]
     if levels and any(is_float(result.dtype) for result in results):
-        if rule is None:
-            raise _no_rule(op)
-        saved = rule.select(parents, results, inputs, borrowed)
-        record = Record(levels, parents, results[0].shape, results[0].dtype, device, rule, saved)
-        record.attrs = attrs
+        made = results if op.multiple else results[0]
+        record = record_op(op, levels, parents, wanted, made, inputs, attrs, device, borrowed)
         for index, output in enumerate(outputs):
             if is_float(output.dtype):
                 output._record = Port(record, index, output) if op.multiple else record
@@ -96,11 +86,8 @@ def apply_unary(op: Op, a: Any, attrs: Attrs = NO_ATTRS) -> Tensor:
         y = np.asarray(y)
     if parent is None:
         return Tensor(y, CPU)
-    rule = op.rule
-    reads_y, reads_x = rule.quick_reads[1]
-    saved = (y if reads_y else None, x if reads_x else parent)
-    record = Record(
-        parent.levels, (parent,), y.shape, dtype, CPU, rule, saved, attrs, rule.partials
+    record = record_op(
+        op, parent.levels, (parent,), (True,), y, (x,), attrs, CPU, NOTHING_BORROWED, True
     )
     return Tensor(y, CPU, record)
 
@@ -139,23 +126,15 @@ def apply_binary(op: Op, a: Any, b: Any) -> Tensor:
     if right is None:
         if left is None:
             return Tensor(z, CPU)
-        levels, wanted = left.levels, 1
+        levels, wanted = left.levels, (True, False)
     elif left is None:
-        levels, wanted = right.levels, 2
+        levels, wanted = right.levels, (False, True)
     else:
-        levels, wanted = left.levels, 3
+        levels, wanted = left.levels, (True, True)
         if right.levels is not levels:
             levels = _union(levels, right.levels)
-    rule = op.rule
-    reads_z, reads_x, reads_y = rule.quick_reads[wanted]
-    saved = (
-        z if reads_z else None,
-        (ownership.snapshot(x) if x is a else x) if reads_x else left,
-        (ownership.snapshot(y) if y is b else y) if reads_y else right,
-    )
-    record = Record(
-        levels, (left, right), z.shape, dtype, CPU, rule, saved, NO_ATTRS, rule.partials
-    )
+    borrowed = {id(x): x} if x is a else {id(y): y} if y is b else NOTHING_BORROWED
+    record = record_op(op, levels, (left, right), wanted, z, (x, y), NO_ATTRS, CPU, borrowed, True)
     return Tensor(z, CPU, record)
 
 
@@ -192,17 +171,20 @@ def _union(a: frozenset[Level], b: frozenset[Level]) -> frozenset[Level]:
     return a if b <= a else a | b
 
 
-def followers(tensors: Sequence[Tensor], floor: int) -> tuple[tuple[Any, ...], frozenset[Level]]:
-    """Each operand's record if it is being followed, and all the levels that follow any."""
-    parents = []
+def followers(
+    tensors: Sequence[Tensor], floor: int
+) -> tuple[frozenset[Level], tuple[Any, ...], Mask]:
+    """The levels that record these operands, each one's record if any does, and whether."""
+    parents, wanted = [], []
     levels = NO_LEVELS
     for tensor in tensors:
         record = tensor._record
         following = record and live(record.levels, floor)
         parents.append(record if following else None)
+        wanted.append(bool(following))
         if following:
             levels = _union(following, levels)
-    return tuple(parents), levels
+    return levels, tuple(parents), tuple(wanted)
 
 
 def _expand(op: Op, tensors: Sequence[Tensor], attrs: Attrs, borrowed: Borrowed) -> Any:
@@ -217,23 +199,6 @@ def _expand(op: Op, tensors: Sequence[Tensor], attrs: Attrs, borrowed: Borrowed)
             owned[position] = Tensor(ownership.snapshot(tensor._data), tensor._device)
     with np.errstate(all="ignore"):
         return op.decomposition(*owned, **attrs)
-
-
-def _kept_whole(op: Op) -> bool:
-    side = "backward" if op.gradient_of else "forward"
-    return op.name in flags.blacklist(f"prim_{side}_blacklist")
-
-
-def _no_rule(op: Op) -> GradientError:
-    if op.gradient_of is not None:
-        return GradientError(
-            f"{op.gradient_of.name} has only a grad_kernel, which cannot be differentiated again; "
-            "give define_op a vjp or a decomposition for higher orders"
-        )
-    return GradientError(
-        f"{op.name} has no gradient rule; give it one with defvjp, or with define_op's vjp, "
-        "grad_kernel or decomposition"
-    )
 
 
 def leaked_value() -> TraceError:

@@ -2,30 +2,28 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import as_tensor
-from nbops.autodiff.rules import Mask
+from nbops.autodiff.rules import Function
+from nbops.autodiff.tape import Mask
 from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import record
 from nbops.dtypes import FLOAT64, is_float
 from nbops.ir import Op, Spec, TraceError, Value, dims
-from nbops.ir.execution import is_dynamic, run_op, to_array
-from nbops.ir.values import resolve
+from nbops.ir.execution import run_op, to_array
+from nbops.ir.values import is_dynamic, resolve
 from nbops.runtime.devices import CPU, Array, Device
 from nbops.runtime.devices.storage import read_only
-
-Function = Callable[..., Any]
-lend = read_only
 
 _PROBE_SIZES = (7, 11, 13, 17, 19, 23, 29, 31)  # primes, so that no product passes for a symbol
 
 
-class Arguments(NamedTuple):
+class StaticArguments(NamedTuple):
     """The static part of a call: the positional arguments that are not arrays, and the keywords."""
 
     positional: tuple[tuple[int, Any], ...]
@@ -81,9 +79,13 @@ def as_tensors(who: str, results: Any, device: Device) -> tuple[Tensor, ...]:
 
 
 def call_on_arrays(
-    name: str, forward: Function, device: Device, arrays: Sequence[Array], arguments: Arguments
+    name: str,
+    forward: Function,
+    device: Device,
+    arrays: Sequence[Array],
+    arguments: StaticArguments,
 ) -> list[Array]:
-    results = as_list(arguments.call(forward, [lend(array) for array in arrays]))
+    results = as_list(arguments.call(forward, [read_only(array) for array in arrays]))
     for position in range(len(results)):
         _require_array(name, results[position])
     return take_over(name, results, device)
@@ -142,7 +144,7 @@ def is_followed(tensor: Tensor) -> bool:
 
 
 def declared_specs(
-    name: str, shape: Function, inputs: Sequence[Any], arguments: Arguments
+    name: str, shape: Function, inputs: Sequence[Any], arguments: StaticArguments
 ) -> list[Spec]:
     """From a user's shape rule. A bare shape takes the dtype of the first input."""
     declared = arguments.call(shape, [Spec.of(x) for x in inputs])
@@ -162,7 +164,7 @@ def _device(inputs: Sequence[Any]) -> Device:
 
 
 def traced_specs(
-    decomposition: Function, inputs: Sequence[Any], arguments: Arguments
+    decomposition: Function, inputs: Sequence[Any], arguments: StaticArguments
 ) -> tuple[list[Spec], list[Tensor]]:
     """From a trace of the decomposition, with the Tensors that it captures."""
     values = [Value(x.shape, x.dtype, _device(inputs)) for x in inputs]
@@ -189,7 +191,9 @@ def made_up_tensors(like: Sequence[Tensor]) -> list[Tensor]:
     return [Tensor(x._device.asarray(_made_up(x, sizes)), x._device) for x in like]
 
 
-def _probe(op: Op, inputs: Sequence[Any], arguments: Arguments, sizes: dims.Sizes) -> list[Spec]:
+def _probe(
+    op: Op, inputs: Sequence[Any], arguments: StaticArguments, sizes: dims.Sizes
+) -> list[Spec]:
     device = _device(inputs)
     arrays = [device.asarray(_made_up(x, sizes)) for x in inputs]
     attrs = {"arguments": resolve(arguments, sizes)}
@@ -201,7 +205,7 @@ def _probe(op: Op, inputs: Sequence[Any], arguments: Arguments, sizes: dims.Size
         raise
 
 
-def probed_specs(op: Op, inputs: Sequence[Any], arguments: Arguments) -> list[Spec]:
+def probed_specs(op: Op, inputs: Sequence[Any], arguments: StaticArguments) -> list[Spec]:
     """From running the op on made-up arrays, twice if there are symbolic sizes to recognise."""
     trials = [trial_sizes(inputs, trial) for trial in (0, 1)]
     specs = _probe(op, inputs, arguments, trials[0])

@@ -1,26 +1,58 @@
-"""Derivatives of functions: ``grad``, ``vjp``, ``jacobian`` and their relatives."""
+"""Taking derivatives: ``grad``, ``vjp``, ``jacobian``, ``hessian`` and ``Tensor.backward``."""
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import as_tensor
-from nbops.autodiff.rules import Mask, Rule
-from nbops.autodiff.state import MODE, Level, tick
-from nbops.autodiff.tape import as_cotangent, backpropagate, new_source
+from nbops.autodiff.rules import Function, spread
+from nbops.autodiff.state import EAGER, MODE, USER, Level, in_mode, tick
+from nbops.autodiff.tape import BackwardPass, GradInput, Leaf, Mask, Record
 from nbops.autodiff.tensor import Tensor, api
+from nbops.autodiff.traits import GradientError
 from nbops.dtypes import is_float
-from nbops.ir import Op, trees
-from nbops.ir.execution import is_dynamic
-from nbops.ir.values import describe
+from nbops.ir import TraceError, dims, trees
+from nbops.ir.execution import unscalar
+from nbops.ir.values import describe, is_dynamic
 
-Function = Callable[..., Any]
 Argnums = int | Sequence[int]
+
+_grad_lock = threading.RLock()
+
+
+def backpropagate(
+    level: Level, seeds: Sequence[tuple[Record, Tensor]], *, followed: bool, keep: bool
+) -> dict[Record, Tensor]:
+    """Run a ``BackwardPass``, with Tensors going in and coming out."""
+    walk = BackwardPass(level, followed, keep)
+    if followed:
+        return {source: g._alias() for source, g in walk.run(seeds).items()}
+    arrived = walk.run([(record, g._data) for record, g in seeds])
+    return {source: Tensor(unscalar(g), source.device) for source, g in arrived.items()}
+
+
+def _as_input(argument: Tensor, level: frozenset[Level]) -> Tensor:
+    """Mark an argument on the tape as an input of a level, which is given as a set of one."""
+    outer, tracer = argument._levels(), MODE.get().tracer
+    data = argument._data if tracer is None else tracer.lift(argument)
+    levels, parents = (outer | level, (argument._record,)) if outer else (level, ())
+    return Tensor(data, argument._device, GradInput(levels, parents, data, argument._device))
+
+
+def _as_cotangent(given: Any, result: Any, name: str) -> Tensor:
+    """The caller's upstream gradient, checked against the result that it belongs to."""
+    cotangent = as_tensor(given, result._device)
+    reason = f"{name} should have the shape of the result"
+    dims.unify_shapes(cotangent.shape, result.shape, reason)
+    if cotangent.dtype != result.dtype:
+        cotangent = cotangent.astype(result.dtype)
+    return cotangent if cotangent._device is result._device else cotangent.to(result._device)
 
 
 def _is_number_or_array(leaf: Any) -> bool:
@@ -38,7 +70,7 @@ class Linearization:
         self.level = Level(tick())
         alone = frozenset([self.level])
         inputs = [self._checked(leaf, position, names) for position, leaf in enumerate(leaves)]
-        inputs = [new_source(argument, alone) for argument in inputs]
+        inputs = [_as_input(argument, alone) for argument in inputs]
         self.sources = [argument._record for argument in inputs]
         try:
             result, self.aux = function(*self.in_tree.build(inputs))
@@ -119,6 +151,7 @@ def linearize(
     argnums: Argnums,
     has_aux: bool = False,
 ) -> Linearization:
+    """Run ``f`` on the tape, to differentiate it with respect to the arguments in ``argnums``."""
     positions = chosen_positions(argnums, len(args))
 
     def of_chosen(*chosen: Any) -> tuple[Any, Any]:
@@ -202,7 +235,7 @@ def vjp(f: Function, *args: Any) -> tuple[Any, Function]:
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         given = run.out_tree.leaves_of(cotangent, "the cotangent")
         seeds = [
-            None if g is None or not is_float(y.dtype) else as_cotangent(g, y, "the cotangent")
+            None if g is None or not is_float(y.dtype) else _as_cotangent(g, y, "the cotangent")
             for g, y in zip(given, run.results, strict=True)
         ]
         gradients = run.pull_back(seeds, keep=True)
@@ -254,16 +287,27 @@ def pull_back_through(
     """A rule's answer, found by running ``function(*inputs)`` again on the tape."""
     positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
     run = linearize(function, tuple(inputs), {}, positions)
-    gradients = iter(run.export(run.pull_back(cotangents, keep=False)))
-    return [next(gradients) if is_wanted else None for is_wanted in wanted]
+    return spread(run.export(run.pull_back(cotangents, keep=False)), wanted)
 
 
-def rule_from_decomposition(op: Op) -> Rule:
-    """Lets a composite with no rule stay whole in a traced forward pass."""
+def backward(root: Tensor, given: Any, create_graph: bool, keep: bool) -> None:
+    """``Tensor.backward``. No ``.grad`` changes unless the whole pass succeeds."""
+    if MODE.get().tracer is not None:
+        raise TraceError.at_user_line("backward() cannot be traced; use nbops.grad")
+    if root._record is None or USER not in root._record.levels:
+        raise GradientError("this Tensor depends on none that was made with requires_grad=True")
+    if given is not None:
+        seed = _as_cotangent(given, root, "grad")
+    elif root.size == 1:
+        seed = Tensor(root._device.asarray(np.ones(root.shape, root.dtype)), root._device)
+    else:
+        raise ValueError(f"backward() on shape {root.shape} needs grad, an array of that shape")
 
-    def through_decomposition(g: Any, y: Any, *inputs: Any, wanted: Mask, **attrs: Any) -> Any:
-        assert op.decomposition is not None
-        function = functools.partial(op.decomposition, **attrs)
-        return pull_back_through(function, inputs, g if op.multiple else [g], wanted)
-
-    return Rule(op, through_decomposition, inline=True)
+    with in_mode(EAGER):
+        arrived = backpropagate(USER, [(root._record, seed)], followed=create_graph, keep=keep)
+        with _grad_lock:
+            for leaf, gradient in arrived.items():
+                assert isinstance(leaf, Leaf)
+                if leaf.grad is not None:
+                    gradient = gradient + (leaf.grad if create_graph else leaf.grad.detach())
+                leaf.grad = gradient

@@ -1,22 +1,23 @@
-"""The VJP table: each op's gradient rule, its ``<name>_grad`` op, and the custom-VJP trait."""
+"""Calling an op's gradient rule (VJP): on arrays, on Tensors, or as the op ``<name>_grad``."""
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbops.autodiff import ownership
+from nbops.autodiff.dispatch import apply
 from nbops.autodiff.state import EAGER, MODE, in_mode
+from nbops.autodiff.tape import Mask, Port, Record
 from nbops.autodiff.tensor import Tensor, api
-from nbops.dtypes import FLOAT32, FLOAT64
-from nbops.ir import Kind, Node, Op, Spec
+from nbops.dtypes import FLOAT32, FLOAT64, is_float
+from nbops.ir import Node, Op, Spec
 from nbops.ir.execution import unscalar
-from nbops.ir.op import Attrs, find, register
+from nbops.ir.op import Attrs
 from nbops.runtime.devices import CPU, Array, Device
 
 Function = Callable[..., Any]
-Mask = tuple[bool, ...]
 
 
 class Operands(NamedTuple):
@@ -62,9 +63,8 @@ class Rule:
         partials = tuple(vjp) if isinstance(vjp, Sequence) else None
         self.function: Any = functools.partial(_each_partial, partials) if partials else vjp
         self.partials = partials if kernel is None else None
-        self._reads: dict[tuple[Mask, int], tuple[Mask, Mask]] = {}
-        if partials and len(partials) <= 2:
-            self.quick_reads = self._reads_by_bitmask(len(partials))
+        self.reads = functools.cache(self._reads)
+        self.selectors: dict[Mask, Function] = {}
         self.grad_op = Op(
             f"{op.name}_grad",
             _gradient_specs,
@@ -76,42 +76,35 @@ class Rule:
             gradient_of=op,
         )
 
-    def reads(self, wanted: Mask, result_count: int) -> tuple[Mask, Mask]:
+    def _reads(self, wanted: Mask, result_count: int) -> tuple[Mask, Mask]:
         """Which results and which inputs the wanted gradients need."""
-        found = self._reads.get((wanted, result_count))
-        if found is None:
-            declared = self.declared_reads
-            if declared is not None and not isinstance(declared, str):
-                pairs = zip(declared, wanted, strict=False)
-                declared = " ".join(names for names, is_wanted in pairs if is_wanted)
-            names = ("x0: y0:" if declared is None else declared).split()
-            found = _mentioned(names, "y", result_count), _mentioned(names, "x", len(wanted))
-            self._reads[wanted, result_count] = found
-        return found
+        declared = self.declared_reads
+        if declared is not None and not isinstance(declared, str):
+            pairs = zip(declared, wanted, strict=False)
+            declared = " ".join(names for names, is_wanted in pairs if is_wanted)
+        names = ("x0: y0:" if declared is None else declared).split()
+        return _mentioned(names, "y", result_count), _mentioned(names, "x", len(wanted))
 
-    def _reads_by_bitmask(self, count: int) -> list[Mask]:
-        masks = [tuple(bool(bits >> at & 1) for at in range(count)) for bits in range(1 << count)]
-        return [sum(self.reads(wanted, 1), ()) for wanted in masks]
+    def new_selector(self, wanted: Mask) -> Function:
+        """A function that picks ``Record.saved`` out of ``(None, result, *inputs, *stand_ins)``."""
+        (reads_result,), reads_input = self.reads(wanted, 1)
+        inputs = [2 + at + (0 if read else len(wanted)) for at, read in enumerate(reads_input)]
+        self.selectors[wanted] = operator.itemgetter(int(reads_result or self.op.multiple), *inputs)
+        return self.selectors[wanted]
 
-    def select(
-        self,
-        parents: Sequence[Any],
-        results: Sequence[Any],
-        inputs: Sequence[Any],
-        borrowed: ownership.Borrowed,
-    ) -> tuple[Any, ...]:
-        """What the tape keeps of one application: see ``Record.saved``."""
-        wanted = tuple([parent is not None for parent in parents])
-        reads_result, reads_input = self.reads(wanted, len(results))
-        kept = [y if is_read else None for y, is_read in zip(results, reads_result, strict=True)]
-        saved = [tuple(kept) if self.op.multiple else kept[0]]
-        for x, parent, is_read in zip(inputs, parents, reads_input, strict=True):
-            if not is_read:
-                x = parent or Spec.of(x)
-            elif id(x) in borrowed:
-                x = ownership.snapshot(x)
-            saved.append(x)
-        return tuple(saved)
+    def backward(self, record: Record, g: Any, wanted: Mask, followed: bool) -> Sequence[Any]:
+        """The gradient of each operand of a record, or None. See ``tape.BackwardPass``."""
+        saved, multiple = record.saved, self.op.multiple
+        results = saved[0] if multiple else saved[:1]
+        cotangents = [g.get(index) for index in range(len(results))] if multiple else [g]
+        operands = Operands(cotangents, results, saved[1:], wanted, record.attrs)
+        if not followed:
+            with record.device.activate():
+                return self.run(record.device, operands)
+        operands = _back_on_the_tape(record, operands)
+        if self.inline:
+            return self.differentiate(operands)
+        return spread(apply(self.grad_op, *self.pack(operands)), wanted)
 
     def run(self, device: Device, operands: Operands) -> list[Array | None]:
         """The gradients, from arrays and as arrays."""
@@ -124,7 +117,7 @@ class Rule:
             g, y, inputs = ([_wrap(part, device) for part in group] for group in operands[:3])
             wrapped = operands._replace(cotangents=g, results=y, inputs=inputs)
             gradients = self._call(self.function, wrapped)
-        return [_unwrap(gradient) for gradient in _conform(gradients, operands)]
+        return [_unwrap(gradient) for gradient in self._conformed(gradients, operands)]
 
     def _call(self, function: Function, operands: Operands) -> Sequence[Any]:
         g, y, inputs, wanted, attrs = operands
@@ -134,7 +127,18 @@ class Rule:
 
     def differentiate(self, operands: Operands) -> list[Tensor | None]:
         """The gradients, from Tensors and in ops that can be traced and differentiated."""
-        return _conform(self._call(self.function, operands), operands)
+        return self._conformed(self._call(self.function, operands), operands)
+
+    def _conformed(self, gradients: Sequence[Any], operands: Operands) -> list[Any]:
+        triples = zip(gradients, operands.inputs, operands.wanted, strict=True)
+        return [None if g is None or not want else self.conform(g, x) for g, x, want in triples]
+
+    @staticmethod
+    def conform(gradient: Any, like: Any) -> Any:
+        """Undo broadcasting and promotion."""
+        if gradient.shape != like.shape:
+            gradient = api.unbroadcast(gradient, like.shape)
+        return gradient if gradient.dtype == like.dtype else gradient.astype(like.dtype)
 
     def pack(self, operands: Operands) -> tuple[list[Any], Attrs]:
         """The inputs and attributes of the ``<name>_grad`` op."""
@@ -157,8 +161,8 @@ class Rule:
         reads_result, reads_input = self.reads(wanted, len(given))
         rest = iter(packed)
         return Operands(
-            [next(rest) if is_given else None for is_given in given],
-            [next(rest) if is_read else None for is_read in reads_result],
+            spread(rest, given),
+            spread(rest, reads_result),
             [next(rest) if read else spec for read, spec in zip(reads_input, specs, strict=True)],
             wanted,
             attrs,
@@ -199,16 +203,26 @@ def _wanted_only(gradients: Sequence[Any], attrs: Attrs, zeros: Function) -> lis
     ]
 
 
-def _conform(gradients: Sequence[Any], operands: Operands) -> list[Any]:
-    triples = zip(gradients, operands.inputs, operands.wanted, strict=True)
-    return [conform(g, x) if is_wanted and g is not None else None for g, x, is_wanted in triples]
+def _back_on_the_tape(record: Record, operands: Operands) -> Operands:
+    """With the saved arrays as Tensors, so that the next derivative reaches what made them."""
+
+    def restore(saved: Any, place: Record | None) -> Any:
+        if saved is None or isinstance(saved, Spec | Record):
+            return saved
+        return Tensor(unscalar(saved), record.device, place if is_float(saved.dtype) else None)
+
+    results = [
+        restore(y, Port(record, index, y) if record.rule.op.multiple and y is not None else record)
+        for index, y in enumerate(operands.results)
+    ]
+    inputs = list(map(restore, operands.inputs, record.parents))
+    return operands._replace(results=results, inputs=inputs)
 
 
-def conform(gradient: Any, like: Any) -> Any:
-    """Undo broadcasting and promotion."""
-    if gradient.shape != like.shape:
-        gradient = api.unbroadcast(gradient, like.shape)
-    return gradient if gradient.dtype == like.dtype else gradient.astype(like.dtype)
+def spread(gradients: Iterable[Any], wanted: Mask) -> list[Any]:
+    """One entry for each input: the next gradient where one is wanted, else None."""
+    rest = iter(gradients)
+    return [next(rest) if is_wanted else None for is_wanted in wanted]
 
 
 def _takes_bare_arrays(device: Device, arrays: Sequence[Array | None]) -> bool:
@@ -226,7 +240,7 @@ def _unwrap(part: Any) -> Any:
 
 
 def untraced(function: Function) -> Function:
-    """For code that works on arrays through Tensors, and may be called during a trace."""
+    """Wrap a function so that it runs eagerly even during a trace."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if MODE.get().tracer is None:
@@ -237,9 +251,10 @@ def untraced(function: Function) -> Function:
     return run
 
 
-def _run_decomposition(
+def run_decomposition(
     decomposition: Function, bare: bool, device: Device, /, *arrays: Array, **attrs: Any
 ) -> Any:
+    """Run a decomposition on arrays. If ``bare``, it is handed cpu arrays as a rule is."""
     if not (bare and _takes_bare_arrays(device, arrays)):
         arrays = tuple(_wrap(array, device) for array in arrays)
     with np.errstate(all="ignore"):
@@ -247,50 +262,7 @@ def _run_decomposition(
     return tuple(map(_unwrap, results)) if type(results) is tuple else _unwrap(results)
 
 
-def define(
-    name: str,
-    infer: Function,
-    forward: Function | None = None,
-    *,
-    on_cpu: Function | None = None,
-    kind: Kind = Kind.OPAQUE,
-    decomposition: Function | None = None,
-    bare: bool = False,
-    vjp: Function | Sequence[Function] | None = None,
-    reads: str | Sequence[str] | None = None,
-    grad_kernel: Function | None = None,
-    **traits: Any,
-) -> Op:
-    """Register an op, and its ``<name>_grad`` op if it has a rule. See ``Op`` and ``Rule``.
-
-    With no ``forward`` it runs its decomposition: on bare cpu arrays, as a rule does, if ``bare``.
-    """
-    if forward is None:
-        assert decomposition is not None
-        forward = untraced(functools.partial(_run_decomposition, decomposition, bare))
-    on_cpu = on_cpu or functools.partial(forward, CPU)
-    op = register(Op(name, infer, forward, on_cpu, kind, decomposition, **traits))
-    if vjp is not None or grad_kernel is not None:
-        op.rule = Rule(op, vjp, reads, grad_kernel)
-        register(op.rule.grad_op)
-    return op
-
-
 def gradient_operands(node: Node) -> Operands:
     """The cotangents, forward results and forward inputs that a ``<name>_grad`` node reads."""
     assert node.op.gradient_of is not None
     return node.op.gradient_of.rule.unpack(node.inputs, node.attrs)
-
-
-def has_custom_vjp(op: Any) -> bool:
-    """Whether an op is more than a primitive and has a gradient rule of its own.
-
-    Takes a name, a function of ``nbops.ops``, a user's op or a program's node.
-    """
-    op = getattr(op, "op", op)
-    if not isinstance(op, Op):
-        name = op if isinstance(op, str) else getattr(op, "__name__", None)
-        if name is None or not getattr(op, "__module__", "nbops.ops").startswith("nbops.ops"):
-            raise TypeError(f"expected an op, its name or a program's node, got {op!r}")
-        op = find(name)
-    return op.rule is not None and not op.is_primitive

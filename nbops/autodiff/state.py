@@ -1,4 +1,4 @@
-"""Who is following the computation: levels of differentiation, and the current trace."""
+"""Grad mode: the levels of differentiation that are recording, and the current trace."""
 
 import itertools
 from collections.abc import Iterator

@@ -1,37 +1,169 @@
-"""The backward pass: one walk over the tape, from the newest record to the oldest."""
+"""The tape: recording ops in the forward pass, and walking back over them in the backward pass.
 
-import threading
-from collections.abc import Iterator, Sequence
+The tape is no list. Each Tensor points at its record, and each record at those of its operands, so
+a record is freed with the last Tensor that depends on it. This file knows no op and no Tensor.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
 
-from nbops.autodiff.dispatch import GradientError, apply, as_tensor
-from nbops.autodiff.records import Leaf, Port, Record, Source
-from nbops.autodiff.rules import Operands
-from nbops.autodiff.state import EAGER, MODE, USER, Level, in_mode
-from nbops.autodiff.tensor import Tensor, api
-from nbops.dtypes import is_float
-from nbops.ir import Spec, TraceError, dims
-from nbops.ir.execution import unscalar
-from nbops.runtime.devices import CPU, device_of
+from nbops.autodiff import ownership, traits
+from nbops.autodiff.state import USER, Level, tick
+from nbops.ir.dims import Shape
+from nbops.ir.op import Attrs, Op
+from nbops.ir.values import Spec
+from nbops.runtime.devices import CPU, Device, device_of
 
-_grad_lock = threading.RLock()
+Mask = tuple[bool, ...]
 
 
-class _Walk:
-    """Cotangents are bare arrays, or Tensors if this pass is itself being followed or traced."""
+@dataclass(init=False, repr=False, eq=False, slots=True)
+class Record:
+    """One op on the tape. ``record_op`` makes it.
+
+    ``saved`` is the result followed by the operands. In place of an array that the rule does not
+    read it holds something with that array's shape and dtype, or None. A record has the ``shape``
+    and ``dtype`` of its result, so it can stand in that way itself.
+    """
+
+    age: int  # greater than each parent's
+    levels: frozenset[Level]  # the calls of grad that it is recorded for
+    parents: tuple[Any, ...]  # each operand's record, or None if it needs no gradient
+    rule: Any
+    partials: Any  # the rule's, if they can be called on ``saved`` as it is
+    saved: Any  # None once a backward pass has freed it
+    attrs: Attrs
+    shape: Shape
+    dtype: np.dtype
+    device: Device
+
+
+def record_op(
+    op: Op,
+    levels: frozenset[Level],
+    parents: tuple[Any, ...],
+    wanted: Mask,
+    result: Any,
+    inputs: tuple[Any, ...],
+    attrs: Attrs,
+    device: Device,
+    borrowed: ownership.Borrowed,
+    bare: bool = False,
+) -> Record:
+    """Put an op that has run on the tape, and save what its rule reads for the wanted gradients.
+
+    ``result`` is a sequence if the op has several. ``bare`` says that all the arrays are NumPy's,
+    float32 or float64 alike, so that the backward pass can call the rule's partials directly.
+    """
+    record = Record()  # filled in here, as an __init__ would cost every op a further call
+    record.rule = rule = op.rule or traits.rule_of(op)
+    if op.multiple:
+        pairs = zip(result, rule.reads(wanted, len(result))[0], strict=True)
+        result = tuple([y if is_read else None for y, is_read in pairs])
+    else:
+        record.shape, record.dtype = result.shape, result.dtype
+    stand_ins = parents if bare else tuple(map(_stand_in, parents, inputs))
+    select = rule.selectors.get(wanted) or rule.new_selector(wanted)
+    saved = select((None, result) + inputs + stand_ins)  # noqa: RUF005 (it is faster)
+    if borrowed:
+        saved = tuple([ownership.snapshot(x) if id(x) in borrowed else x for x in saved])
+    record.age, record.levels, record.parents = tick(), levels, parents
+    record.saved, record.attrs, record.device = saved, attrs, device
+    record.partials = rule.partials if bare else None
+    return record
+
+
+def _stand_in(parent: Record | None, x: Any) -> Record | Spec:
+    return parent or Spec.of(x)
+
+
+class Marker(Record):
+    """A place on the tape that is no op, for an array like ``like``."""
+
+    __slots__ = ()
+    rule = partials = saved = None
+
+    def __init__(
+        self, levels: frozenset[Level], parents: tuple[Record, ...], like: Any, device: Device
+    ) -> None:
+        self.age, self.levels, self.parents = tick(), levels, parents
+        self.shape, self.dtype, self.device = like.shape, like.dtype, device
+
+
+class GradInput(Marker):
+    """An argument of ``grad``: the end of the walk for its level, an identity for outer ones."""
+
+    __slots__ = ()
+
+
+class Leaf(Marker):
+    """A Tensor made with ``requires_grad``, and the gradient that it has accumulated."""
+
+    __slots__ = ("grad",)
+
+    def __init__(self, like: Any, device: Device) -> None:
+        super().__init__(frozenset([USER]), (), like, device)
+        self.grad: Any = None
+
+
+class Port(Marker):
+    """One result of an op that has several."""
+
+    __slots__ = ("index",)
+
+    def __init__(self, record: Record, index: int, result: Any) -> None:
+        super().__init__(record.levels, (record,), result, record.device)
+        self.index = index
+
+
+class BackwardPass:
+    """One walk over the tape for one level, from the newest record to the oldest.
+
+    Cotangents are bare arrays, or Tensors if the pass is itself ``followed``: recorded for an outer
+    level, or traced. What the records saved is freed on the way, unless ``keep`` is set.
+    """
 
     def __init__(self, level: Level, followed: bool, keep: bool) -> None:
         self.level = level
         self.followed = followed
         self.keep = keep
         self.queue: list[int] = []  # negated ages, so the newest record comes first
-        self.pending: dict[int, list[Any]] = {}
+        self.pending: dict[int, list[Any]] = {}  # each queued record, and its cotangent so far
         self.arrived: dict[Record, Any] = {}
 
-    def send(self, record: Record, cotangent: Any) -> None:
+    def run(self, seeds: Iterable[tuple[Record, Any]]) -> dict[Record, Any]:
+        """Send cotangents back from these records, and return those that reach the inputs."""
+        level, queue, pending, send = self.level, self.queue, self.pending, self._send
+        quick, release = not self.followed, not self.keep
+        with np.errstate(all="ignore"):
+            for record, g in seeds:
+                send(record, g)
+            while queue:
+                record, g = pending.pop(heappop(queue))
+                rule, partials, saved = record.rule, record.partials, record.saved
+                if quick and partials is not None and saved is not None:
+                    operands, attrs = (g,) + saved, record.attrs  # noqa: RUF005 (it is faster)
+                    for position, parent in enumerate(record.parents):
+                        if parent is not None and level in parent.levels:
+                            partial = partials[position]
+                            d = partial(*operands, **attrs) if attrs else partial(*operands)
+                            send(parent, d if d.shape == parent.shape else rule.conform(d, parent))
+                elif rule is None:
+                    self._pass_through(record, g)
+                    continue
+                else:
+                    self._apply_rule(record, g)
+                if release and rule.saves_arrays:
+                    levels = record.levels
+                    if len(levels) == 1 or all(one.finished or one is level for one in levels):
+                        record.saved = None
+        return self.arrived
+
+    def _send(self, record: Record, cotangent: Any) -> None:
         key = -record.age
         entry = self.pending.get(key)
         if entry is None:
@@ -42,145 +174,32 @@ class _Walk:
         else:
             entry[1] = _add_on_device(entry[1], cotangent)
 
-    def run(self) -> dict[Record, Any]:
-        level, queue, pending, send = self.level, self.queue, self.pending, self.send
-        quick, release = not self.followed, not self.keep
-        while queue:
-            record, g = pending.pop(heappop(queue))
-            partials, saved = record.partials, record.saved
-            if quick and partials is not None and saved is not None:
-                attrs = record.attrs
-                for partial, parent in zip(partials, record.parents):  # noqa: B905
-                    if parent is not None and level in parent.levels:
-                        d = partial(g, *saved, **attrs) if attrs else partial(g, *saved)
-                        if d.shape != parent.shape:
-                            d = api.unbroadcast(d, parent.shape)
-                        send(parent, d)
-            elif record.rule is None:
-                self._pass_through(record, g)
-                continue
-            else:
-                self._apply_rule(record, g)
-            if release and record.rule.saves_arrays and self._is_last_reader(record):
-                record.saved = None
-        return self.arrived
-
-    def _is_last_reader(self, record: Record) -> bool:
-        levels = record.levels
-        return len(levels) == 1 or all(other.finished or other is self.level for other in levels)
-
-    def _pass_through(self, record: Record, g: Any) -> None:
-        parent = record.parents[0] if record.parents else None
+    def _pass_through(self, marker: Record, g: Any) -> None:
+        parent = marker.parents[0] if marker.parents else None
         if parent is None or self.level not in parent.levels:
-            self.arrived[record] = g
-        elif isinstance(record, Port):
+            self.arrived[marker] = g
+        elif isinstance(marker, Port):
             if -parent.age not in self.pending:
-                self.send(parent, {})
+                self._send(parent, {})
             by_index = self.pending[-parent.age][1]
-            earlier = by_index.get(record.index)
-            by_index[record.index] = g if earlier is None else _add_on_device(earlier, g)
+            earlier = by_index.get(marker.index)
+            by_index[marker.index] = g if earlier is None else _add_on_device(earlier, g)
         else:
-            self.send(parent, g)
+            self._send(parent, g)
 
     def _apply_rule(self, record: Record, g: Any) -> None:
-        rule, saved = record.rule, record.saved
-        if saved is None:
-            raise GradientError(
-                f"the arrays that {rule.op.name} saved were freed by an earlier backward pass; "
-                "give that one retain_graph=True, or compute the result again"
+        if record.saved is None:
+            raise traits.GradientError(
+                f"the arrays that {record.rule.op.name} saved were freed by an earlier backward "
+                "pass; give that one retain_graph=True, or compute the result again"
             )
-        results = saved[0] if rule.op.multiple else saved[:1]
-        cotangents = [g.get(index) for index in range(len(results))] if rule.op.multiple else [g]
         wanted = tuple([p is not None and self.level in p.levels for p in record.parents])
-        operands = Operands(cotangents, results, saved[1:], wanted, record.attrs)
-        if self.followed:
-            gradients: Any = _differentiable_gradients(record, operands)
-        else:
-            with record.device.activate():
-                gradients = rule.run(record.device, operands)
+        gradients = record.rule.backward(record, g, wanted, self.followed)
         for parent, gradient in zip(record.parents, gradients, strict=True):
             if gradient is not None:
-                self.send(parent, gradient)
+                self._send(parent, gradient)
 
 
 def _add_on_device(a: Any, b: Any) -> Any:
     with device_of(a).activate():
         return a + b
-
-
-def _differentiable_gradients(record: Record, operands: Operands) -> Iterator[Tensor | None]:
-    """Apply the ``<name>_grad`` op to the saved arrays, each back in its place on the tape."""
-    rule = record.rule
-
-    def restore(saved: Any, place: Record | None) -> Any:
-        if saved is None or isinstance(saved, Spec | Record):
-            return saved
-        return Tensor(unscalar(saved), record.device, place if is_float(saved.dtype) else None)
-
-    results = [
-        restore(y, Port(record, index, y) if rule.op.multiple and y is not None else record)
-        for index, y in enumerate(operands.results)
-    ]
-    inputs = list(map(restore, operands.inputs, record.parents))
-    operands = operands._replace(results=results, inputs=inputs)
-    if rule.inline:
-        return iter(rule.differentiate(operands))
-    gradients = iter(apply(rule.grad_op, *rule.pack(operands)))
-    return (next(gradients) if is_wanted else None for is_wanted in operands.wanted)
-
-
-def backpropagate(
-    level: Level, seeds: Sequence[tuple[Record, Tensor]], *, followed: bool, keep: bool
-) -> dict[Record, Tensor]:
-    """Send cotangents back from the given records, and return those that reach a ``Source``."""
-    walk = _Walk(level, followed, keep)
-    with np.errstate(all="ignore"):
-        for record, cotangent in seeds:
-            walk.send(record, cotangent if followed else cotangent._data)
-        arrived = walk.run()
-    if followed:
-        return {source: g._alias() for source, g in arrived.items()}
-    return {source: Tensor(unscalar(g), source.device) for source, g in arrived.items()}
-
-
-def as_cotangent(given: Any, result: Any, name: str) -> Tensor:
-    """The caller's upstream gradient, checked against the result that it belongs to."""
-    cotangent = as_tensor(given, result._device)
-    reason = f"{name} should have the shape of the result"
-    dims.unify_shapes(cotangent.shape, result.shape, reason)
-    if cotangent.dtype != result.dtype:
-        cotangent = cotangent.astype(result.dtype)
-    return cotangent if cotangent._device is result._device else cotangent.to(result._device)
-
-
-def accumulate_into_leaves(root: Tensor, given: Any, create_graph: bool, keep: bool) -> None:
-    """``Tensor.backward``. No ``.grad`` changes unless the whole pass succeeds."""
-    if MODE.get().tracer is not None:
-        raise TraceError.at_user_line("backward() cannot be traced; use nbops.grad")
-    if root._record is None or USER not in root._record.levels:
-        raise GradientError("this Tensor depends on none that was made with requires_grad=True")
-    if given is not None:
-        seed = as_cotangent(given, root, "grad")
-    elif root.size == 1:
-        seed = Tensor(root._device.asarray(np.ones(root.shape, root.dtype)), root._device)
-    else:
-        raise ValueError(f"backward() on shape {root.shape} needs grad, an array of that shape")
-
-    with in_mode(EAGER):
-        arrived = backpropagate(USER, [(root._record, seed)], followed=create_graph, keep=keep)
-        with _grad_lock:
-            for leaf, gradient in arrived.items():
-                assert isinstance(leaf, Leaf)
-                if leaf.grad is not None:
-                    gradient = gradient + (leaf.grad if create_graph else leaf.grad.detach())
-                leaf.grad = gradient
-
-
-def new_source(argument: Tensor, level: frozenset[Level]) -> Tensor:
-    """``argument`` as an input of a level, given as a set of one."""
-    outer = argument._levels()
-    tracer = MODE.get().tracer
-    data = argument._data if tracer is None else tracer.lift(argument)
-    levels, parents = (outer | level, (argument._record,)) if outer else (level, ())
-    source = Source(levels, parents, data.shape, data.dtype, argument._device)
-    return Tensor(data, argument._device, source)

@@ -1,5 +1,6 @@
-"""The array type that ops return and gradients follow."""
+"""``Tensor``: an array with NumPy's operators, whose ops can be differentiated and traced."""
 
+import importlib
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -7,24 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from nbops import flags
 from nbops.autodiff import ownership
-from nbops.autodiff.records import Leaf, Record
 from nbops.autodiff.state import MODE, NO_LEVELS, USER, Level, live
+from nbops.autodiff.tape import Leaf, Record
 from nbops.dtypes import as_dtype, is_float
 from nbops.ir import Program, TraceError, Value
 from nbops.ir.dims import Dim, Shape, Sym
-from nbops.ir.execution import is_dynamic, to_array
-from nbops.ir.values import describe
+from nbops.ir.execution import to_array
+from nbops.ir.values import describe, is_dynamic
 from nbops.runtime.devices import CPU, Array, Device, device_of, get_device, is_cupy
 from nbops.runtime.devices.storage import read_only
 
 
 class _Catalogue:
-    """The functions of ``nbops.ops`` by name. That package is a higher layer, and fills this in."""
+    """The functions behind Tensor's methods, by name. ``nbops.ops`` fills this in as it loads.
+
+    It is the one way up from this package: ``x + y`` calls ``ops.add``, which is made of Tensors.
+    """
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        flags.known_ops()
+        importlib.import_module("nbops.ops")
         return object.__getattribute__(self, name)
 
 
@@ -123,7 +126,7 @@ class Tensor:
             raise ValueError("requires_grad of a computed Tensor cannot be changed; use detach()")
         if required and not is_float(self.dtype):
             raise TypeError(f"only floating-point Tensors have gradients, got {self.dtype}")
-        self._record = Leaf(self.shape, self.dtype, self._device) if required else None
+        self._record = Leaf(self, self._device) if required else None
 
     @property
     def grad(self) -> "Tensor | None":
@@ -150,9 +153,7 @@ class Tensor:
         ``create_graph`` makes those gradients differentiable. The arrays on the tape are freed,
         unless it or ``retain_graph`` is set.
         """
-        from nbops.autodiff.tape import accumulate_into_leaves
-
-        accumulate_into_leaves(self, grad, create_graph, retain_graph or create_graph)
+        api.backward(self, grad, create_graph, retain_graph or create_graph)
 
     def detach(self) -> "Tensor":
         """The same values, through which no gradient flows."""
@@ -167,9 +168,7 @@ class Tensor:
         return live(self._record.levels, MODE.get().floor)
 
     def _nbops_replay(self, program: Program, arguments: Sequence[Any]) -> list["Tensor"]:
-        from nbops.autodiff.tracing import replay
-
-        return replay(program, arguments)
+        return api.replay(program, arguments)
 
     # Leaving nbops
 

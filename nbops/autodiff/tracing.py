@@ -1,5 +1,6 @@
-"""Turning a function into a program, and a program back into calls of its ops."""
+"""Tracing a function into a ``Program``, and replaying a program's ops on Tensors."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +11,17 @@ import numpy as np
 
 from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import apply, as_tensor, leaked_value
+from nbops.autodiff.functional import pull_back_through
 from nbops.autodiff.ownership import NOTHING_BORROWED, Borrowed
+from nbops.autodiff.rules import Rule
 from nbops.autodiff.state import MODE, Mode, in_mode, tick
+from nbops.autodiff.tape import Mask
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT64
 from nbops.ir import REGISTRY, Node, Op, Program, Spec, Value, dims, trees
-from nbops.ir.execution import input_array, is_dynamic, resolve_attrs, to_array
+from nbops.ir.execution import input_array, resolve_attrs, to_array
 from nbops.ir.op import Attrs
+from nbops.ir.values import is_dynamic
 from nbops.runtime.devices import CPU, Array, Device, device_of
 
 # What Python's own operators do to floats: the result is still a Python float.
@@ -137,6 +142,16 @@ class Tracer:
     def append(self, node: Node) -> None:
         self.nodes.append(node)
         self._known.update(node.outputs)
+
+    def rule_from_decomposition(self, op: Op) -> Rule:
+        """A rule for a composite that has none, so that the program can keep it whole."""
+
+        def vjp(g: Any, y: Any, *inputs: Any, wanted: Mask, **attrs: Any) -> Any:
+            assert op.decomposition is not None
+            function = functools.partial(op.decomposition, **attrs)
+            return pull_back_through(function, inputs, g if op.multiple else [g], wanted)
+
+        return Rule(op, vjp, inline=True)
 
     def _all_weak(self, inputs: Sequence[Value]) -> bool:
         return any(value.weak for value in inputs) and all(

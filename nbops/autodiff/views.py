@@ -1,4 +1,4 @@
-"""Writes that reach the Tensors which would share memory in NumPy.
+"""Views and in-place writes: a write reaches the Tensors that would share memory in NumPy.
 
 No array is ever changed. A view remembers the op that took it from its base, so a write to it can
 give the base a new array, and the base's other views can be taken again. The written Tensor's own
@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import apply_unary
-from nbops.autodiff.records import Leaf, Source
 from nbops.autodiff.state import MODE, Mode, in_mode, tick
+from nbops.autodiff.tape import GradInput, Leaf
 from nbops.autodiff.tensor import Tensor, api
 from nbops.errors import NbopsError
 from nbops.ir import Op, TraceError, Value
@@ -60,7 +60,7 @@ class Earlier(NamedTuple):
     record: Any
 
 
-class Origin:
+class ViewOrigin:
     """A view is ``op(base, **attrs)``, for as long as the base's array is ``seen``."""
 
     __slots__ = ("attrs", "base", "earlier", "floor", "op", "partition", "seen", "sharing")
@@ -97,7 +97,7 @@ def link(
     """Note that ``view`` is ``op(base, **attrs)``. The base does not keep it alive."""
     if type(base) is not Tensor:  # the caller's array, which ``view`` does not share
         return view
-    view._origin = Origin(base, op, attrs, sharing, partition)
+    view._origin = ViewOrigin(base, op, attrs, sharing, partition)
     views = base._views
     if views is None:
         views = base._views = set()
@@ -115,7 +115,7 @@ def _lineage(tensor: Tensor) -> Iterator[Tensor]:
 
 def _check_writable(tensor: Tensor) -> None:
     tracer = MODE.get().tracer
-    is_grads_own = type(tensor._record) is Source and type(tensor._data) is Value
+    is_grads_own = type(tensor._record) is GradInput and type(tensor._data) is Value
     if tracer is not None and not (is_grads_own or tracer.is_intermediate(tensor)):
         raise TraceError.at_user_line(
             "a traced function cannot mutate its arguments, the Tensors that it captures or views "
@@ -163,7 +163,7 @@ def _same_strides(a: Any, b: Any) -> bool:
     return type(a) is Value or a.strides == b.strides
 
 
-def _base_with(origin: Origin, value: Tensor) -> Tensor:
+def _base_with(origin: ViewOrigin, value: Tensor) -> Tensor:
     """What the base holds once its view holds ``value``."""
     if origin.op.name == "slice":
         return api.with_slice(origin.base, origin.attrs["index"], value)

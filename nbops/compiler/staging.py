@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import followers, leaked_value
 from nbops.autodiff.functional import linearize
-from nbops.autodiff.records import Port, Record
-from nbops.autodiff.rules import Mask, Rule
+from nbops.autodiff.rules import Rule, spread
 from nbops.autodiff.state import MODE
+from nbops.autodiff.tape import Mask, Port, record_op
 from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import Tracer, replay
 from nbops.dtypes import BOOL, is_float
@@ -112,20 +112,20 @@ class Staged:
         arrays = [tensor._data for tensor in tensors]
         if Value in map(type, arrays):
             raise leaked_value()
-        parents, levels = followers(tensors, floor)
+        levels, parents, wanted = followers(tensors, floor)
         if not levels:
             results = self.inference.run(arrays)
             return self._outputs(ownership.all_unshared(results, borrowed))
 
         arrays = [ownership.snapshot(array) if id(array) in borrowed else array for array in arrays]
-        wanted = tuple([parent is not None for parent in parents])
         training = self.training(wanted)
         results = training.forward.run(arrays)
         outputs = self._outputs(results)
         count = len(outputs)
-        saved = ((None,) * count + tuple(results[count:]), *arrays)
+        saved = (None,) * count + tuple(results[count:])
         attrs = {"staged": self, "training": training, "recorded": wanted}
-        record = Record(levels, parents, (), BOOL, _main_device(tensors), _RULE, saved, attrs)
+        device = _main_device(tensors)
+        record = record_op(_CALL, levels, parents, wanted, saved, (*arrays,), attrs, device, {})
         for index, output in enumerate(outputs):
             if training.differentiable[index]:
                 output._record = Port(record, index, output)
@@ -145,19 +145,14 @@ def _given(staged: Staged, cotangents: Sequence[Any]) -> tuple[Mask, list[Any]]:
     return given, [g for g in cotangents if g is not None]
 
 
-def _spread(gradients: Sequence[Any], wanted: Mask) -> list[Any]:
-    rest = iter(gradients)
-    return [next(rest) if is_wanted else None for is_wanted in wanted]
-
-
 def _first_order(device: Device, g: Any, y: Any, *inputs: Array, **attrs: Any) -> list[Any]:
     staged, training, recorded = attrs["staged"], attrs["training"], attrs["recorded"]
     given, cotangents = _given(staged, g)
     cotangents = list(map(unscalar, cotangents))  # the tape's own arithmetic leaves NumPy scalars
     if given == training.given:
-        return _spread(training.backward.run([*y[len(given) :], *cotangents]), recorded)
+        return spread(training.backward.run([*y[len(given) :], *cotangents]), recorded)
     staged._last_given = given
-    return _spread(staged.pullback(recorded, given).inference.run([*inputs, *cotangents]), recorded)
+    return spread(staged.pullback(recorded, given).inference.run([*inputs, *cotangents]), recorded)
 
 
 def _any_order(g: Any, y: Any, *inputs: Tensor, wanted: Mask, **attrs: Any) -> list[Any]:
@@ -165,7 +160,7 @@ def _any_order(g: Any, y: Any, *inputs: Tensor, wanted: Mask, **attrs: Any) -> l
     given, cotangents = _given(attrs["staged"], g)
     pullback = attrs["staged"].pullback(wanted, given)
     pairs = zip((*inputs, *cotangents), pullback.program.inputs, strict=True)
-    return _spread(pullback([Tensor(x._data, at.device, x._record) for x, at in pairs]), wanted)
+    return spread(pullback([Tensor(x._data, at.device, x._record) for x, at in pairs]), wanted)
 
 
 def _never_applied(*args: Any, **attrs: Any) -> Any:
@@ -173,7 +168,7 @@ def _never_applied(*args: Any, **attrs: Any) -> Any:
 
 
 _CALL = Op("the static function", _never_applied, _never_applied, _never_applied, multiple=True)
-_RULE = Rule(_CALL, _any_order, kernel=_first_order, inline=True)
+_CALL.rule = Rule(_CALL, _any_order, kernel=_first_order, inline=True)
 
 
 def _joint(program: Program, wanted: Mask, expected: Mask) -> tuple[Program, Mask, Mask]:

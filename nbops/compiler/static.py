@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 from nbops import flags
 from nbops.autodiff import tracing
-from nbops.autodiff.rules import Mask
 from nbops.autodiff.state import MODE
+from nbops.autodiff.tape import Mask
 from nbops.autodiff.tensor import Tensor
 from nbops.compiler.guards import Guards
 from nbops.compiler.staging import Pipeline, Staged, Step
 from nbops.dtypes import is_float
 from nbops.ir import Program, Spec, Value, trees
-from nbops.ir.execution import input_array, is_dynamic
+from nbops.ir.execution import input_array
+from nbops.ir.values import is_dynamic
 from nbops.passes import decompose
 
 Pass = Callable[[Program], Program]

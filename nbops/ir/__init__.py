@@ -1,8 +1,8 @@
-"""Ops and their registry, programs, values and symbolic dimensions."""
+"""The intermediate representation: ops, programs, values and symbolic sizes."""
 
 from nbops.ir.faults import TraceError
-from nbops.ir.op import REGISTRY, Kind, Op
-from nbops.ir.program import Node, Program
+from nbops.ir.op import REGISTRY, Kind, Node, Op
+from nbops.ir.program import Program
 from nbops.ir.values import Spec, Value
 
 __all__ = ["REGISTRY", "Kind", "Node", "Op", "Program", "Spec", "TraceError", "Value"]

@@ -1,29 +1,18 @@
-"""Running a program on arrays, one op at a time."""
+"""The interpreter: running a program on arrays, one op at a time."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from nbops import flags
 from nbops.dtypes import as_dtype
-from nbops.ir import dims, trees
-from nbops.ir.op import Attrs, Op
-from nbops.ir.values import Spec, Value, describe, resolve
+from nbops.ir import dims
+from nbops.ir.op import Attrs, Node, Op
+from nbops.ir.signature import Signature
+from nbops.ir.values import Spec, Value, describe, is_dynamic, resolve
 from nbops.runtime.arrays import as_array
 from nbops.runtime.devices import CPU, Array, Device
-
-if TYPE_CHECKING:
-    from nbops.ir.program import Node, Program
-
-
-def is_dynamic(argument: Any) -> bool:
-    """Whether an argument is an input of a program. The others are part of its structure."""
-    return (
-        isinstance(argument, float | np.ndarray | np.generic | Spec)
-        or hasattr(argument, "_nbops_array")
-        or hasattr(argument, "__dlpack__")
-    )
 
 
 def to_array(data: Any) -> Array:
@@ -37,7 +26,7 @@ def to_array(data: Any) -> Array:
 
 
 def run_op(op: Op, device: Device, arrays: Sequence[Array], attrs: Attrs) -> Sequence[Array]:
-    """An op's results, always as a sequence of arrays."""
+    """Run an op on arrays. Its results are always a sequence."""
     try:
         if device is CPU:
             results = op.on_cpu(*arrays, **attrs)
@@ -54,82 +43,13 @@ def run_op(op: Op, device: Device, arrays: Sequence[Array], attrs: Attrs) -> Seq
 
 
 def unscalar(result: Any) -> Array:
-    """NumPy returns a scalar where it should return an array of no dimensions."""
+    """Turn a NumPy scalar into an array of no dimensions."""
     return np.asarray(result) if isinstance(result, np.generic) else result
 
 
-def device_of_node(node: "Node") -> Device:
+def device_of_node(node: Node) -> Device:
     """Where a node runs: where its operands are, or its result if it has none."""
     return (node.inputs or node.outputs)[0].device
-
-
-class Signature:
-    """Checks the arguments of a program, and reads the symbolic sizes off them."""
-
-    def __init__(self, program: "Program") -> None:
-        self.inputs = program.inputs
-        self.constraints = program.constraints
-        self.tree = program.in_tree or trees.sequence(len(program.inputs))
-        self.names = [f"argument {path[1:].replace(']', '', 1)}" for path in self.tree.paths()]
-
-    def leaves(self, args: tuple[Any, ...]) -> list[Any]:
-        """The inputs, from arguments nested as when traced, or from the arrays alone."""
-        try:
-            return self.tree.leaves_of(args, "args")
-        except TypeError as error:
-            if len(args) == len(self.inputs) and all(map(is_dynamic, args)):
-                return list(args)
-            raise TypeError(f"the program was traced with other arguments: {error}") from None
-
-    def bind(self, arrays: Sequence[Any]) -> dict[str, Any]:
-        """The size of each symbol. Errors name the argument and the dimension at fault."""
-        sizes: dict[str, Any] = {}
-        origins: dict[str, str] = {}
-        derived = []
-        for name, value, array in zip(self.names, self.inputs, arrays, strict=True):
-            if array.dtype != value.dtype:
-                raise TypeError(f"{name} should be {describe(value)}, got {describe(array)}")
-            if len(array.shape) != len(value.shape):
-                raise ValueError(f"{name} should be {describe(value)}, got {describe(array)}")
-            if array.shape == value.shape and dims.is_concrete(value.shape):
-                continue
-            for axis, (declared, size) in enumerate(zip(value.shape, array.shape, strict=True)):
-                where = f"dimension {axis} of {name}"
-                symbol = declared.name if isinstance(declared, dims.Sym) else None
-                if symbol is not None and symbol not in sizes:
-                    sizes[symbol], origins[symbol] = size, where
-                else:
-                    derived.append((where, declared, size))
-        self._check(sizes, origins, derived)
-        return sizes
-
-    def _check(self, sizes: dims.Sizes, origins: dict[str, str], derived: list[Any]) -> None:
-        def explain(*mentioned: dims.Dim) -> str:
-            symbols = dims.symbols_of(mentioned)
-            return "".join(f"; {name} is {sizes[name]}, from {origins[name]}" for name in symbols)
-
-        # Inside another trace the sizes may be symbols again, and that trace takes the constraints.
-        for constraint in self.constraints:
-            relation, left, right, reason = constraint
-            found = dims.evaluate(left, sizes), dims.evaluate(right, sizes)
-            if not dims.is_concrete(found):
-                dims.require(found[0], relation, found[1], reason)
-            elif not dims.RELATIONS[relation](*found):
-                raise ValueError(
-                    f"the program needs that {constraint} ({reason}){explain(left, right)}"
-                )
-        for where, declared, size in derived:
-            expected = dims.evaluate(declared, sizes)
-            if not dims.is_concrete((size, expected)):
-                dims.require(size, "equals", expected, f"{where} should be {expected}")
-            elif size != expected:
-                raise ValueError(f"{where} should be {declared}, got {size}{explain(declared)}")
-
-
-class _Step(NamedTuple):
-    node: "Node"
-    device: Device
-    last_used: tuple[Value, ...]
 
 
 class Interpreter:
@@ -138,17 +58,22 @@ class Interpreter:
     Results may share memory with the inputs and the constants.
     """
 
-    def __init__(self, program: "Program") -> None:
-        self.inputs = program.inputs
-        self.outputs = program.outputs
-        self.constants = program.constants
-        self.signature = program.signature
-        self.steps: list[_Step] = []
-        used = set(program.outputs)
-        for node in reversed(program.nodes):
+    def __init__(
+        self,
+        signature: Signature,
+        nodes: Sequence[Node],
+        outputs: Sequence[Value],
+        constants: Mapping[Value, Array],
+    ) -> None:
+        self.signature = signature
+        self.inputs, self.outputs, self.constants = signature.inputs, outputs, constants
+        #: Each node, where it runs, and the values that nothing reads after it.
+        self.steps: list[tuple[Node, Device, tuple[Value, ...]]] = []
+        used = set(outputs)
+        for node in reversed(nodes):
             last_used = tuple({*node.inputs, *node.outputs} - used)
             used.update(last_used)
-            self.steps.append(_Step(node, device_of_node(node), last_used))
+            self.steps.append((node, device_of_node(node), last_used))
         self.steps.reverse()
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
@@ -168,12 +93,25 @@ class Interpreter:
                     del held[value]
         return [held[value] for value in self.outputs]
 
+    def call(self, arguments: Sequence[Any]) -> list[Array]:
+        """Run on a user's arguments. No result shares memory with them, a constant or another."""
+        arrays = list(map(input_array, arguments, self.inputs, self.signature.names))
+        taken = {id(array) for array in (*arrays, *self.constants.values())}
+        results = []
+        for value, result in zip(self.outputs, self(arrays), strict=True):
+            if result.base is not None or id(result) in taken:
+                with value.device.activate():
+                    result = result.copy()
+            taken.add(id(result))
+            results.append(result)
+        return results
+
 
 def resolve_attrs(attrs: Attrs, sizes: dims.Sizes) -> Attrs:
     return {name: resolve(value, sizes) for name, value in attrs.items()} if sizes else attrs
 
 
-def check_results(node: "Node", results: Sequence[Array], sizes: dims.Sizes) -> None:
+def check_results(node: Node, results: Sequence[Array], sizes: dims.Sizes) -> None:
     """Compare what an op returned with what its shape rule promised."""
     made = [Spec.of(result) for result in results]
     promised = [resolve(Spec.of(value), sizes) for value in node.outputs]
@@ -192,17 +130,3 @@ def input_array(argument: Any, value: Value, name: str) -> Array:
     elif isinstance(argument, Spec) or not is_dynamic(argument):
         raise TypeError(f"{name} should be an array, got {type(argument).__name__}")
     return value.device.asarray(to_array(argument))
-
-
-def call_on_arrays(program: "Program", arguments: Sequence[Any]) -> list[Array]:
-    """Results that the caller owns: none shares memory with an input, a constant or another."""
-    arrays = list(map(input_array, arguments, program.inputs, program.signature.names))
-    taken = {id(array) for array in (*arrays, *program.constants.values())}
-    results = []
-    for value, result in zip(program.outputs, program.interpreter(arrays), strict=True):
-        if result.base is not None or id(result) in taken:
-            with value.device.activate():
-                result = result.copy()
-        taken.add(id(result))
-        results.append(result)
-    return results

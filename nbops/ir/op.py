@@ -1,15 +1,15 @@
-"""What an op is, and the registry of them."""
+"""Ops, the registry of them, and nodes: their uses in programs."""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbops.dtypes import BOOL
 from nbops.flags import did_you_mean
-from nbops.ir.values import Spec
+from nbops.ir.values import Spec, Value
 
 Attrs = Mapping[str, Any]
 
@@ -48,7 +48,7 @@ class Op:
     builtin: bool = True
     #: For ``<name>_grad``, the op ``<name>``.
     gradient_of: "Op | None" = None
-    #: The op's entry in the VJP table, an ``autodiff.rules.Rule``.
+    #: The op's gradient rule, an ``autodiff.rules.Rule``. See ``autodiff.traits``.
     rule: Any = None
     #: Attributes that a printed program leaves out.
     hidden: tuple[str, ...] = ()
@@ -71,6 +71,19 @@ class Op:
             *_, dtype = self.on_cpu.resolve_dtypes((*[BOOL] * len(operands), None))
             inferred = Spec.unchecked(inferred.shape, dtype)
         return tuple(inferred) if self.multiple else (inferred,)
+
+
+class Node(NamedTuple):
+    """One use of an op in a program."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    attrs: Attrs
+
+    @property
+    def name(self) -> str:
+        return self.op.name
 
 
 REGISTRY: dict[str, Op] = {}

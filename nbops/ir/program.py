@@ -1,29 +1,18 @@
-"""Programs: immutable, straight-line lists of ops."""
+"""``Program``: an immutable, straight-line list of ops, with its verifier and its printer."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from nbops.ir import dims, trees
-from nbops.ir.execution import Interpreter, Signature, call_on_arrays
-from nbops.ir.op import Attrs, Op
-from nbops.ir.printing import format_program
+from nbops.ir.execution import Interpreter
+from nbops.ir.op import Node
+from nbops.ir.signature import Signature
 from nbops.ir.values import Value, describe
-from nbops.runtime.devices import Array
-
-
-class Node(NamedTuple):
-    """One use of an op."""
-
-    op: Op
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    attrs: Attrs
-
-    @property
-    def name(self) -> str:
-        return self.op.name
+from nbops.runtime.devices import CPU, Array
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,9 +38,10 @@ class Program:
         """Run on arrays, giving arrays, or on Tensors, which can be differentiated."""
         leaves = self.signature.leaves(args)
         tensor = next((leaf for leaf in leaves if hasattr(leaf, "_nbops_replay")), None)
-        results = (
-            call_on_arrays(self, leaves) if tensor is None else tensor._nbops_replay(self, leaves)
-        )
+        if tensor is None:
+            results = self.interpreter.call(leaves)
+        else:
+            results = tensor._nbops_replay(self, leaves)
         return tuple(results) if self.out_tree is None else self.out_tree.build(results)
 
     def __str__(self) -> str:
@@ -62,11 +52,11 @@ class Program:
 
     @functools.cached_property
     def signature(self) -> Signature:
-        return Signature(self)
+        return Signature(self.inputs, self.constraints, self.in_tree)
 
     @functools.cached_property
     def interpreter(self) -> Interpreter:
-        return Interpreter(self)
+        return Interpreter(self.signature, self.nodes, self.outputs, self.constants)
 
     def producers(self) -> dict[Value, Node]:
         """The node that makes each value. Inputs and constants have none."""
@@ -137,3 +127,40 @@ def _check_results(node: Node, where: str) -> None:
             f"invalid program: {where} gives {', '.join(map(describe, inferred))}, "
             f"but declares {', '.join(map(describe, node.outputs))}"
         )
+
+
+def format_program(program: Program, notes: Mapping[Value, str] | None = None) -> str:
+    """The text of a program. ``notes`` are put after the types of their values."""
+    names: dict[Value, str] = {}
+
+    def declare(values: Iterable[Value]) -> str:
+        declared = []
+        for value in values:
+            names[value] = f"%{len(names)}"
+            place = "" if value.device is CPU else f"@{value.device.name}"
+            note = f" {notes[value]}" if notes and value in notes else ""
+            declared.append(f"{names[value]}: {describe(value)}{place}{note}")
+        return ", ".join(declared)
+
+    def mention(values: Iterable[Value]) -> list[str]:
+        return [names.get(value, "%?") for value in values]
+
+    lines = [f"program({declare(program.inputs)}):"]
+    lines += [f"    require {constraint}" for constraint in program.constraints]
+    for value, array in program.constants.items():
+        lines.append(f"    {declare([value])} = {array if value.shape == () else 'constant'}")
+    for node in program.nodes:
+        arguments = ", ".join(mention(node.inputs) + _attributes(node))
+        lines.append(f"    {declare(node.outputs)} = {node.op.name}({arguments})")
+    lines.append(f"    return {', '.join(mention(program.outputs))}")
+    return "\n".join(lines)
+
+
+def _attributes(node: Node) -> list[str]:
+    # These two only say how a backward op's operands are packed.
+    hidden = ("given", "inputs") if node.op.gradient_of else node.op.hidden
+    return [f"{name}={_literal(value)}" for name, value in node.attrs.items() if name not in hidden]
+
+
+def _literal(value: Any) -> str:
+    return str(value) if isinstance(value, np.dtype) else repr(value)

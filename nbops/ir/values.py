@@ -22,7 +22,7 @@ def _declared_dim(given: Any) -> dims.Dim:
 
 
 def describe(array: Any) -> str:
-    """Such as ``float32[batch, 8]``."""
+    """The dtype and the shape as text, such as ``float32[batch, 8]``."""
     return f"{array.dtype}[{', '.join(map(str, array.shape))}]"
 
 
@@ -88,6 +88,15 @@ class Value:
 
     def __repr__(self) -> str:
         return f"Value({describe(self)} on {self.device.name})"
+
+
+def is_dynamic(argument: Any) -> bool:
+    """Whether an argument is an input of a program. The others are part of its structure."""
+    return (
+        isinstance(argument, float | np.ndarray | np.generic | Spec)
+        or hasattr(argument, "_nbops_array")
+        or hasattr(argument, "__dlpack__")
+    )
 
 
 def resolve(attribute: Any, sizes: dims.Sizes) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nbops import ops
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, as_tensor, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.state import MODE, no_grad
 from nbops.autodiff.tensor import Tensor, tensor
 from nbops.dtypes import BOOL

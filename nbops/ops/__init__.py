@@ -3,7 +3,7 @@
 Names and arguments are NumPy's, or else those of ``torch.nn.functional``. Channels come last.
 """
 
-from nbops.autodiff import functional, tensor, views
+from nbops.autodiff import functional, tensor, tracing, views
 from nbops.ops import creation, numpy_protocols
 from nbops.ops.creation import (
     arange,
@@ -202,15 +202,16 @@ __all__ = [
     "zeros_like",
 ]
 
-# What the layer below reaches by name.
+# The functions behind Tensor's methods and operators, which it cannot import.
 vars(tensor.api).update(
     {name: globals()[name] for name in __all__},
+    backward=functional.backward,
     copy=creation.copy,
     getitem=indexing.getitem,
     numpy_function=numpy_protocols.numpy_function,
     numpy_ufunc=numpy_protocols.numpy_ufunc,
+    replay=tracing.replay,
     rows=indexing.rows,
-    rule_from_decomposition=functional.rule_from_decomposition,
     set_items=views.set_items,
     to_device=creation.to_device,
     unbroadcast=primitives.unbroadcast,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from nbops.autodiff import views
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, apply_binary, apply_unary, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT32, FLOAT64, INT64, floating, is_float, wide
 from nbops.ir import Kind, Op, Spec, dims

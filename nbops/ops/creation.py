@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from nbops.autodiff import ownership
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, as_tensor, operand, weak_dtype
-from nbops.autodiff.records import Leaf
-from nbops.autodiff.rules import define
 from nbops.autodiff.state import MODE
+from nbops.autodiff.tape import Leaf
 from nbops.autodiff.tensor import Tensor, api
 from nbops.dtypes import FLOAT64, INT64, as_dtype
 from nbops.ir import Kind, Value, dims

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, apply_binary, call, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT32, FLOAT64, is_float
 from nbops.ir import Op, Spec, dims

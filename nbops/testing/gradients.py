@@ -13,7 +13,7 @@ from nbops.autodiff.state import no_grad
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT64, element_type, is_float
 from nbops.ir import trees
-from nbops.ir.execution import is_dynamic
+from nbops.ir.values import is_dynamic
 
 Flat = Callable[..., list[Tensor]]  # from float Tensors to float Tensors
 

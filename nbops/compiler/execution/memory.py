@@ -15,7 +15,7 @@ from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.fusing import FUSED
 from nbops.ir import Node, Program, Value
 from nbops.ir.execution import device_of_node
-from nbops.ir.printing import format_program
+from nbops.ir.program import format_program
 from nbops.runtime.devices import Device
 
 ASSEMBLIES = ("concatenate", "unslice", "pad")

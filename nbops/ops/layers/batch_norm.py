@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, call
-from nbops.autodiff.rules import define
 from nbops.dtypes import FLOAT64, wide
 from nbops.ir import Spec, dims
 from nbops.ops.common import Axes, count_along, float_operand, narrow, same_as_first, spec, widen

@@ -5,8 +5,8 @@ All three have the explicit ``stride``, ``padding`` and ``dilation`` as attribut
 
 from typing import Any
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, call, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Spec
 from nbops.ir.dims import Shape

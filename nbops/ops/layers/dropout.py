@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, call
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import BOOL, FLOAT32
 from nbops.ir.dims import Shape

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import INT64, is_float
 from nbops.ir import Spec, dims

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, call
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import wide
 from nbops.ir import Op, Spec

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbops.autodiff.rules import define
+from nbops.autodiff.definition import define
 from nbops.dtypes import wide
 from nbops.ir import Op, Spec
 from nbops.ir.dims import Shape

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply_unary, call, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT64, INT64, as_dtype, is_float
 from nbops.ir import Op

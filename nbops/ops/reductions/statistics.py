@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import call
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import dims
 from nbops.ops.common import Axes, Axis, count_along, float_operand, narrow, some_axes, widen

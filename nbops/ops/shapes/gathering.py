@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, call, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT64, INT64, is_float, wide
 from nbops.ir import Spec, dims

@@ -1,5 +1,6 @@
 """Ops that move elements and compute nothing."""
 
+import functools
 import itertools
 import math
 import operator
@@ -9,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from nbops.autodiff import ownership, views
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, apply_unary, as_tensor, call, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.views import Sharing
@@ -101,6 +102,7 @@ def squeeze(x: Any, axis: Axis = None) -> Tensor:
     return reshape(x, [size for position, size in enumerate(x.shape) if position not in axes])
 
 
+@functools.cache
 def _inverse(axes: Axes) -> Axes:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from nbops.autodiff import ownership
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, apply_unary, call, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Kind, Op, Spec, dims
 from nbops.ir.dims import Dim, Shape
