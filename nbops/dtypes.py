@@ -31,6 +31,7 @@ class ElementType:
     tensor_core: str | None  # as mma and wgmma spell an operand; None if they cannot take it
     tolerance: Tolerance  # all 0 for an integer
     package: str = "numpy"
+    difference_step: float | None = None  # gradcheck's; None if the type is too coarse for any
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
@@ -48,8 +49,10 @@ TABLE = {row.name: row for row in (
     ElementType("float16",  2, "f16",  "float32", "f16",  Tolerance(4e-3, 2**-8, 3e-3, 0.3, 2e-2)),
     ElementType("bfloat16", 2, "bf16", "float32", "bf16", Tolerance(3e-2, 2**-5, 2.4e-2, 0.7, 8e-2),
                 package="ml_dtypes"),
-    ElementType("float32",  4, "f32",  "float32", "tf32", Tolerance(1e-4, 1e-4, 1e-4, 2e-2, 1e-3)),
-    ElementType("float64",  8, "f64",  "float64", None, Tolerance(1e-10, 1e-11, 1e-12, 1e-8, 1e-5)),
+    ElementType("float32",  4, "f32",  "float32", "tf32", Tolerance(1e-4, 1e-4, 1e-4, 2e-2, 1e-3),
+                difference_step=2**-8),
+    ElementType("float64",  8, "f64",  "float64", None, Tolerance(1e-10, 1e-11, 1e-12, 1e-8, 1e-5),
+                difference_step=1e-6),
     ElementType("int8",     1, "s8",   "int32",   "s8",   _EXACT),
     ElementType("int32",    4, "s32",  "int32",   None,   _EXACT),
 )}

@@ -129,17 +129,17 @@ class ReLU(Module):
         return ops.relu(x)
 
 
-class _Pool(Module):
+class _Pooling(Module):
     def __init__(self, kernel_size: Any, stride: Any = None, padding: Any = 0) -> None:
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
 
 
-class MaxPool2d(_Pool):
+class MaxPool2d(_Pooling):
     def forward(self, x: Any) -> Tensor:
         return ops.max_pool2d(x, self.kernel_size, self.stride, self.padding)
 
 
-class AvgPool2d(_Pool):
+class AvgPool2d(_Pooling):
     def forward(self, x: Any) -> Tensor:
         return ops.avg_pool2d(x, self.kernel_size, self.stride, self.padding)
 

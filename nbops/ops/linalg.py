@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nbops import kernels
 from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, apply_binary, call, operand
 from nbops.autodiff.tensor import Tensor
@@ -27,8 +28,6 @@ def _matmul_spec(a: Any, b: Any) -> Spec:
 
 
 def _gemm(device: Device, a: Array, b: Array) -> Array:
-    from nbops import kernels
-
     return kernels.gemm(a, b, device=device.name)
 
 

@@ -15,7 +15,7 @@ _MIDDLE_SIZES = (35, 67, 17, 9)
 _MOST_ELEMENTS = 1 << 16
 
 
-class Case(NamedTuple):
+class InputCase(NamedTuple):
     sizes: dict[int, int]  # what each size of the examples becomes
     layout: str = "contiguous"
 
@@ -29,27 +29,27 @@ def free_sizes(examples: Sequence[np.ndarray], keep: Collection[int]) -> list[in
     return sorted(sizes - {0, 1, *keep}, reverse=True)
 
 
-def smallest_case(free: list[int]) -> Case:
-    return Case(_cycled(free, _SHORT_SIZES))
+def smallest_case(free: list[int]) -> InputCase:
+    return InputCase(_cycled(free, _SHORT_SIZES))
 
 
-def cases(examples: Sequence[np.ndarray], free: list[int]) -> Iterator[Case]:
+def cases(examples: Sequence[np.ndarray], free: list[int]) -> Iterator[InputCase]:
     short = _cycled(free, _SHORT_SIZES)
     for position, size in enumerate(free):
         for length in _LONG_SIZES if position == 0 else (_LONG_SIZES[0], _LONG_SIZES[-2]):
-            if _is_small(case := Case(short | {size: length}), examples):
+            if _is_small(case := InputCase(short | {size: length}), examples):
                 yield case
-    middle = Case(_cycled(free, _MIDDLE_SIZES))
+    middle = InputCase(_cycled(free, _MIDDLE_SIZES))
     sizes = middle.sizes if _is_small(middle, examples) else short
     for layout in ("strided", "transposed", "reversed", "broadcast"):
-        yield Case(sizes, layout)
+        yield InputCase(sizes, layout)
 
 
 def _cycled(free: list[int], sizes: Sequence[int]) -> dict[int, int]:
     return {size: sizes[position % len(sizes)] for position, size in enumerate(free)}
 
 
-def _is_small(case: Case, examples: Sequence[np.ndarray]) -> bool:
+def _is_small(case: InputCase, examples: Sequence[np.ndarray]) -> bool:
     return all(np.prod(case.shape(example)) <= _MOST_ELEMENTS for example in examples)
 
 

@@ -18,10 +18,9 @@ from nbops.ir.values import is_dynamic
 Flat = Callable[..., list[Tensor]]  # from float Tensors to float Tensors
 
 _MOST_ELEMENTS = 512  # of one input, differenced one by one; the rest are checked together
-_STEP = {"float64": 1e-6, "float32": 2.0**-8}
 
 
-class _Mismatch(NamedTuple):
+class _Comparison(NamedTuple):
     excess: float  # the error over what is allowed
     position: int
     analytic: float
@@ -120,9 +119,10 @@ class _Differences:
         if [y.shape for y in results] != [g.shape for g in upstream]:
             raise ValueError("gradcheck: the reference's results have other shapes than f's")
         coarsest = min((y.dtype for y in results), key=lambda dtype: dtype.itemsize)
-        if coarsest.name not in _STEP:
+        step = element_type(coarsest).difference_step
+        if step is None:
             raise TypeError(f"gradcheck: {coarsest} is too coarse; pass a float64 reference=")
-        self.eps = _STEP[coarsest.name] if eps is None else eps
+        self.eps = step if eps is None else eps
         # Rounding in the results, which the division by the step magnifies.
         sizes = [np.abs(_float64(y) * g) for y, g in zip(results, self.weights, strict=True)]
         largest = max(np.max(size, initial=0, where=np.isfinite(size)) for size in sizes)
@@ -153,7 +153,7 @@ class _InputCheck:
         typical = float(np.sqrt(np.mean(finite**2))) if finite.size else 0.0
         self.atol = differences.noise + rtol * typical if atol is None else atol
 
-    def compare(self, positions: np.ndarray, signs: Any = 1.0) -> _Mismatch:
+    def compare(self, positions: np.ndarray, signs: Any = 1.0) -> _Comparison:
         direction = np.zeros(self.gradient.size)
         direction[positions] = signs
         numeric = self.differences.along(self.index, direction)
@@ -162,9 +162,9 @@ class _InputCheck:
         allowed = self.atol * np.sqrt(positions.size) + self.rtol * abs(numeric)
         error = abs(analytic - numeric)
         excess = error / max(allowed, np.finfo(FLOAT64).tiny) if np.isfinite(error) else np.inf
-        return _Mismatch(excess, int(positions[0]), analytic, numeric)
+        return _Comparison(excess, int(positions[0]), analytic, numeric)
 
-    def elements(self, rng: np.random.Generator) -> list[_Mismatch]:
+    def elements(self, rng: np.random.Generator) -> list[_Comparison]:
         """Every element, or a sample and the worst of the others, found by halving."""
         order = rng.permutation(self.gradient.size)
         sample, rest = np.sort(order[:_MOST_ELEMENTS]), order[_MOST_ELEMENTS:]

@@ -18,7 +18,7 @@ from nbops.dtypes import FLOAT32, FLOAT64, is_float
 from nbops.runtime.arrays import FILL_BYTE, as_array, home_of, is_array
 from nbops.runtime.devices import CPU, Device, get_device
 from nbops.testing import awkward
-from nbops.testing.awkward import Case
+from nbops.testing.awkward import InputCase
 from nbops.testing.gradients import gradcheck
 from nbops.tuning.agreement import disagreement, first_index
 
@@ -95,7 +95,7 @@ class _Check:
         args = [placed.get(position, arg) for position, arg in enumerate(self.args)]
         return [as_tensor(result) for result in as_list(function(*args, **self.keywords))]
 
-    def fitting_values(self, case: Case) -> list[np.ndarray]:
+    def fitting_values(self, case: InputCase) -> list[np.ndarray]:
         values = [awkward.values_like(x, case.shape(x), self.rng) for x in self.examples]
         try:
             self.reference(*(_on_cpu(x, FLOAT64) for x in values))

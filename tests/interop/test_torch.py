@@ -98,6 +98,22 @@ def test_swapping_calls_no_hook_and_the_result_can_be_copied(tmp_path):
         assert launches(twin) == launches(plain)
 
 
+def test_a_model_that_an_earlier_release_saved_whole_still_trains_fused():
+    """The file is ``torch.save`` of two swapped float64 BasicBlocks. Never write it again."""
+    saved = torch.load(Path(__file__).parent / "data" / "swapped_whole.pt", weights_only=False)
+    plain = nn.Sequential(torch_resnet.BasicBlock(2, 4, 2), torch_resnet.BasicBlock(4, 4, 1))
+    plain.double().load_state_dict(saved.state_dict())
+    x = torch.randn(2, 2, 5, 6).double()
+
+    def outcome(model):
+        y = model(x)
+        return y, torch.autograd.grad(y.square().sum(), [*model.parameters()]), model.state_dict()
+
+    with nbops.profile() as profile:
+        assert_same(outcome(saved), outcome(plain))
+    assert [launch.name for launch in profile.launches].count("fused_dconv_drelu_dbn") == 3
+
+
 class Gated(torch_resnet.BasicBlock):
     def forward(self, x):
         return self.relu(self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x))))) * 0.5 + x)

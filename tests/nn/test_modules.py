@@ -119,7 +119,7 @@ def test_loss_scaling_rescues_small_gradients_and_skips_overflows():
     assert (weight, state["velocity.weight"], state["loss_scale.scale"]) == (0, 0, 2**49)
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
+@pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
 @pytest.mark.parametrize("decomposed", [False, True])
 def test_a_step_with_a_nan_gradient_moves_nothing(device, decomposed):
     def step(params, grads, scale):

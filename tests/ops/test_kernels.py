@@ -8,6 +8,7 @@ import nbops
 from nbops import ops
 
 
+@pytest.mark.parametrize("device", ["emulator", "cuda"])
 @pytest.mark.parametrize(
     ("f", "shapes"),
     [
@@ -15,7 +16,7 @@ from nbops import ops
         (lambda x, w: ops.conv2d(x, w, 2, 1), [(1, 4, 5, 3), (2, 3, 3, 2)]),
     ],
 )
-def test_second_order_gradients_on_the_emulator(f, shapes):
+def test_second_order_gradients_on_the_gpu_kernels(f, shapes, device):
     def penalty(inputs):
         gradients = nbops.grad(lambda inputs: ops.sin(f(*inputs)).sum())(inputs)
         return sum((g * g).sum() for g in gradients)
@@ -23,9 +24,9 @@ def test_second_order_gradients_on_the_emulator(f, shapes):
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape) for shape in shapes]
     with nbops.profile() as profile:
-        found = nbops.grad(penalty)([nbops.tensor(x, device="emulator") for x in arrays])
+        found = nbops.grad(penalty)([nbops.tensor(x, device=device) for x in arrays])
     for ours, on_cpu in zip(found, nbops.grad(penalty)(arrays), strict=True):
-        assert_allclose(ours, on_cpu, rtol=1e-10)
+        assert_allclose(ours.numpy(), on_cpu, rtol=1e-10)
     # One forward product, two for its gradient, and two more for each of those three.
     assert len(profile.launches) >= 9
     assert all(launch.ptx for launch in profile.launches)

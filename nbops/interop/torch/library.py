@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from nbops import kernels
-from nbops.ops.layers.windows import output_size
+from nbops.ops.layers.convolution import CONV2D
 
 #: The rows of a norm's statistics.
 STATISTICS = ("mean", "inv_std", "scale", "running_mean", "running_var")
 _NORM = 4  # tensors
+_GEOMETRY = ("stride", "padding", "dilation")
 
 
 def _split(branches: Sequence[Tensor]) -> tuple[list[Sequence[Tensor]], Tensor | None]:
@@ -34,10 +35,14 @@ def _affine(norm: Sequence[Tensor], suffix: str = "") -> dict[str, Tensor]:
     return {f"mean{suffix}": statistics[0], f"scale{suffix}": statistics[2], f"bias{suffix}": beta}
 
 
+def pack_geometry(conv: torch.nn.Conv2d) -> list[int]:
+    """The ops' ``geometry`` argument: two numbers, for rows and columns, for each setting."""
+    return [number for name in _GEOMETRY for number in getattr(conv, name)]
+
+
 def _geometry(geometry: Sequence[int]) -> dict[str, Any]:
-    """From six numbers: the stride, the padding and the dilation, for rows and for columns."""
-    pairs = zip(geometry[::2], geometry[1::2], strict=True)
-    return dict(zip(("stride", "padding", "dilation"), pairs, strict=True))
+    """``geometry`` as the kernels' keywords."""
+    return dict(zip(_GEOMETRY, zip(geometry[::2], geometry[1::2], strict=True), strict=True))
 
 
 def _dense_like(tensor: Tensor, like: Tensor) -> Tensor:
@@ -129,10 +134,9 @@ def conv_bn(
 def _(branches: list[Tensor], weight: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
     x, settings = branches[0], _geometry(others[3])
     settings["padding"] = tuple((side, side) for side in settings["padding"])
-    image = output_size(x.shape[1:3], weight.shape[2:], **settings)
     wide = torch.promote_types(x.dtype, torch.float32)
     return (
-        x.new_empty(x.shape[0], *image, weight.shape[0]),
+        x.new_empty(CONV2D.infer(x, weight, **settings).shape),
         x.new_empty(len(STATISTICS), weight.shape[0], dtype=wide),
         _dense(x) if len(branches) > _NORM else x.new_empty(0),
     )

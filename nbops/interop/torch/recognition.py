@@ -14,8 +14,8 @@ _RELUS = (torch.relu, torch.relu_, nn.functional.relu, "relu", "relu_")
 _ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 
 
-class Layout(NamedTuple):
-    """``relu(main(x) + shortcut(x))``, with a ReLU between the pairs of ``main``."""
+class BlockLayout(NamedTuple):
+    """A block's layers: ``relu(main(x) + shortcut(x))``, with ReLUs between ``main``'s pairs."""
 
     main: tuple[Pair, ...]
     shortcut: Pair | None
@@ -24,8 +24,11 @@ class Layout(NamedTuple):
         return (*self.main, self.shortcut) if self.shortcut else self.main
 
 
-def layout_of(module: nn.Module) -> Layout | None:
-    """None unless the module is exactly such a block, in training and in inference."""
+Layout = BlockLayout  # models that older releases saved whole name it so
+
+
+def layout_of(module: nn.Module) -> BlockLayout | None:
+    """The layers of a residual block, or None unless it is one in training and in inference."""
     if type(module) is nn.Sequential or not list(module.children()):
         return None
     layouts = set()
@@ -62,8 +65,8 @@ class _Tracer(fx.Tracer):
         return type(module) is not nn.Sequential or has_hooks(module)
 
 
-class _Mismatch(Exception):
-    pass
+class _NotABlock(Exception):
+    """The graph is not that of a plain residual block."""
 
 
 class _Reader:
@@ -73,7 +76,7 @@ class _Reader:
         self._block = block
         self._seen: set[fx.Node] = set()
 
-    def layout(self) -> Layout | None:
+    def layout(self) -> BlockLayout | None:
         try:
             graph = _Tracer().trace(self._block)
         except Exception:  # fx refuses code in many ways, and none of it is a plain block
@@ -83,13 +86,13 @@ class _Reader:
             if add.target not in _ADDS or len(add.args) != 2 or add.kwargs:
                 return None
             chains = [self._chain(self._skip_identities(branch)) for branch in add.args]
-        except _Mismatch:
+        except _NotABlock:
             return None
         shortcut, main = sorted(chains, key=len)
         is_whole = len(self._seen) + 1 == len(graph.nodes)
         if not is_whole or len(main) < 2 or len(shortcut) > 1:
             return None
-        return Layout(tuple(main), shortcut[0] if shortcut else None)
+        return BlockLayout(tuple(main), shortcut[0] if shortcut else None)
 
     def _chain(self, node: fx.Node) -> list[Pair]:
         pairs: list[Pair] = []
@@ -98,7 +101,7 @@ class _Reader:
             conv = self._operand(norm)
             pair = conv.target, norm.target
             if not (conv.op == norm.op == "call_module" and is_plain_pair(self._block, pair)):
-                raise _Mismatch
+                raise _NotABlock
             pairs.insert(0, pair)
             node = self._operand(conv)
         return pairs
@@ -109,12 +112,12 @@ class _Reader:
     def _relu(self, node: fx.Node) -> fx.Node:
         module = self._module(node)
         if not (node.target in _RELUS if module is None else type(module) is nn.ReLU):
-            raise _Mismatch
+            raise _NotABlock
         return node
 
     def _operand(self, node: fx.Node) -> fx.Node:
         if len(node.args) != 1:
-            raise _Mismatch
+            raise _NotABlock
         return self._skip_identities(node.args[0])
 
     def _skip_identities(self, node: object) -> fx.Node:
@@ -123,4 +126,4 @@ class _Reader:
             if type(self._module(node)) is not nn.Identity:
                 return node
             node = node.args[0] if node.args else None
-        raise _Mismatch
+        raise _NotABlock

@@ -1,4 +1,7 @@
-"""Residual blocks that train on the fused kernels, and swapping them into a model."""
+"""Residual blocks that train on the fused kernels, and swapping them into a PyTorch model.
+
+Files from ``torch.save`` name ``FusedStage``, ``_new_block`` and ``_nbops_*``, so those stay.
+"""
 
 import functools
 from typing import Any
@@ -7,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nbops.interop.torch import library
-from nbops.interop.torch.recognition import Layout, Pair, has_hooks, is_plain_pair, layout_of
+from nbops.interop.torch.recognition import BlockLayout, Pair, has_hooks, is_plain_pair, layout_of
 
 
 def fuse_residual_blocks(model: nn.Module) -> nn.Module:
@@ -65,7 +68,7 @@ def _new_block(original: type) -> Any:
     return object.__new__(_fused_class(original))
 
 
-def _swap(block: nn.Module, layout: Layout) -> None:
+def _swap(block: nn.Module, layout: BlockLayout) -> None:
     block.__class__ = _fused_class(block.__class__)
     block._nbops_layout, block._nbops_parts = layout, _parts(block)
     for conv, _ in layout.pairs():
@@ -111,7 +114,7 @@ def _conv_bn(block: nn.Module, pair: Pair, branches: list[Tensor]) -> tuple[list
         norm.weight.detach(),
         norm.running_mean,
         norm.running_var,
-        [*conv.stride, *conv.padding, *conv.dilation],
+        library.pack_geometry(conv),
         norm.eps,
         norm.momentum,
     )

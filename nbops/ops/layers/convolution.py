@@ -1,10 +1,12 @@
 """Convolution and its two gradients, which are each other's gradients too.
 
-All three have the explicit ``stride``, ``padding`` and ``dilation`` as attributes.
+Their attributes, such as ``stride``, are listed in ``conv2d`` alone. The rules, the passes and the
+fused ops hand them on to the kernels as keywords.
 """
 
 from typing import Any
 
+from nbops import kernels
 from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, call, operand
 from nbops.autodiff.tensor import Tensor
@@ -15,11 +17,9 @@ from nbops.ops.layers import windows
 from nbops.runtime.devices import Array, Device
 
 
-def _kernel(name: str) -> Function:
+def _on_device(kernel: Function) -> Function:
     def forward(device: Device, *arrays: Array, **attrs: Any) -> Array:
-        from nbops import kernels
-
-        return getattr(kernels, name)(*arrays, **attrs, device=device.name)
+        return kernel(*arrays, **attrs, device=device.name)
 
     return forward
 
@@ -40,7 +40,7 @@ def _wgrad(x: Any, dy: Any, weight_shape: Shape, geometry: Any) -> Any:
 CONV2D = define(
     "conv2d",
     _conv_spec,
-    _kernel("conv2d"),
+    _on_device(kernels.conv2d),
     promote_from=0,
     floating=True,
     vjp=[
@@ -52,7 +52,7 @@ CONV2D = define(
 CONV2D_DGRAD = define(
     "conv2d_dgrad",
     lambda dy, weight, *, input_shape, **geometry: spec(input_shape, dy.dtype),
-    _kernel("conv2d_dgrad"),
+    _on_device(kernels.conv2d_dgrad),
     vjp=[
         lambda g, dx, dy, weight, *, input_shape, **geometry: call(CONV2D, g, weight, **geometry),
         lambda g, dx, dy, weight, *, input_shape, **geometry: _wgrad(g, dy, weight.shape, geometry),
@@ -62,7 +62,7 @@ CONV2D_DGRAD = define(
 CONV2D_WGRAD = define(
     "conv2d_wgrad",
     lambda x, dy, *, weight_shape, **geometry: spec(weight_shape, x.dtype),
-    _kernel("conv2d_wgrad"),
+    _on_device(kernels.conv2d_wgrad),
     vjp=[
         lambda g, dw, x, dy, *, weight_shape, **geometry: _dgrad(dy, g, x.shape, geometry),
         lambda g, dw, x, dy, *, weight_shape, **geometry: call(CONV2D, x, g, **geometry),

@@ -1,6 +1,5 @@
 """When batch norm and max pooling leave array code for the cpu's native kernels."""
 
-import importlib
 from typing import Any
 
 from nbops.dtypes import FLOAT32, FLOAT64
@@ -12,5 +11,7 @@ SMALL_ELEMENTS = 1 << 18  # NumPy takes a millisecond or two for these, which is
 def native_kernels(device: Device, x: Array) -> Any:
     """The module ``kernels.cpu.channelwise`` if it should be given ``x``, else None."""
     if device is CPU and x.size >= SMALL_ELEMENTS and x.dtype in (FLOAT32, FLOAT64):
-        return importlib.import_module("nbops.kernels.cpu.channelwise")
+        from nbops.kernels.cpu import channelwise  # it loads Numba
+
+        return channelwise
     return None

@@ -22,7 +22,9 @@ from nbops.ops.layers.native import native_kernels
 from nbops.runtime.devices import Array, Device
 
 
-class Window(NamedTuple):
+class PoolWindow(NamedTuple):
+    """A pooling window: its height and width, its stride and the image's padding."""
+
     size: windows.Pair
     stride: windows.Pair
     padding: windows.Padding
@@ -55,15 +57,15 @@ def _axis_taps(
         yield slice(first, end), slice(first * stride + offset, end * stride + offset, stride)
 
 
-def _pooled_spec(x: Any, *others: Any, window: Window) -> Spec:
+def _pooled_spec(x: Any, *others: Any, window: PoolWindow) -> Spec:
     return spec(window.pooled(x.shape), x.dtype)
 
 
-def _unpooled_spec(g: Any, *others: Any, window: Window, shape: Shape) -> Spec:
+def _unpooled_spec(g: Any, *others: Any, window: PoolWindow, shape: Shape) -> Spec:
     return spec(shape, g.dtype)
 
 
-def _max_pool(device: Device, x: Array, *, window: Window) -> list[Array]:
+def _max_pool(device: Device, x: Array, *, window: PoolWindow) -> list[Array]:
     if window.tap_dtype == np.uint8 and (native := native_kernels(device, x)):
         return native.max_pool(x, window.pooled(x.shape), *window)
     xp, taps = device.xp, list(window.taps(x.shape))
@@ -79,7 +81,7 @@ def _max_pool(device: Device, x: Array, *, window: Window) -> list[Array]:
     return [y, score.dtype.type(len(taps)) - score]
 
 
-def _max_unpool(device: Device, g: Array, won: Array, *, window: Window, shape: Shape) -> Array:
+def _max_unpool(device: Device, g: Array, won: Array, *, window: PoolWindow, shape: Shape) -> Array:
     if window.tap_dtype == np.uint8 and (native := native_kernels(device, g)):
         return native.max_unpool(g, won, shape, *window)
     dx = device.xp.zeros(shape, wide(g.dtype))
@@ -88,7 +90,7 @@ def _max_unpool(device: Device, g: Array, won: Array, *, window: Window, shape: 
     return narrow(dx, g.dtype)
 
 
-def _max_pick(device: Device, x: Array, won: Array, *, window: Window) -> Array:
+def _max_pick(device: Device, x: Array, won: Array, *, window: PoolWindow) -> Array:
     y = device.xp.zeros(won.shape, x.dtype)
     for tap, (outputs, inputs) in enumerate(window.taps(x.shape)):
         y[outputs] += masked(x[inputs], won[outputs] == tap)
@@ -122,7 +124,7 @@ MAX_PICK2D: Op = define(
 )
 
 
-def _avg_pool(device: Device, x: Array, *, window: Window) -> Array:
+def _avg_pool(device: Device, x: Array, *, window: PoolWindow) -> Array:
     y = device.xp.zeros(window.pooled(x.shape), x.dtype)
     for outputs, inputs in window.taps(x.shape):
         y[outputs] += x[inputs]
@@ -130,7 +132,7 @@ def _avg_pool(device: Device, x: Array, *, window: Window) -> Array:
     return y
 
 
-def _avg_unpool(device: Device, g: Array, *, window: Window, shape: Shape) -> Array:
+def _avg_unpool(device: Device, g: Array, *, window: PoolWindow, shape: Shape) -> Array:
     dx, share = device.xp.zeros(shape, g.dtype), g / window.tap_count
     for outputs, inputs in window.taps(shape):
         dx[inputs] += share[outputs]
@@ -153,7 +155,7 @@ AVG_UNPOOL2D: Op = define(
 )
 
 
-def _window(name: str, shape: Shape, kernel_size: Any, stride: Any, padding: Any) -> Window:
+def _window(name: str, shape: Shape, kernel_size: Any, stride: Any, padding: Any) -> PoolWindow:
     size = tuple(kernel_size) if isinstance(kernel_size, tuple | list) else (kernel_size,) * 2
     if len(shape) != 4 or len(size) != 2:
         raise ValueError(f"{name}: needs x [N, H, W, C] and 1 or 2 sizes, got {shape} and {size}")
@@ -162,7 +164,7 @@ def _window(name: str, shape: Shape, kernel_size: Any, stride: Any, padding: Any
         parsed = windows.parse(shape, (1, shape[3], *size), stride, padding, 1)
     except ValueError as error:
         raise ValueError(f"{name} with a {size} window: {error}") from None
-    window = Window((parsed.r, parsed.s), parsed.stride, parsed.padding)
+    window = PoolWindow((parsed.r, parsed.s), parsed.stride, parsed.padding)
     if any(max(both) >= taps for both, taps in zip(window.padding, window.size, strict=True)):
         raise ValueError(f"{name}: the padding {padding} must be smaller than the window {size}")
     return window

@@ -1,14 +1,17 @@
-"""The ops that ``passes.fuse_resunit`` puts into programs. Each runs the device's kernels.
+"""The fused ResNet ops that ``passes.fuse_resunit`` puts into programs. Each calls a kernel.
 
 Most of their operands and results are optional, so the attributes ``operands`` and ``results`` name
-them in order. The ops have no gradient rules: a fused program is differentiated through the program
-that it was made from. They have no decompositions either, so they outlast ``decompose``.
+them in order. Operands and the other attributes go to the kernel as keywords of those names.
+
+The ops have no gradient rules: a fused program is differentiated through the program that it was
+made from. They have no decompositions either, so they outlast ``decompose``.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nbops import kernels
 from nbops.autodiff.definition import define
 from nbops.dtypes import wide
 from nbops.ir import Op, Spec
@@ -23,14 +26,8 @@ Named = Mapping[str, Any]
 #: Operands that stand for ``grad_output``: the fields of a ``PendingGradient``.
 PENDING = ("grad_masked", "grad_norm_input", "grad_coefficients")
 #: Operands that are the fields of a ``SavedBatchNorm``. A second one's end in "2".
-SAVED = ("input", "mean", "inv_std", "gamma", "beta")
+SAVED = kernels.SavedBatchNorm._fields
 _STATISTICS = ("mean", "var", "inv_std", "scale", "running_mean", "running_var")
-
-
-def _kernels() -> Any:
-    from nbops import kernels  # late, so that to_static does not wait for it
-
-    return kernels
 
 
 def _define(name: str, infer: Callable[..., Named], run: Callable[..., Named]) -> Op:
@@ -70,7 +67,7 @@ def _conv_bn_specs(given: Named, *, eps: float, momentum: float, **geometry: Any
 def _conv_bn(device: Device, given: Named, **attrs: Any) -> Named:
     # The kernel does not read beta, and any vector will do for running statistics that go unused.
     unused = dict.fromkeys(("beta", "running_mean", "running_var"), given["gamma"])
-    kernel = _kernels().fused_scale_bias_relu_conv_bn
+    kernel = kernels.fused_scale_bias_relu_conv_bn
     return kernel(**{**unused, **given}, **attrs, device=device.name)._asdict()
 
 
@@ -78,7 +75,7 @@ CONV_BN = _define("fused_scale_bias_relu_conv_bn", _conv_bn_specs, _conv_bn)
 
 
 def _add_relu(device: Device, given: Named) -> Named:
-    return {"output": _kernels().fused_scale_bias_add_relu(**given, device=device.name)}
+    return {"output": kernels.fused_scale_bias_add_relu(**given, device=device.name)}
 
 
 ADD_RELU = _define("fused_scale_bias_add_relu", lambda given: {"output": given["x1"]}, _add_relu)
@@ -97,7 +94,7 @@ def _folded(device: Device, given: Named, *, relu: bool, **geometry: Any) -> Nam
     x, weight, scale = given["x"], given["weight"], given["scale"]
     mean, bias = (narrow(given[name], scale.dtype) for name in ("mean", "bias"))
     if is_one_by_one(weight.shape, geometry["padding"]) and geometry["stride"] == (1, 1):
-        y = _kernels().gemm(
+        y = kernels.gemm(
             x.reshape(math.prod(x.shape[:3]), x.shape[3]),
             weight[:, :, 0, 0].T,
             scale_b=scale,
@@ -106,7 +103,7 @@ def _folded(device: Device, given: Named, *, relu: bool, **geometry: Any) -> Nam
             device=device.name,
         )
         return {"output": y.reshape(*x.shape[:3], len(weight))}
-    y = _kernels().conv2d(x, weight, **geometry, device=device.name)
+    y = kernels.conv2d(x, weight, **geometry, device=device.name)
     if relu:
         return _add_relu(device, {"x1": y, "mean1": mean, "scale1": scale, "bias1": bias})
     return {"output": batch_norm.normalise(device, y, mean, scale, bias)}
@@ -116,10 +113,18 @@ def _folded(device: Device, given: Named, *, relu: bool, **geometry: Any) -> Nam
 FOLDED_CONV = _define("fused_conv_scale_bias", _folded_specs, _folded)
 
 
-def _grad_output(given: Named) -> Any:
-    if "grad_output" in given:
-        return given["grad_output"]
-    return _kernels().PendingGradient(*[given[name] for name in PENDING])
+def _grouped(given: Named) -> dict[str, Any]:
+    """The operands as a kernel takes them, with a record in place of its fields."""
+    grouped = dict(given)
+    if PENDING[0] in given:
+        grouped["grad_output"] = kernels.PendingGradient(*map(grouped.pop, PENDING))
+    for suffix in _norm_suffixes(given):
+        grouped["bn" + suffix] = kernels.SavedBatchNorm(*[grouped.pop(x + suffix) for x in SAVED])
+    return grouped
+
+
+def _norm_suffixes(given: Named) -> list[str]:
+    return [suffix for suffix in ("", "2") if "input" + suffix in given]
 
 
 def _backward_specs(given: Named, **attrs: Any) -> Named:
@@ -129,29 +134,10 @@ def _backward_specs(given: Named, **attrs: Any) -> Named:
 
 
 def _backward(device: Device, given: Named, *, defer: bool, **attrs: Any) -> Named:
-    norms = {
-        suffix: _kernels().SavedBatchNorm(*[given[field + suffix] for field in SAVED])
-        for suffix in ("", "2")
-        if "input" + suffix in given
-    }
-    found = (
-        _kernels()
-        .fused_dconv_drelu_dbn(
-            _grad_output(given),
-            given["weight"],
-            norms[""],
-            bn2=norms.get("2"),
-            residual=given.get("residual"),
-            grad_add=given.get("grad_add"),
-            conv_input=given.get("conv_input"),
-            defer=defer,
-            device=device.name,
-            **attrs,
-        )
-        ._asdict()
-    )
+    kernel = kernels.fused_dconv_drelu_dbn
+    found = kernel(**_grouped(given), **attrs, defer=defer, device=device.name)._asdict()
     found["masked"] = found["input"].masked if defer else found["residual"]
-    for suffix in norms:
+    for suffix in _norm_suffixes(given):
         for name in ("gamma" + suffix, "beta" + suffix):
             found[name] = narrow(found[name], given[name].dtype)
         if defer:
@@ -165,13 +151,11 @@ BACKWARD = _define("fused_dconv_drelu_dbn", _backward_specs, _backward)
 
 
 def _data_gradient(device: Device, given: Named, **attrs: Any) -> Named:
-    dy, weight = _grad_output(given), given["weight"]
-    return {"x": _kernels().conv2d_dgrad(dy, weight, **attrs, device=device.name)}
+    return {"x": kernels.conv2d_dgrad(**_grouped(given), **attrs, device=device.name)}
 
 
 def _weight_gradient(device: Device, given: Named, **attrs: Any) -> Named:
-    x, dy = given["x"], _grad_output(given)
-    return {"weight": _kernels().conv2d_wgrad(x, dy, **attrs, device=device.name)}
+    return {"weight": kernels.conv2d_wgrad(**_grouped(given), **attrs, device=device.name)}
 
 
 #: ``conv2d_dgrad`` and ``conv2d_wgrad`` of a pending gradient.

@@ -4,17 +4,17 @@ from typing import Any
 
 from nbops.ir import dims
 from nbops.ir.dims import Shape
+from nbops.kernels.geometry import ConvGeometry, Padding
 
 Pair = tuple[int, int]
-Padding = tuple[Pair, Pair]
 
 _STAND_IN = 1 << 20  # for a symbolic size, while the arguments are checked
 
 
-def parse(x_shape: Shape, weight_shape: Shape, stride: Any, padding: Any, dilation: Any) -> Any:
-    """A user's stride, padding and dilation in their explicit forms, as a ``ConvGeometry``."""
-    from nbops.kernels.geometry import ConvGeometry
-
+def parse(
+    x_shape: Shape, weight_shape: Shape, stride: Any, padding: Any, dilation: Any
+) -> ConvGeometry:
+    """Check a user's stride, padding and dilation, and put them in their explicit forms."""
     if len(x_shape) == len(weight_shape) == 4 and not dims.is_concrete(x_shape + weight_shape):
         if not dims.is_concrete(weight_shape[2:]):
             raise ValueError(f"a filter's height and width cannot be symbolic, got {weight_shape}")

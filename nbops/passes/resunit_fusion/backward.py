@@ -14,7 +14,7 @@ from nbops.passes.resunit_fusion.graph import (
     new_node,
 )
 from nbops.passes.resunit_fusion.matching import Backward, Matcher, gradients_of, skips_pixels
-from nbops.passes.resunit_fusion.units import Unit
+from nbops.passes.resunit_fusion.units import ResUnit
 from nbops.runtime.devices import CPU, Device
 
 
@@ -27,7 +27,7 @@ def saves_traffic(device: Device) -> bool:
     return device is not CPU
 
 
-def fuse(graph: Graph, units: list[Unit]) -> None:
+def fuse(graph: Graph, units: list[ResUnit]) -> None:
     matcher, matches = Matcher(graph), []
     for unit in units:
         for node in graph.readers(unit.output):

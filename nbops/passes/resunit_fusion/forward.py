@@ -6,10 +6,10 @@ from nbops.ir import Node, Value
 from nbops.ops.layers import resunit
 from nbops.ops.layers.batch_norm import RUNNING_STATISTICS, SCALE
 from nbops.passes.resunit_fusion.graph import Graph, fused_node, geometry_of
-from nbops.passes.resunit_fusion.units import Norm, Unit
+from nbops.passes.resunit_fusion.units import Norm, ResUnit
 
 
-def fuse(graph: Graph, units: list[Unit]) -> None:
+def fuse(graph: Graph, units: list[ResUnit]) -> None:
     norms = [norm for unit in units for norm in unit.norms]
     convs = {norm: conv for norm in norms if norm.is_training and (conv := _conv_of(graph, norm))}
     fused_convs = set(map(id, convs.values()))
@@ -45,7 +45,7 @@ def _conv_of(graph: Graph, norm: Norm) -> Node | None:
     return None
 
 
-def _loading_reader(graph: Graph, unit: Unit) -> Node | None:
+def _loading_reader(graph: Graph, unit: ResUnit) -> Node | None:
     """The one node that still reads a plain unit's result, if it takes it as its first operand."""
     if unit.add is not None or graph.is_returned(unit.output):
         return None
@@ -71,7 +71,7 @@ def _scale(norm: Norm) -> Node:
     return Node(SCALE, (norm.gamma, norm.var), (norm.scale,), attrs)
 
 
-def _write_out(graph: Graph, unit: Unit) -> None:
+def _write_out(graph: Graph, unit: ResUnit) -> None:
     operands = {} if unit.residual is None else {"x2": unit.residual}
     for suffix, norm in zip("12", unit.norms, strict=False):
         operands |= {"x" + suffix: norm.input, **_affine(norm, suffix)}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from nbops.autodiff.rules import gradient_operands
 from nbops.ir import Node, Op, Program, Value, dims
 from nbops.ir.op import Attrs
 
@@ -143,11 +144,11 @@ def new_node(op: Op, inputs: Iterable[Value], attrs: Attrs) -> Node:
 def fused_node(
     op: Op, operands: Mapping[str, Value], results: Mapping[str, Value], **attrs: Any
 ) -> Node:
-    """A node of one of the ops in ``ops.resunit``, which take and give values by name."""
+    """A node of one of the ops in ``ops.layers.resunit``, which take and give values by name."""
     attrs |= {"operands": tuple(operands), "results": tuple(results)}
     return Node(op, tuple(operands.values()), tuple(results.values()), attrs)
 
 
-def geometry_of(conv: Node) -> dict[str, Any]:
-    """Of a convolution or of its gradient."""
-    return {name: conv.attrs[name] for name in ("stride", "padding", "dilation")}
+def geometry_of(conv: Node) -> Attrs:
+    """The stride, the padding and the other attributes of a convolution, or of its gradient."""
+    return gradient_operands(conv).attrs if conv.op.gradient_of else conv.attrs

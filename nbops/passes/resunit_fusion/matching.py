@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-from nbops.autodiff.rules import gradient_operands
+from nbops.autodiff.rules import gradient_operands, spread
 from nbops.ir import Node, Value
 from nbops.ops.layers.resunit import is_one_by_one
 from nbops.passes.resunit_fusion.graph import Graph, Unfusable
-from nbops.passes.resunit_fusion.units import Norm, Unit
+from nbops.passes.resunit_fusion.units import Norm, ResUnit
 
 
 class Backward(NamedTuple):
     """What one ``fused_dconv_drelu_dbn`` replaces."""
 
-    unit: Unit
+    unit: ResUnit
     conv_grad: Node
     others: list[Value]  # the other gradients that reach the ReLU's result
     sums: list[Node]  # the adds that total them all
@@ -23,8 +23,7 @@ class Backward(NamedTuple):
 
 def gradients_of(node: Node) -> list[Value | None]:
     """A backward node's result for each input of the forward op, or None if it is not wanted."""
-    results = iter(node.outputs)
-    return [next(results) if is_wanted else None for is_wanted in node.attrs["wanted"]]
+    return spread(node.outputs, node.attrs["wanted"])
 
 
 def skips_pixels(conv_grad: Node) -> bool:
@@ -44,7 +43,7 @@ class Matcher:
             if node.name == "conv2d_grad" and node.attrs["wanted"][1]:
                 self._follows[node.outputs[-1]] = graph.position(node)
 
-    def match(self, unit: Unit, relu_grad: Node) -> Backward:
+    def match(self, unit: ResUnit, relu_grad: Node) -> Backward:
         if not all(norm.is_training for norm in unit.norms):
             raise Unfusable("its batch norm is in inference mode")
         terms, sums = self._terms(relu_grad.inputs[0])
@@ -69,7 +68,7 @@ class Matcher:
                 terms.append(value)
         return terms, sums
 
-    def _conv_grad(self, unit: Unit, terms: list[Value]) -> Node:
+    def _conv_grad(self, unit: ResUnit, terms: list[Value]) -> Node:
         found = []
         reason = "its gradient does not come from a convolution"
         for term in terms:
@@ -86,7 +85,7 @@ class Matcher:
             raise Unfusable(reason)
         return min(found, key=skips_pixels)
 
-    def _after_relu(self, unit: Unit, masked: Value) -> tuple[Node | None, list[Node]]:
+    def _after_relu(self, unit: ResUnit, masked: Value) -> tuple[Node | None, list[Node]]:
         graph, copies, add_grad = self._graph, [masked], None
         if unit.add is not None and graph.is_private(masked):
             (reader,) = graph.readers(masked)

@@ -20,7 +20,7 @@ class Norm:
         self.scale = like(self.inv_std)
 
 
-class Unit(NamedTuple):
+class ResUnit(NamedTuple):
     """``relu(norm)``, ``relu(norm + residual)`` or ``relu(norm + norm2)``."""
 
     relu: Node
@@ -33,8 +33,8 @@ class Unit(NamedTuple):
         return self.relu.outputs[0]
 
 
-def find_units(graph: Graph) -> list[Unit]:
-    found: dict[Value, Unit] = {}
+def find_units(graph: Graph) -> list[ResUnit]:
+    found: dict[Value, ResUnit] = {}
     for node in graph.nodes:
         if node.name == "batch_norm":
             try:
@@ -45,13 +45,13 @@ def find_units(graph: Graph) -> list[Unit]:
     return list(found.values())
 
 
-def _unit_of(graph: Graph, node: Node) -> Unit:
+def _unit_of(graph: Graph, node: Node) -> ResUnit:
     norm = Norm(node)
     if norm.input.ndim != 4:
         raise Unfusable("its input is not a batch of NHWC images")
     reader = graph.only_reader(norm.output, "its result")
     if reader.name == "relu":
-        return Unit(reader, (norm,))
+        return ResUnit(reader, (norm,))
     if reader.name != "add":
         raise Unfusable(f"its result goes to {reader.name}, not to a ReLU")
     (other,) = (value for value in reader.inputs if value is not norm.output)
@@ -62,5 +62,5 @@ def _unit_of(graph: Graph, node: Node) -> Unit:
         raise Unfusable(f"the sum after it goes to {relu.name}, not to a ReLU")
     second = graph.producer(other, "batch_norm")
     if second is not None and graph.is_private(other):
-        return Unit(relu, (norm, Norm(second)), reader)
-    return Unit(relu, (norm,), reader, other)
+        return ResUnit(relu, (norm, Norm(second)), reader)
+    return ResUnit(relu, (norm,), reader, other)
