@@ -60,19 +60,8 @@ __all__ = [
     "vjp",
 ]
 
-# Everything loads on first use, so that ``import nbops`` costs next to nothing.
-_SUBMODULES = (
-    "benchmark",
-    "emulator",
-    "errors",
-    "interop",
-    "isa",
-    "kernels",
-    "nn",
-    "ops",
-    "passes",
-    "testing",
-)
+# Everything loads on first use, so that ``import nbops`` costs next to nothing. A public
+# name that is not listed here is a subpackage.
 _HOMES = {
     "Program": "ir",
     "Spec": "ir",
@@ -98,9 +87,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"nbops.{name}")
     if name not in _HOMES:
+        if name in __all__ or name == "errors":
+            return importlib.import_module(f"nbops.{name}")
         raise AttributeError(f"module 'nbops' has no attribute {name!r}")
     if _HOMES[name].startswith("autodiff"):
         importlib.import_module("nbops.ops")  # it registers the built-in ops

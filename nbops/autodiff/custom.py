@@ -11,7 +11,7 @@ import numpy as np
 from nbops.autodiff import foreign, ownership
 from nbops.autodiff.dispatch import apply, as_tensor, operand, weak_dtype
 from nbops.autodiff.foreign import StaticArguments
-from nbops.autodiff.functional import pull_back_through
+from nbops.autodiff.functional import decomposition_vjp
 from nbops.autodiff.rules import Function, Rule, untraced
 from nbops.autodiff.state import MODE, USER
 from nbops.autodiff.tape import Mask
@@ -28,7 +28,7 @@ _PERTURBATION = 1 / 16
 
 
 class UserOp:
-    """What ``custom_vjp`` and ``define_op`` return: call it like any function of ``nbops.ops``.
+    """A user's op, from ``custom_vjp`` or ``define_op``. Call it like any in ``nbops.ops``.
 
     Positional arrays are its inputs. Numbers and keywords are passed on as they are.
     """
@@ -84,7 +84,7 @@ class UserOp:
         return ownership.snapshot(value) if isinstance(value, np.ndarray) else value
 
     def defvjp(self, rule: Function) -> Function:
-        """Set ``rule(grad, output, *inputs)``, which returns one gradient, or None, an input."""
+        """Set the backward. ``rule(grad, output, *inputs)`` gives a gradient or None per input."""
         if not callable(rule):
             raise TypeError(f"{self.op.name}: a rule must be callable, got {rule!r}")
         self._vjp, self._is_pure = rule, False
@@ -96,7 +96,7 @@ class UserOp:
         if self._vjp is not None:
             vjp = self._apply_vjp
         elif self._decomposition is not None:
-            vjp = self._through_decomposition
+            vjp = functools.partial(decomposition_vjp, self.op)
         kernel = self._apply_grad_kernel if self._grad_kernel else None
         self.op.rule = Rule(self.op, vjp, kernel=kernel)
         register(self.op.rule.grad_op)
@@ -193,11 +193,6 @@ class UserOp:
                 "or compute it again in the rule"
             )
         self._is_pure = True
-
-    def _through_decomposition(
-        self, g: Any, y: Any, /, *inputs: Tensor, wanted: Mask, **attrs: Any
-    ) -> Any:
-        return pull_back_through(functools.partial(self._decompose, **attrs), inputs, g, wanted)
 
     def _apply_grad_kernel(
         self, device: Device, g: Any, y: Any, /, *inputs: Array, wanted: Mask, **attrs: Any

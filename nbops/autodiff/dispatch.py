@@ -1,6 +1,6 @@
 """Dispatching an op: promote its operands, run it or trace it, and put it on the tape.
 
-``apply`` does everything. ``apply_unary`` and ``apply_binary`` are short cuts for the commonest
+``apply`` does everything. ``apply_unary`` and ``apply_binary`` are fast paths for the commonest
 case, float32 or float64 on the cpu with no trace, where Python's overhead is most of the cost.
 """
 
@@ -174,7 +174,7 @@ def _union(a: frozenset[Level], b: frozenset[Level]) -> frozenset[Level]:
 def followers(
     tensors: Sequence[Tensor], floor: int
 ) -> tuple[frozenset[Level], tuple[Any, ...], Mask]:
-    """The levels that record these operands, each one's record if any does, and whether."""
+    """The levels that are recording these operands, their records, and which need a gradient."""
     parents, wanted = [], []
     levels = NO_LEVELS
     for tensor in tensors:
@@ -244,7 +244,7 @@ def _plain(operand: Any) -> Any:
 
 
 def operand(given: Any) -> Any:
-    """Something with a shape and a dtype, for an op's wrapper to inspect. Nothing is copied."""
+    """An op's argument as a Tensor or an array, with a shape and a dtype. Nothing is copied."""
     if type(given) is Tensor or type(given) is ndarray:
         return given
     if type(given) is Sym:
@@ -253,7 +253,7 @@ def operand(given: Any) -> Any:
 
 
 def as_tensor(given: Any, device: Device | None = None) -> Tensor:
-    """A Tensor as it is; anything else as one that no longer depends on the caller's memory."""
+    """Convert to a Tensor that shares no memory with the caller. A Tensor stays as it is."""
     given = operand(given)
     if type(given) is Tensor:
         return given

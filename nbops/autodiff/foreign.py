@@ -86,7 +86,7 @@ def call_on_arrays(
     arguments: StaticArguments,
 ) -> list[Array]:
     results = as_list(arguments.call(forward, [read_only(array) for array in arrays]))
-    for position in range(len(results)):
+    for position in range(len(results)):  # a name for the result would count as a reference
         _require_array(name, results[position])
     return take_over(name, results, device)
 
@@ -146,7 +146,7 @@ def is_followed(tensor: Tensor) -> bool:
 def declared_specs(
     name: str, shape: Function, inputs: Sequence[Any], arguments: StaticArguments
 ) -> list[Spec]:
-    """From a user's shape rule. A bare shape takes the dtype of the first input."""
+    """The result Specs from a user's shape rule. A bare shape takes the first input's dtype."""
     declared = arguments.call(shape, [Spec.of(x) for x in inputs])
     several = isinstance(declared, tuple | list) and any(
         isinstance(part, Spec | tuple | list) for part in declared
@@ -166,7 +166,7 @@ def _device(inputs: Sequence[Any]) -> Device:
 def traced_specs(
     decomposition: Function, inputs: Sequence[Any], arguments: StaticArguments
 ) -> tuple[list[Spec], list[Tensor]]:
-    """From a trace of the decomposition, with the Tensors that it captures."""
+    """The result Specs from a trace of the decomposition, and the Tensors that it captures."""
     values = [Value(x.shape, x.dtype, _device(inputs)) for x in inputs]
     tracer, results, _ = record(lambda *x: decomposition(*x, arguments=arguments), values)
     for relation, left, right, reason in tracer.constraints.values():
@@ -206,7 +206,7 @@ def _probe(
 
 
 def probed_specs(op: Op, inputs: Sequence[Any], arguments: StaticArguments) -> list[Spec]:
-    """From running the op on made-up arrays, twice if there are symbolic sizes to recognise."""
+    """The result Specs from a run on made-up arrays, or two runs if some sizes are symbolic."""
     trials = [trial_sizes(inputs, trial) for trial in (0, 1)]
     specs = _probe(op, inputs, arguments, trials[0])
     if not trials[0]:

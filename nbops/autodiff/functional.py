@@ -17,7 +17,7 @@ from nbops.autodiff.tape import BackwardPass, GradInput, Leaf, Mask, Record
 from nbops.autodiff.tensor import Tensor, api
 from nbops.autodiff.traits import GradientError
 from nbops.dtypes import is_float
-from nbops.ir import TraceError, dims, trees
+from nbops.ir import Op, TraceError, dims, trees
 from nbops.ir.execution import unscalar
 from nbops.ir.values import describe, is_dynamic
 
@@ -60,7 +60,7 @@ def _is_number_or_array(leaf: Any) -> bool:
 
 
 class Linearization:
-    """One run of ``function(*args)``, recorded at a level of its own.
+    """The forward pass of one ``grad`` or ``vjp``: ``function(*args)``, run at a new level.
 
     ``function`` returns a pair: the result to differentiate, and anything else.
     """
@@ -277,17 +277,16 @@ def jacobian(f: Function, argnums: Argnums = 0) -> Function:
 
 
 def hessian(f: Function, argnums: Argnums = 0) -> Function:
-    """The second derivatives: the Jacobian of the Jacobian."""
+    """The Hessian: the second derivatives, as the Jacobian of the Jacobian."""
     return jacobian(jacobian(f, argnums), argnums)
 
 
-def pull_back_through(
-    function: Function, inputs: Sequence[Tensor], cotangents: Sequence[Any], wanted: Mask
-) -> list[Tensor | None]:
-    """A rule's answer, found by running ``function(*inputs)`` again on the tape."""
+def decomposition_vjp(op: Op, g: Any, y: Any, /, *inputs: Any, wanted: Mask, **attrs: Any) -> Any:
+    """A gradient rule for any composite: run its decomposition again, on the tape."""
+    assert op.decomposition is not None
     positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
-    run = linearize(function, tuple(inputs), {}, positions)
-    return spread(run.export(run.pull_back(cotangents, keep=False)), wanted)
+    run = linearize(functools.partial(op.decomposition, **attrs), inputs, {}, positions)
+    return spread(run.export(run.pull_back(g if op.multiple else [g], keep=False)), wanted)
 
 
 def backward(root: Tensor, given: Any, create_graph: bool, keep: bool) -> None:

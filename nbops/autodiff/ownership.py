@@ -1,4 +1,4 @@
-"""Keeping the caller's arrays and ours apart.
+"""Defensive copies, so that a caller's in-place write never changes a Tensor or a gradient.
 
 A Tensor's array is never written to. The caller's arrays may be, so they are copied on the way
 into anything that lasts, and ours go out read-only or as copies.
@@ -49,7 +49,7 @@ def laid_out_like(model: Array, array: Array) -> Array:
 
 
 def snapshot(array: Array) -> Array:
-    """The array's present contents. A loop that saves one large array many times pays for one."""
+    """A copy to keep. A loop that saves one large, unchanged array many times pays for one."""
     if array.nbytes < _WORTH_SHARING or not isinstance(array, np.ndarray):
         return copy(array)
     if 0 in array.strides:

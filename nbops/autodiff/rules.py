@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 
 
 class Operands(NamedTuple):
-    """What a rule sees. Missing cotangents and unread results are None; unread inputs, Specs."""
+    """A rule's arguments. Missing cotangents and unread results are None; unread inputs, Specs."""
 
     cotangents: Sequence[Any]
     results: Sequence[Any]
@@ -31,7 +31,7 @@ class Operands(NamedTuple):
 
 
 class Rule:
-    """How to differentiate one op.
+    """One op's gradient rule, a vector-Jacobian product (VJP).
 
     ``vjp`` is either one function, ``vjp(g, y, *inputs, wanted, **attrs)``, that returns a gradient
     or None for each input, or a list of partials, ``partial(g, y, *inputs, **attrs)``, one for each
@@ -74,6 +74,7 @@ class Rule:
             multiple=True,
             builtin=op.builtin,
             gradient_of=op,
+            hidden=("given", "inputs"),  # they only say how the operands are packed
         )
 
     def _reads(self, wanted: Mask, result_count: int) -> tuple[Mask, Mask]:

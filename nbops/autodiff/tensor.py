@@ -162,7 +162,7 @@ class Tensor:
         return Tensor(self._data, self._device)
 
     def _levels(self) -> frozenset[Level]:
-        """Who records the ops on this Tensor, here and now."""
+        """The levels of differentiation that are recording the ops on this Tensor now."""
         if self._record is None:
             return NO_LEVELS
         return live(self._record.levels, MODE.get().floor)

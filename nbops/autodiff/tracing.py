@@ -11,11 +11,10 @@ import numpy as np
 
 from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import apply, as_tensor, leaked_value
-from nbops.autodiff.functional import pull_back_through
+from nbops.autodiff.functional import decomposition_vjp
 from nbops.autodiff.ownership import NOTHING_BORROWED, Borrowed
 from nbops.autodiff.rules import Rule
 from nbops.autodiff.state import MODE, Mode, in_mode, tick
-from nbops.autodiff.tape import Mask
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT64
 from nbops.ir import REGISTRY, Node, Op, Program, Spec, Value, dims, trees
@@ -145,13 +144,7 @@ class Tracer:
 
     def rule_from_decomposition(self, op: Op) -> Rule:
         """A rule for a composite that has none, so that the program can keep it whole."""
-
-        def vjp(g: Any, y: Any, *inputs: Any, wanted: Mask, **attrs: Any) -> Any:
-            assert op.decomposition is not None
-            function = functools.partial(op.decomposition, **attrs)
-            return pull_back_through(function, inputs, g if op.multiple else [g], wanted)
-
-        return Rule(op, vjp, inline=True)
+        return Rule(op, functools.partial(decomposition_vjp, op), inline=True)
 
     def _all_weak(self, inputs: Sequence[Value]) -> bool:
         return any(value.weak for value in inputs) and all(

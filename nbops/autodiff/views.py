@@ -11,6 +11,7 @@ import enum
 import itertools
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from nbops.autodiff import ownership
@@ -32,7 +33,7 @@ class StaleError(NbopsError, RuntimeError):
 
 
 class Stale:
-    """Stands for the array of such a Tensor."""
+    """Stands for the array of a Tensor that a write could not reach, and raises when read."""
 
     __slots__ = ("cause",)
 
@@ -47,6 +48,8 @@ class Stale:
 
 
 class Sharing(enum.Enum):
+    """Whether a write to a view reaches its base."""
+
     WRITABLE = enum.auto()
     READ_ONLY = enum.auto()  # a broadcast: a write makes it a Tensor of its own
     UNKNOWN = enum.auto()  # traced, and it depends on the strides or an index what is shared
@@ -60,22 +63,18 @@ class Earlier(NamedTuple):
     record: Any
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class ViewOrigin:
     """A view is ``op(base, **attrs)``, for as long as the base's array is ``seen``."""
 
-    __slots__ = ("attrs", "base", "earlier", "floor", "op", "partition", "seen", "sharing")
-
-    def __init__(
-        self, base: Tensor, op: Op, attrs: Attrs, sharing: Sharing, partition: object
-    ) -> None:
-        self.base = base
-        self.op = op
-        self.attrs = attrs
-        self.sharing = sharing
-        self.partition = partition  # views that have the same one do not overlap
-        self.seen = base._data
-        self.floor = MODE.get().floor
-        self.earlier: Earlier | None = None
+    base: Tensor
+    op: Op
+    attrs: Attrs
+    sharing: Sharing
+    partition: object  # views that have the same one do not overlap
+    seen: Any
+    floor: int  # of the mode in which it was taken
+    earlier: Earlier | None = None
 
     def obstacle(self) -> str | None:
         """Why a write cannot go on to the base, if it cannot."""
@@ -97,7 +96,7 @@ def link(
     """Note that ``view`` is ``op(base, **attrs)``. The base does not keep it alive."""
     if type(base) is not Tensor:  # the caller's array, which ``view`` does not share
         return view
-    view._origin = ViewOrigin(base, op, attrs, sharing, partition)
+    view._origin = ViewOrigin(base, op, attrs, sharing, partition, base._data, MODE.get().floor)
     views = base._views
     if views is None:
         views = base._views = set()

@@ -1,4 +1,4 @@
-"""Dimensions, which are whole numbers or symbols, and the constraints between them."""
+"""Dynamic shapes: sizes that are whole numbers or symbols, and the constraints between them."""
 
 import math
 import numbers
@@ -19,7 +19,7 @@ Sizes = Mapping[str, Dim]
 
 
 def _algebra() -> ModuleType:
-    from nbops.ir import expressions
+    from nbops.ir import expressions  # it loads SymPy
 
     return expressions
 
@@ -51,6 +51,16 @@ def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool = False) -
     return method
 
 
+def _comparison(relation: Callable[[Any, Any], Any]) -> Callable:
+    def method(self: "Sym", other: Any) -> bool:
+        if not isinstance(other, Sym | numbers.Real):
+            return NotImplemented
+        verdict = relation(self.expression, _term(other))
+        return bool(verdict) if verdict.is_Atom else self._unknown()
+
+    return method
+
+
 class Sym:
     """A size, or arithmetic on sizes, that is known only when a program runs.
 
@@ -69,10 +79,6 @@ class Sym:
         """The symbol's name, or None for a compound expression."""
         is_plain = self.expression.is_Symbol and not self.expression.is_Dummy
         return self.expression.name if is_plain else None
-
-    @property
-    def symbols(self) -> list[str]:
-        return _algebra().sizes_of(self.expression)
 
     @property
     def is_integer(self) -> bool:
@@ -104,29 +110,11 @@ class Sym:
             _record(Constraint("differs from", self, other, f"the comparison at {user_line()}"))
         return False
 
-    def _compare(self, other: Any, relation: Callable[[Any, Any], Any]) -> bool:
-        if not isinstance(other, Sym | numbers.Real):
-            return NotImplemented
-        verdict = relation(self.expression, _term(other))
-        return bool(verdict) if verdict.is_Atom else self._unknown()
-
     def _unknown(self) -> NoReturn:
         raise TraceError.at_user_line(
             f"the symbolic size {self} is not known while tracing, so Python cannot branch on it, "
             "look it up or use it as a number; give that dimension a fixed size in its Spec"
         )
-
-    def __lt__(self, other: Any) -> bool:
-        return self._compare(other, operator.lt)
-
-    def __le__(self, other: Any) -> bool:
-        return self._compare(other, operator.le)
-
-    def __gt__(self, other: Any) -> bool:
-        return self._compare(other, operator.gt)
-
-    def __ge__(self, other: Any) -> bool:
-        return self._compare(other, operator.ge)
 
     def __neg__(self) -> Dim:
         return _compute(operator.neg, self)
@@ -142,6 +130,8 @@ class Sym:
         return _compute(math.sqrt, self)
 
     __bool__ = __index__ = __int__ = __float__ = __round__ = __trunc__ = _unknown
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__ = _arithmetic(operator.sub)
@@ -173,7 +163,8 @@ def is_concrete(dims: Iterable[Dim]) -> bool:
 
 
 def symbols_of(dims: Iterable[Dim]) -> list[str]:
-    return sorted({name for dim in dims if isinstance(dim, Sym) for name in dim.symbols})
+    terms = [dim.expression for dim in dims if isinstance(dim, Sym)]
+    return _algebra().sizes_of(*terms) if terms else []
 
 
 def evaluate(dim: Dim, sizes: Sizes) -> Any:
@@ -241,19 +232,17 @@ def require(left: Dim, relation: str, right: Dim, reason: str) -> None:
         _record(Constraint(relation, left, right, reason))
 
 
-def unify(a: Dim, b: Dim, reason: str) -> Dim:
-    """Require two sizes to be equal, and return the better known."""
-    require(a, "equals", b, reason)
-    return b if isinstance(a, Sym) and not isinstance(b, Sym) else a
-
-
 def unify_shapes(a: Shape, b: Shape, reason: str) -> Shape:
+    """Require two shapes to be equal, and return the better known of each pair of sizes."""
     if a == b:
         return a
     reason = f"{reason}: got shapes {a} and {b}"
     if len(a) != len(b):
         raise ValueError(reason)
-    return tuple(unify(x, y, reason) for x, y in zip(a, b, strict=True))
+    pairs = list(zip(a, b, strict=True))
+    for x, y in pairs:
+        require(x, "equals", y, reason)
+    return tuple(y if type(x) is Sym and type(y) is not Sym else x for x, y in pairs)
 
 
 def _broadcast_dims(a: Dim, b: Dim, reason: str) -> Dim:
@@ -268,7 +257,7 @@ def _broadcast_dims(a: Dim, b: Dim, reason: str) -> Dim:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """NumPy's rule. A symbolic size may turn out to be 1."""
+    """The shape that these broadcast to, by NumPy's rule. A symbolic size may turn out to be 1."""
     result: Shape = ()
     for shape in shapes:
         if not result or shape == result:

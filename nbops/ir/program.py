@@ -157,10 +157,8 @@ def format_program(program: Program, notes: Mapping[Value, str] | None = None) -
 
 
 def _attributes(node: Node) -> list[str]:
-    # These two only say how a backward op's operands are packed.
-    hidden = ("given", "inputs") if node.op.gradient_of else node.op.hidden
-    return [f"{name}={_literal(value)}" for name, value in node.attrs.items() if name not in hidden]
-
-
-def _literal(value: Any) -> str:
-    return str(value) if isinstance(value, np.dtype) else repr(value)
+    return [
+        f"{name}={value if isinstance(value, np.dtype) else repr(value)}"
+        for name, value in node.attrs.items()
+        if name not in node.op.hidden
+    ]

@@ -1,4 +1,4 @@
-"""Nested lists, tuples and dicts, split into their leaves and a hashable structure."""
+"""Pytrees: nested lists, tuples and dicts, split into their leaves and a hashable structure."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -49,6 +49,8 @@ class Static(Tree):
 
 @dataclass(frozen=True)
 class Branch(Tree):
+    """A list, a tuple or a dict."""
+
     kind: type
     keys: tuple[Any, ...] | None  # None for a list or a tuple
     children: tuple[Tree, ...]

@@ -1,6 +1,7 @@
 """Descriptions of arrays: ``Spec`` for any array, ``Value`` for one place in a program."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -68,19 +69,17 @@ class Spec:
         return self.shape, self.dtype, self.device
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     """An array in a program. It does not know what makes it, so programs can share it.
 
     A ``weak`` value stands for a Python float, and takes the dtype of the array that it meets.
     """
 
-    __slots__ = ("device", "dtype", "shape", "weak")
-
-    def __init__(self, shape: Shape, dtype: np.dtype, device: Device, weak: bool = False) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self.device = device
-        self.weak = weak
+    shape: Shape
+    dtype: np.dtype
+    device: Device
+    weak: bool = False
 
     @property
     def ndim(self) -> int:

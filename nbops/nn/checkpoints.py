@@ -1,4 +1,4 @@
-"""Named arrays in safetensors files, and checking them against the Tensors that will hold them."""
+"""Saving and loading checkpoints as safetensors files, and checking that they fit a model."""
 
 import contextlib
 import os
@@ -31,18 +31,20 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class Checkpoint(NamedTuple):
+    """The contents of a safetensors file."""
+
     arrays: dict[str, np.ndarray]
     metadata: dict[str, Any]
 
     @property
     def tied(self) -> dict[str, np.ndarray]:
-        """Writers keep one name of a shared array, and note each other one in the metadata."""
+        """Tied weights: the further names of shared arrays, which writers put in the metadata."""
         notes = {name: kept for name, kept in self.metadata.items() if isinstance(kept, str)}
         return {name: self.arrays[kept] for name, kept in notes.items() if kept in self.arrays}
 
 
 def save(path: Source, arrays: Mapping[str, Any]) -> None:
-    """Write arrays or Tensors by name. If that fails, a file already at ``path`` is kept."""
+    """Save arrays or Tensors by name, as safetensors. If that fails, the old file is kept."""
     # safetensors would write a strided array's memory as it lies, in the wrong order.
     dense = {name: np.asarray(on_host(array), order="C") for name, array in arrays.items()}
     metadata = {"format": "pt", _VERSION_KEY: _VERSION}  # "pt": the layouts are PyTorch's
@@ -51,7 +53,7 @@ def save(path: Source, arrays: Mapping[str, Any]) -> None:
 
 
 def load(source: Source) -> dict[str, np.ndarray]:
-    """The arrays of a safetensors file, of an index of shards, of a folder or of a hub model."""
+    """Load the arrays of a safetensors file, an index of shards, a folder or a hub model."""
     return read(source).arrays
 
 

@@ -17,7 +17,7 @@ _SETTINGS = (Module, int, float, str)
 def functional_call(
     model: Module, params: Mapping[str, Any], state: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> tuple[Any, dict[str, Tensor]]:
-    """``model(*args)`` with these parameters and buffers: its result, and the buffers after it.
+    """Call a model with these parameters and buffers, and return its result and the new buffers.
 
     Neither the model nor the arguments change. ``model.snapshot()`` gives a first pair.
     """
@@ -56,7 +56,7 @@ def _settings(modules: list[Module]) -> list[Any]:
 
 
 class staged:
-    """``model``, run through ``stage``, such as ``nbops.compile``, with its buffers updated.
+    """Run a model through ``stage``, such as ``nbops.compile``, and keep its buffers updated.
 
     A traced function cannot change running statistics itself, so this does it after each call.
     """

@@ -77,7 +77,7 @@ class Conv2d(Module):
 
 
 class Linear(Module):
-    """``x @ weight.T + bias``. Both start uniform within ``1 / sqrt(in_features)``."""
+    """A dense layer. Its weight and bias start uniform within ``1 / sqrt(in_features)``."""
 
     def __init__(
         self, in_features: int, out_features: int, *, bias: bool = True, rng: Rng = None
@@ -94,7 +94,7 @@ class Linear(Module):
 
 
 class BatchNorm(Module):
-    """Normalises the last axis: by the batch in training, else by the running statistics."""
+    """Batch norm on the last axis: by the batch in training, else by the running statistics."""
 
     buffer_names = ("running_mean", "running_var")
 
@@ -145,7 +145,7 @@ class AvgPool2d(_Pooling):
 
 
 class GlobalAvgPool2d(Module):
-    """From ``[N, H, W, C]`` to ``[N, C]``."""
+    """Global average pooling, from ``[N, H, W, C]`` to ``[N, C]``."""
 
     def forward(self, x: Any) -> Tensor:
         return ops.mean(x, (1, 2))

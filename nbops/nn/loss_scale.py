@@ -17,7 +17,7 @@ _LEAST, _MOST = 2.0**-14, 2.0**64  # a scale of 0 or infinity could never recove
 
 
 class LossScale(NamedTuple):
-    """A value that a training step takes and returns, so it can be traced with the step.
+    """The state of dynamic loss scaling, like PyTorch's GradScaler, as a value that can be traced.
 
     The scale halves after a step that overflowed, and doubles after ``growth_interval`` good ones.
     """
@@ -27,7 +27,7 @@ class LossScale(NamedTuple):
     growth_interval: int = 2000
 
     def scaled(self, loss: Any) -> Tensor:
-        """The loss to differentiate."""
+        """The loss times the scale, which is what to differentiate."""
         return widen(as_tensor(loss)) * self.scale
 
     def unscaled(self, grads: Mapping[str, Any]) -> tuple[dict[str, Tensor], Tensor]:

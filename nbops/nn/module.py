@@ -1,4 +1,4 @@
-"""The base of layers and models."""
+"""``Module``: the base class of layers and models."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -13,7 +13,7 @@ _WRAPPERS = ("module", "_orig_mod")
 
 
 class Module:
-    """Its Tensor attributes are its parameters and buffers, and its Module attributes its parts.
+    """A layer or a model. Tensor attributes are its parameters and buffers, Modules its parts.
 
     A subclass defines ``forward``. Names are PyTorch's, such as ``layer1.0.conv1.weight``.
     """

@@ -52,7 +52,7 @@ class Bottleneck(Module):
 
 
 class ResNet(Module):
-    """From NHWC images to logits, which are float32 or wider.
+    """A ResNet classifier, from NHWC images to logits, which are float32 or wider.
 
     ``depths`` is the number of blocks in each stage. Each stage after the first halves the image
     and doubles ``width``. ``small_images`` makes the stem a 3x3 convolution with no pooling.
@@ -104,5 +104,5 @@ def resnet34(num_classes: int = 1000, *, rng: Rng = None) -> ResNet:
 
 
 def resnet50(num_classes: int = 1000, *, rng: Rng = None) -> ResNet:
-    """With the stride on each bottleneck's 3x3 convolution, known as version 1.5."""
+    """ResNet-50 v1.5, which has the stride on each bottleneck's 3x3 convolution."""
     return ResNet((3, 4, 6, 3), num_classes, bottleneck=True, rng=rng)

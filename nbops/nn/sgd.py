@@ -86,7 +86,7 @@ def sgd_update(
     weight_decay: float = 0.0,
     where: Any = None,
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The parameters and the velocities after one step. A velocity of None is all zeros.
+    """One SGD step as a pure function: the new parameters and velocities. None is all zeros.
 
     ``lr`` may be traced. If ``where``, such as ``LossScale``'s ``finite``, is false, nothing moves.
     """
@@ -118,7 +118,7 @@ def sgd_update(
 
 
 class SGD:
-    """Updates ``params``, such as ``model.parameters()``, in place from their ``.grad``.
+    """The SGD optimiser. It updates ``params``, such as ``model.parameters()``, from ``.grad``.
 
     With a ``loss_scale``, call ``backward()`` on ``optimizer.loss_scale.scaled(loss)``. A step
     whose gradients overflowed is then skipped. ``lr`` may be changed at any time.
@@ -146,7 +146,7 @@ class SGD:
             param.grad = None
 
     def step(self) -> None:
-        """Parameters that have no gradient stay as they are."""
+        """Update the parameters in place. Those that have no gradient stay as they are."""
         if MODE.get().tracer is not None:
             raise TraceError.at_user_line("SGD.step cannot be traced; use nn.sgd_update")
         grads = {name: p.grad for name, p in self._params.items() if p.grad is not None}

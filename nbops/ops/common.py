@@ -1,4 +1,4 @@
-"""What the families of ops share."""
+"""Helpers for writing ops: axes, shape rules, dtype conversion and elementwise wrappers."""
 
 import functools
 import math
@@ -43,7 +43,7 @@ def one_axis(axis: int, ndim: int) -> int:
 
 
 def some_axes(axis: Axis, ndim: int) -> Axes:
-    """Sorted and not negative. None is all of them, and a scalar's axis 0 or -1 is none."""
+    """Axes, sorted and not negative. None is all of them, and a scalar's 0 or -1 is none."""
     return _some_axes(tuple(axis) if isinstance(axis, list) else axis, ndim)
 
 
@@ -106,7 +106,7 @@ def masked(x: Array, keep: Array) -> Array:
 
 
 def in_float32(function: Function) -> Function:
-    """For an array function that lacks the 16-bit floats, or would sum in them."""
+    """Make an array function compute 16-bit floats in float32."""
 
     def forward(device: Device, *arrays: Array, **attrs: Any) -> Array:
         dtype = arrays[-1].dtype
@@ -119,7 +119,7 @@ def in_float32(function: Function) -> Function:
 
 
 def in_float64(function: Function) -> Function:
-    """For an array function that would lose digits in any narrower float."""
+    """Make an array function compute all floats in float64."""
 
     def forward(device: Device, *arrays: Array, **attrs: Any) -> Array:
         dtype = arrays[-1].dtype

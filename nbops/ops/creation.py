@@ -126,7 +126,7 @@ def arange(size: Dim, *, device: Any = None) -> Tensor:
 
 
 def cast(x: Any, dtype: Any) -> Tensor:
-    """``x`` in another dtype."""
+    """Convert ``x`` to another dtype."""
     return _with_own_layout(apply(CAST, (x,), {"dtype": as_dtype(dtype)}), "K")
 
 
@@ -147,7 +147,7 @@ def _with_own_layout(made: Tensor, order: str) -> Tensor:
 
 
 def stop_gradient(x: Any) -> Tensor:
-    """The same values, through which no gradient flows."""
+    """Detach ``x``: the same values, through which no gradient flows."""
     return apply(STOP_GRADIENT, (x,))
 
 

@@ -1,4 +1,4 @@
-"""NumPy's own functions on Tensors.
+"""NumPy's own functions on Tensors: ``__array_ufunc__`` and ``__array_function__``.
 
 Those listed here become ops. Any other runs in NumPy, unless that would lose a gradient.
 """

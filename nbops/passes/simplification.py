@@ -21,7 +21,7 @@ _NOTHING_IF_SAME_SHAPE = ("reshape", "broadcast_to", "sum_to")
 
 
 def simplify(program: Program) -> Program:
-    """The same results from fewer ops. Gradients are still taken from the original."""
+    """Optimise a program without changing its results. Gradients come from the original."""
     simplifier = _Simplifier(program)
     for node in program.pruned().nodes:
         simplifier.visit(node)

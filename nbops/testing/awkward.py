@@ -1,4 +1,4 @@
-"""Inputs like a user's examples, at the sizes and strides that kernels get wrong."""
+"""Edge-case inputs for ``check_op``: the sizes and strides that kernels get wrong."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple

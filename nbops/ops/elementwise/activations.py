@@ -77,7 +77,7 @@ GELU = _activation("gelu", lambda x, *, approximate: x * _normal_cdf(x, approxim
 
 
 def gelu(x: Any, approximate: str | bool = "none") -> Tensor:
-    """``x`` times the normal distribution function, exact or in its ``"tanh"`` form."""
+    """GELU: ``x`` times the normal distribution function, exact or in its ``"tanh"`` form."""
     if isinstance(approximate, bool):  # Paddle's spelling
         approximate = "tanh" if approximate else "none"
     if approximate not in ("none", "tanh"):
@@ -102,7 +102,7 @@ LEAKY_RELU = _activation(
 
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
-    """``x`` where it is positive, else ``negative_slope * x``."""
+    """Leaky ReLU: ``x`` where it is positive, else ``negative_slope * x``."""
     return apply_unary(LEAKY_RELU, x, {"slope": float(negative_slope)})
 
 
@@ -119,7 +119,7 @@ ELU = _activation(
 
 
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
-    """``x`` where it is positive, else ``alpha * (exp(x) - 1)``."""
+    """ELU: ``x`` where it is positive, else ``alpha * (exp(x) - 1)``."""
     return apply_unary(ELU, x, {"alpha": float(alpha)})
 
 
@@ -171,7 +171,7 @@ CLIP = define(
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
-    """``x`` kept between two bounds. At a bound, ``x`` gets the whole gradient."""
+    """Clamp ``x`` between two bounds. At a bound, ``x`` gets the whole gradient."""
     if min is None and max is None:
         return identity(x)
     if min is None or max is None:

@@ -61,5 +61,5 @@ def as_bool(x: Any) -> Any:
 
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
-    """``a`` where the condition holds, else ``b``."""
+    """Select ``a`` where the condition holds, else ``b``."""
     return apply(WHERE, (as_bool(condition), a, b))

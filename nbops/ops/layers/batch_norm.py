@@ -208,7 +208,7 @@ def batch_norm(
     eps: float = 1e-5,
     return_stats: bool = False,
 ) -> Any:
-    """Normalise each channel, on the last axis, by the batch's statistics or by those given.
+    """Batch norm over channels on the last axis, by the batch's statistics or by those given.
 
     With ``return_stats`` the result is ``(y, mean, var)``: the statistics that were used, so the
     batch's variance is the biased one. Nothing is updated in place.

@@ -1,4 +1,4 @@
-"""Convolution and its two gradients, which are each other's gradients too.
+"""Convolution, and its data and weight gradients (dgrad and wgrad).
 
 Their attributes, such as ``stride``, are listed in ``conv2d`` alone. The rules, the passes and the
 fused ops hand them on to the kernels as keywords.
@@ -17,9 +17,9 @@ from nbops.ops.layers import windows
 from nbops.runtime.devices import Array, Device
 
 
-def _on_device(kernel: Function) -> Function:
+def _kernel(name: str) -> Function:
     def forward(device: Device, *arrays: Array, **attrs: Any) -> Array:
-        return kernel(*arrays, **attrs, device=device.name)
+        return getattr(kernels, name)(*arrays, **attrs, device=device.name)
 
     return forward
 
@@ -40,7 +40,7 @@ def _wgrad(x: Any, dy: Any, weight_shape: Shape, geometry: Any) -> Any:
 CONV2D = define(
     "conv2d",
     _conv_spec,
-    _on_device(kernels.conv2d),
+    _kernel("conv2d"),
     promote_from=0,
     floating=True,
     vjp=[
@@ -52,7 +52,7 @@ CONV2D = define(
 CONV2D_DGRAD = define(
     "conv2d_dgrad",
     lambda dy, weight, *, input_shape, **geometry: spec(input_shape, dy.dtype),
-    _on_device(kernels.conv2d_dgrad),
+    _kernel("conv2d_dgrad"),
     vjp=[
         lambda g, dx, dy, weight, *, input_shape, **geometry: call(CONV2D, g, weight, **geometry),
         lambda g, dx, dy, weight, *, input_shape, **geometry: _wgrad(g, dy, weight.shape, geometry),
@@ -62,7 +62,7 @@ CONV2D_DGRAD = define(
 CONV2D_WGRAD = define(
     "conv2d_wgrad",
     lambda x, dy, *, weight_shape, **geometry: spec(weight_shape, x.dtype),
-    _on_device(kernels.conv2d_wgrad),
+    _kernel("conv2d_wgrad"),
     vjp=[
         lambda g, dw, x, dy, *, weight_shape, **geometry: _dgrad(dy, g, x.shape, geometry),
         lambda g, dw, x, dy, *, weight_shape, **geometry: call(CONV2D, x, g, **geometry),
@@ -72,7 +72,7 @@ CONV2D_WGRAD = define(
 
 
 def conv2d(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Tensor:
-    """Cross-correlate ``x [N, H, W, C]`` with ``w [K, C, R, S]``, giving ``[N, P, Q, K]``.
+    """2D convolution of ``x [N, H, W, C]`` with ``w [K, C, R, S]``, giving ``[N, P, Q, K]``.
 
     ``padding`` is a number, one for each axis, one for each side, ``"same"`` or ``"valid"``.
     """

@@ -39,7 +39,7 @@ MSE_LOSS = define(
 
 
 def mse_loss(x: Any, target: Any, *, reduction: str = "mean") -> Tensor:
-    """The squared error. The shapes must match: a broadcast here is nearly always a slip."""
+    """The mean squared error. The shapes must match: a broadcast is nearly always a slip."""
     x, target = operand(x), operand(target)
     dims.unify_shapes(x.shape, target.shape, "mse_loss: x and target should have one shape")
     return apply(MSE_LOSS, (x, target), {"reduction": _checked(reduction)})

@@ -1,4 +1,4 @@
-"""When batch norm and max pooling leave array code for the cpu's native kernels."""
+"""Choosing between array code and the compiled CPU kernels, for batch norm and max pooling."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Layer, RMS and group normalisation, and the calculus that batch norm shares with them.
+"""Layer norm, RMS norm and group norm, and the gradient terms that batch norm shares.
 
 ``layer_norm`` has the mean and the biased variance as further results, so that its rule can read
 them and still be differentiated.
@@ -133,7 +133,7 @@ def layer_norm(
     bias: Any = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalise over the trailing axes, by default the last.
+    """Layer norm over the trailing axes, by default the last.
 
     The shape may be left out, as in ``layer_norm(x, weight, bias)``.
     """
@@ -162,7 +162,7 @@ def rms_norm(
     weight: Any = None,
     eps: float | None = None,
 ) -> Tensor:
-    """Divide by the root mean square over the trailing axes, by default the last.
+    """RMS norm: divide by the root mean square over the trailing axes, by default the last.
 
     The shape may be left out, as in ``rms_norm(x, weight)``. ``eps`` defaults to the machine
     epsilon of the dtype that the sum is taken in.
@@ -190,7 +190,7 @@ GROUP_NORM = define("group_norm", same_as_first, decomposition=_group_norm)
 def group_norm(
     x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
-    """Normalise each sample of ``x [N, ..., C]`` over groups of channels, which come last."""
+    """Group norm of each sample of ``x [N, ..., C]``, over groups of channels, which come last."""
     x = float_operand(x)
     reason = f"group_norm: the channels, last in {x.shape}, must divide into {num_groups} groups"
     if x.ndim < 2 or dims.as_dim(num_groups) < 1:

@@ -171,14 +171,14 @@ def _window(name: str, shape: Shape, kernel_size: Any, stride: Any, padding: Any
 
 
 def max_pool2d(x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
-    """The maximum of each window of ``x [N, H, W, C]``. The first of a tie gets the gradient."""
+    """Max pooling of ``x [N, H, W, C]``. The first of a tie gets the gradient."""
     x = float_operand(x)
     window = _window("max_pool2d", x.shape, kernel_size, stride, padding)
     return apply(MAX_POOL2D, (x,), {"window": window})[0]
 
 
 def avg_pool2d(x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
-    """The mean of each window of ``x [N, H, W, C]``. Padding counts as zeros."""
+    """Average pooling of ``x [N, H, W, C]``. Padding counts as zeros."""
     x = float_operand(x)
     window = _window("avg_pool2d", x.shape, kernel_size, stride, padding)
     return apply(AVG_POOL2D, (x,), {"window": window})

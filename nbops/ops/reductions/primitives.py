@@ -1,4 +1,4 @@
-"""Primitive reductions. Each has a sorted tuple ``axis`` and ``keepdims`` as attributes."""
+"""Sum, product, max, min and argmax. Their attributes are a sorted ``axis`` and ``keepdims``."""
 
 import math
 from typing import Any
@@ -99,7 +99,7 @@ SUM_TO = define(
 
 
 def unbroadcast(g: Any, shape: Shape) -> Any:
-    """The gradient for an operand of ``shape``, from the gradient for its broadcast."""
+    """Sum a gradient over the axes along which an operand of ``shape`` was broadcast."""
     axis = _stretched_axes(g.shape, shape)
     new = len(g.shape) - len(shape)
     if axis:
@@ -201,10 +201,10 @@ ARGMAX, ARGMIN = _position_of_extreme("argmax"), _position_of_extreme("argmin")
 
 
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """Where the first largest element is, along an axis or in the flattened array."""
+    """The index of the first largest element, along an axis or in the flattened array."""
     return reduce(ARGMAX, operand(x), None if axis is None else [axis], keepdims)
 
 
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """Where the first smallest element is, along an axis or in the flattened array."""
+    """The index of the first smallest element, along an axis or in the flattened array."""
     return reduce(ARGMIN, operand(x), None if axis is None else [axis], keepdims)

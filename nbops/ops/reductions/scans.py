@@ -1,4 +1,4 @@
-"""Running sums and products. They run in float64, as each step's error stays in all the rest."""
+"""Cumulative sums and products, in float64, as each step's error stays in all the rest."""
 
 from typing import Any
 
@@ -128,10 +128,10 @@ def _scan(op: Op, x: Any, axis: int | None, dtype: Any) -> Tensor:
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """The running sum along an axis, or of the flattened array."""
+    """The cumulative sum along an axis, or of the flattened array."""
     return _scan(CUMSUM, x, axis, dtype)
 
 
 def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """The running product along an axis, or of the flattened array."""
+    """The cumulative product along an axis, or of the flattened array."""
     return _scan(CUMPROD, x, axis, dtype)

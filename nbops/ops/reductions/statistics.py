@@ -23,9 +23,7 @@ def average(x: Any, axis: Axes, keepdims: bool = True) -> Any:
 
 
 def accurate_mean(x: Any, axis: Axes, keepdims: bool = True) -> Any:
-    """A mean to subtract. A second pass takes out the rounding error of the first, which a
-    normalisation would blow up to order 1 where the data is large and constant.
-    """
+    """The mean in two passes, as a norm would magnify the rounding error of one."""
     rough = average(x, axis, keepdims)
     error = average(x - with_axes(rough, x.shape, axis, keepdims), axis, keepdims)
     return rough + constant(error)

@@ -1,4 +1,4 @@
-"""Reading and adding at positions given by integer arrays."""
+"""Gather, scatter-add and embedding: reading and adding at integer indices."""
 
 import math
 from collections.abc import Sequence
@@ -191,7 +191,7 @@ def scatter_add(x: Any, indices: Any, updates: Any, axis: int = 0) -> Tensor:
 
 
 def refusing_negatives(indices: Any, size: dims.Dim) -> Any:
-    """Labels do not count from the end: this moves negative ones out of bounds."""
+    """Move negative indices out of bounds, as labels do not count from the end."""
     indices = narrow(indices, INT64)
     return np.where(indices < 0, indices - size, indices)
 

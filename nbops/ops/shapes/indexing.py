@@ -1,4 +1,4 @@
-"""NumPy's square brackets, in terms of slice, reshape, transpose and gather."""
+"""NumPy's indexing and item assignment, in terms of slice, reshape, transpose and gather."""
 
 import operator
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Ops that move elements and compute nothing."""
+"""Reshape, transpose, broadcast, concatenate and split: ops that only move elements."""
 
 import functools
 import itertools
@@ -67,7 +67,7 @@ def _merges_axes(old: Shape, new: Shape) -> bool:
 
 
 def ravel(x: Any) -> Tensor:
-    """The elements in one dimension."""
+    """Flatten ``x`` to one dimension."""
     x = operand(x)
     if type(x) is not Tensor:
         return reshape(x, -1)
@@ -81,7 +81,7 @@ def ravel(x: Any) -> Tensor:
 
 
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
-    """With new axes of size 1."""
+    """Insert new axes of size 1."""
     x = operand(x)
     ndim = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
     new, sizes = some_axes(axis, ndim), iter(x.shape)
@@ -89,7 +89,7 @@ def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
 
 
 def squeeze(x: Any, axis: Axis = None) -> Tensor:
-    """Without the given axes, which have size 1, or without all that do."""
+    """Remove the given axes of size 1, or all of them."""
     x = operand(x)
     if axis is None:
         axis = [position for position, size in enumerate(x.shape) if size == 1]
@@ -118,7 +118,7 @@ TRANSPOSE = define(
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
-    """With the axes in the given order, or reversed."""
+    """Permute the axes into the given order, or reverse them."""
     x = operand(x)
     ndim = x.ndim
     if axes is None:
@@ -130,7 +130,7 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
-    """With two axes exchanged."""
+    """Exchange two axes."""
     x = operand(x)
     order = list(range(x.ndim))
     first, second = one_axis(axis1, x.ndim), one_axis(axis2, x.ndim)
@@ -163,7 +163,7 @@ BROADCAST_TO = define(
 
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
-    """``x`` repeated along new axes and axes of size 1."""
+    """Broadcast ``x`` along new axes and axes of size 1."""
     attrs = {"shape": as_shape(shape)}
     y = apply_unary(BROADCAST_TO, x, attrs)
     return views.link(y, x, BROADCAST_TO, attrs, Sharing.READ_ONLY)
@@ -200,7 +200,7 @@ def _operands(arrays: Sequence[Any], name: str) -> list[Any]:
 
 
 def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Tensor:
-    """The arrays joined along an axis that they have."""
+    """Join arrays along an existing axis."""
     parts = _operands(arrays, "concatenate")
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
@@ -233,7 +233,7 @@ SPLIT: Op = define(
 
 
 def split(x: Any, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
-    """``x`` cut into that many equal parts, or at those indices."""
+    """Split ``x`` into that many equal parts, or at those indices."""
     x = operand(x)
     axis = one_axis(axis, x.ndim)
     length = x.shape[axis]
@@ -295,7 +295,7 @@ STACK = define(
 
 
 def stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
-    """The arrays joined along a new axis."""
+    """Join arrays along a new axis."""
     arrays = list(arrays)
     ndim = _operands(arrays[:1], "stack")[0].ndim
     return apply(STACK, arrays, {"axis": one_axis(axis, ndim + 1)})

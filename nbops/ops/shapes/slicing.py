@@ -1,4 +1,4 @@
-"""Strided slices, their adjoint, and padding.
+"""Strided slices, their gradient, flipping and padding.
 
 An ``index`` attribute has one entry for each axis: a position, which drops the axis, or
 ``(start, stop, step)`` with Python's meaning.
@@ -27,7 +27,7 @@ WHOLE = (None, None, 1)
 
 
 def span(start: Dim = None, stop: Dim = None, step: int | None = None) -> tuple[Dim, Dim, int]:
-    """One entry of an index."""
+    """A slice as an entry of an ``index`` attribute."""
     step = 1 if step is None else int(dims.as_dim(step))
     if step == 0:
         raise ValueError("a slice's step cannot be 0")
@@ -137,7 +137,7 @@ def slice(x: Any, start: Dim = None, stop: Dim = None, step: int = 1, *, axis: i
 
 
 def flip(x: Any, axis: Axis = None) -> Tensor:
-    """With the order of the elements reversed along the given axes."""
+    """Reverse the order of the elements along the given axes."""
     x = operand(x)
     axes = some_axes(axis, x.ndim)
     index = tuple(span(step=-1) if position in axes else WHOLE for position in range(x.ndim))
@@ -173,11 +173,12 @@ PAD = define(
 def pad(
     x: Any, pad_width: int | Sequence[Any], mode: str = "constant", *, constant_values: float = 0
 ) -> Tensor:
-    """``x`` with a constant around it. ``pad_width`` is as in NumPy."""
+    """Pad ``x`` with a constant. ``pad_width`` is as in NumPy."""
     if mode != "constant":
         raise ValueError(f"pad: only mode='constant' is supported, got {mode!r}")
     x, given = operand(x), np.asarray(pad_width)
-    fits = given.ndim <= 2 and all(map(_fits, given.shape[::-1], (2, x.ndim)))
+    sizes = zip(given.shape[::-1], (2, x.ndim), strict=False)
+    fits = given.ndim <= 2 and all(size in (1, target) for size, target in sizes)
     if given.dtype.kind not in "iu" or not fits or (given < 0).any():
         raise ValueError(
             f"pad: pad_width must be whole numbers, 0 or more, that broadcast to ({x.ndim}, 2); "
@@ -186,7 +187,3 @@ def pad(
     widths = tuple(map(tuple, np.broadcast_to(given, (x.ndim, 2)).tolist()))
     value = np.asarray(constant_values).item()
     return apply_unary(PAD, x, {"widths": widths, "value": value})
-
-
-def _fits(size: int, target: int) -> bool:
-    return size in (1, target)

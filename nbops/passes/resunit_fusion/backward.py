@@ -1,4 +1,4 @@
-"""The backward rewrites, and what each device hands from one kernel to the next."""
+"""Fusing the backward of convolution, ReLU and batch norm into ``fused_dconv_drelu_dbn``."""
 
 from nbops.autodiff.rules import gradient_operands
 from nbops.ir import Node, Spec, Value

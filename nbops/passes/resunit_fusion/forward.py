@@ -1,4 +1,4 @@
-"""The forward rewrites. They come after the backward's, which free ReLUs' results of readers."""
+"""Fusing the forward pass. It comes after the backward, which leaves ReLUs with fewer readers."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A program as a graph to ask questions of, and the edits that turn it into another."""
+"""A program as a graph of producers and readers, with edits that are applied at the end."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,7 +10,7 @@ from nbops.ir.op import Attrs
 
 
 class Skipped(NamedTuple):
-    """An op that stays as it was."""
+    """An op that was not fused, and why."""
 
     index: int  # type: ignore[assignment]
     name: str
@@ -25,7 +25,7 @@ class Unfusable(Exception):
 
 
 class Graph:
-    """Questions are about the program as given, less its dead ops, whatever has been edited."""
+    """A program being edited. Look-ups see it as it was given, less its dead ops."""
 
     def __init__(self, program: Program) -> None:
         self._given = program

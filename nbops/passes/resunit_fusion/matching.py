@@ -10,7 +10,7 @@ from nbops.passes.resunit_fusion.units import Norm, ResUnit
 
 
 class Backward(NamedTuple):
-    """What one ``fused_dconv_drelu_dbn`` replaces."""
+    """The backward nodes that one ``fused_dconv_drelu_dbn`` replaces."""
 
     unit: ResUnit
     conv_grad: Node
@@ -33,6 +33,8 @@ def skips_pixels(conv_grad: Node) -> bool:
 
 
 class Matcher:
+    """Finds the ``Backward`` of a unit, or raises ``Unfusable``."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         # For each value, the position of the latest weight gradient that it depends on.

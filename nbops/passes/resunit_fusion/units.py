@@ -21,7 +21,7 @@ class Norm:
 
 
 class ResUnit(NamedTuple):
-    """``relu(norm)``, ``relu(norm + residual)`` or ``relu(norm + norm2)``."""
+    """A residual unit: ``relu(norm)``, ``relu(norm + residual)`` or ``relu(norm + norm2)``."""
 
     relu: Node
     norms: tuple[Norm, ...]
