@@ -77,6 +77,7 @@ def test_resnet34_has_torchvisions_names_and_shapes():
     assert {name: x.shape for name, x in nn.resnet34().state_dict().items()} == wanted
 
 
+@pytest.mark.sweep  # test_on_cuda.py takes a smaller step, and tests/passes checks these rewrites
 def test_a_float16_step_on_the_emulator(monkeypatch):
     rng = np.random.default_rng(0)
     images, labels = rng.standard_normal((4, 6, 6, 8)).astype(np.float16), np.arange(4)
