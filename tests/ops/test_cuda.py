@@ -31,7 +31,7 @@ UNARY |= {
     "1//": lambda x: 1 // x,
     "clip": lambda x: ops.clip(x, -1, 1),
     "full": lambda x: ops.full_like(x, -0.0),
-    "pad": lambda x: ops.pad(x, 1, -0.0),
+    "pad": lambda x: ops.pad(x, 1, constant_values=-0.0),
 }
 BINARY = {
     name: getattr(ops, name)
@@ -74,10 +74,13 @@ def outcome(function, arrays, device):
     return [part.detach().numpy() for part in (y, *(x.grad for x in inputs)) if part is not None]
 
 
-def assert_agree(function, *arrays, roundings=8, of_largest=False, signed_zeros=True):
+def assert_agree(
+    function, *arrays, roundings=8, of_largest=False, signed_zeros=True, may_raise=False
+):
     wanted, found = (outcome(function, arrays, device) for device in ("cpu", "cuda"))
     if isinstance(wanted, type) or isinstance(found, type):
         assert found == wanted
+        assert may_raise, f"both devices raise {found.__name__}, so nothing was compared"
         return
     for position, (ours, expected) in enumerate(zip(found, wanted, strict=True)):
         assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
@@ -114,9 +117,15 @@ def in_float32(*names):
 PICKS_A_ZERO = ("sign", "maximum", "minimum", "relu", "clip", "max", "min", "hardswish", "softplus")
 
 
+def may_refuse(name, dtype):
+    """Floats have no bitwise ops, and NumPy lacks many others for integers."""
+    return dtype in INTEGERS or name.startswith(("bitwise", "invert"))
+
+
 @each(UNARY, FLOATS + INTEGERS, in_float32("log", "relu", "*-0.0", "%0.1", "1//", "full"))
 def test_functions_of_one_number(name, dtype):
-    assert_agree(UNARY[name], special_values(dtype), signed_zeros=name not in PICKS_A_ZERO)
+    options = {"signed_zeros": name not in PICKS_A_ZERO, "may_raise": may_refuse(name, dtype)}
+    assert_agree(UNARY[name], special_values(dtype), **options)
 
 
 @each(
@@ -126,7 +135,8 @@ def test_functions_of_one_number(name, dtype):
 )
 def test_functions_of_two_numbers(name, dtype):
     a, b = np.meshgrid(*[special_values(dtype)] * 2)
-    assert_agree(BINARY[name], a, b, signed_zeros=name not in PICKS_A_ZERO)
+    options = {"signed_zeros": name not in PICKS_A_ZERO, "may_raise": may_refuse(name, dtype)}
+    assert_agree(BINARY[name], a, b, **options)
     if name == "pow" and dtype in INTEGERS:
         assert_agree(ops.pow, a, np.ones_like(b) if dtype == "bool" else b % 8)
 
@@ -137,7 +147,8 @@ def test_reductions_and_scans(name, dtype):
     pairs = np.stack(np.meshgrid(*[special_values(dtype)] * 2)).reshape(2, -1)
     for x, axis in ((pairs, 0), (pairs.T.copy(), 1), (pairs[:, 1], None), (pairs[:0], 0)):
         function = functools.partial(ALONG_AN_AXIS[name], axis=axis)
-        assert_agree(function, x, of_largest=name == "logsumexp", signed_zeros=False)
+        options = {"of_largest": name == "logsumexp", "may_raise": not x.size}
+        assert_agree(function, x, signed_zeros=False, **options)
 
 
 @each(FLOATS + INTEGERS, FLOATS + INTEGERS, [("float64", "float32"), ("bool", "float32")])
@@ -177,7 +188,8 @@ def test_item_assignment_checks_its_indices_and_the_last_write_wins(index, dtype
         return y
 
     for function in (assigned, constant):
-        assert_agree(function, np.arange(15, dtype=dtype).reshape(5, 3))
+        x = np.arange(15, dtype=dtype).reshape(5, 3)
+        assert_agree(function, x, may_raise=index in ([0, 5], [-6], 7))
 
 
 def test_a_write_through_a_view_reaches_its_base():
