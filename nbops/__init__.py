@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from nbops import benchmark, emulator, interop, isa, kernels, nn, ops, passes, testing
     from nbops.autodiff.custom import custom_vjp, define_op
     from nbops.autodiff.functional import grad, hessian, jacobian, value_and_grad, vjp
-    from nbops.autodiff.rules import has_custom_vjp
     from nbops.autodiff.state import no_grad
     from nbops.autodiff.tensor import Tensor, tensor
     from nbops.autodiff.tracing import trace
+    from nbops.autodiff.traits import has_custom_vjp
     from nbops.compiler import compile
     from nbops.compiler.static import to_static
     from nbops.ir import Program, Spec
@@ -60,19 +60,8 @@ __all__ = [
     "vjp",
 ]
 
-# Everything loads on first use, so that ``import nbops`` costs next to nothing.
-_SUBMODULES = (
-    "benchmark",
-    "emulator",
-    "errors",
-    "interop",
-    "isa",
-    "kernels",
-    "nn",
-    "ops",
-    "passes",
-    "testing",
-)
+# Everything loads on first use, so that ``import nbops`` costs next to nothing. A public
+# name that is not listed here is a subpackage.
 _HOMES = {
     "Program": "ir",
     "Spec": "ir",
@@ -83,7 +72,7 @@ _HOMES = {
     "define_op": "autodiff.custom",
     "empty_like": "runtime.arrays",
     "grad": "autodiff.functional",
-    "has_custom_vjp": "autodiff.rules",
+    "has_custom_vjp": "autodiff.traits",
     "hessian": "autodiff.functional",
     "jacobian": "autodiff.functional",
     "kernel": "user_kernels.kernel",
@@ -98,12 +87,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"nbops.{name}")
     if name not in _HOMES:
+        if name in __all__ or name == "errors":
+            return importlib.import_module(f"nbops.{name}")
         raise AttributeError(f"module 'nbops' has no attribute {name!r}")
     if _HOMES[name].startswith("autodiff"):
-        _known_ops()  # autodiff reaches ops by name, so they must be registered first
+        importlib.import_module("nbops.ops")  # it registers the built-in ops
     found = globals()[name] = getattr(importlib.import_module(f"nbops.{_HOMES[name]}"), name)
     return found
 
@@ -113,6 +102,7 @@ def __dir__() -> list[str]:
 
 
 def _known_ops() -> Collection[str]:
+    """The names of all ops, which load only if a blacklist flag is set and must be checked."""
     importlib.import_module("nbops.ops")
     return importlib.import_module("nbops.ir").REGISTRY
 

@@ -9,24 +9,26 @@ from typing import Any
 import numpy as np
 
 from nbops.autodiff import foreign, ownership
-from nbops.autodiff.dispatch import GradientError, apply, as_tensor, operand, weak_dtype
-from nbops.autodiff.foreign import Arguments, Function
-from nbops.autodiff.functional import pull_back_through
-from nbops.autodiff.rules import Mask, Rule, untraced
+from nbops.autodiff.dispatch import apply, as_tensor, operand, weak_dtype
+from nbops.autodiff.foreign import StaticArguments
+from nbops.autodiff.functional import decomposition_vjp
+from nbops.autodiff.rules import Function, Rule, untraced
 from nbops.autodiff.state import MODE, USER
+from nbops.autodiff.tape import Mask
 from nbops.autodiff.tensor import Tensor, api
+from nbops.autodiff.traits import GradientError
 from nbops.dtypes import is_float
 from nbops.ir import REGISTRY, Op, Spec, TraceError, trees
-from nbops.ir.execution import is_dynamic
 from nbops.ir.op import register
-from nbops.ir.values import resolve
+from nbops.ir.values import is_dynamic, resolve
 from nbops.runtime.devices import CPU, Array, Device
+from nbops.runtime.devices.storage import read_only
 
 _PERTURBATION = 1 / 16
 
 
 class UserOp:
-    """What ``custom_vjp`` and ``define_op`` return: call it like any function of ``nbops.ops``.
+    """A user's op, from ``custom_vjp`` or ``define_op``. Call it like any in ``nbops.ops``.
 
     Positional arrays are its inputs. Numbers and keywords are passed on as they are.
     """
@@ -68,7 +70,7 @@ class UserOp:
             else:
                 static.append((position, self._static(argument, f"argument {position}")))
         options = tuple((name, self._static(value, name)) for name, value in keywords.items())
-        arguments = Arguments(tuple(static), options)
+        arguments = StaticArguments(tuple(static), options)
         results = apply(self.op, _without_weak_floats(inputs), {"arguments": arguments})
         return results[0] if len(results) == 1 else results
 
@@ -82,7 +84,7 @@ class UserOp:
         return ownership.snapshot(value) if isinstance(value, np.ndarray) else value
 
     def defvjp(self, rule: Function) -> Function:
-        """Set ``rule(grad, output, *inputs)``, which returns one gradient, or None, an input."""
+        """Set the backward. ``rule(grad, output, *inputs)`` gives a gradient or None per input."""
         if not callable(rule):
             raise TypeError(f"{self.op.name}: a rule must be callable, got {rule!r}")
         self._vjp, self._is_pure = rule, False
@@ -94,14 +96,14 @@ class UserOp:
         if self._vjp is not None:
             vjp = self._apply_vjp
         elif self._decomposition is not None:
-            vjp = self._through_decomposition
+            vjp = functools.partial(decomposition_vjp, self.op)
         kernel = self._apply_grad_kernel if self._grad_kernel else None
         self.op.rule = Rule(self.op, vjp, kernel=kernel)
         register(self.op.rule.grad_op)
 
     # The op
 
-    def _run(self, device: Device, /, *arrays: Array, arguments: Arguments) -> list[Array]:
+    def _run(self, device: Device, /, *arrays: Array, arguments: StaticArguments) -> list[Array]:
         if self._forward is not None:
             return foreign.call_on_arrays(self.op.name, self._forward, device, arrays, arguments)
         results = self._decompose(*[Tensor(x, device) for x in arrays], arguments=arguments)
@@ -109,7 +111,7 @@ class UserOp:
             raise self._captures_followed()
         return [result._data for result in results]
 
-    def _decompose(self, /, *inputs: Tensor, arguments: Arguments) -> tuple[Tensor, ...]:
+    def _decompose(self, /, *inputs: Tensor, arguments: StaticArguments) -> tuple[Tensor, ...]:
         assert self._decomposition is not None
         results = arguments.call(self._decomposition, [x._alias() for x in inputs])
         return foreign.as_tensors(self.op.name, results, inputs[0]._device if inputs else CPU)
@@ -120,7 +122,7 @@ class UserOp:
             "rule cannot give that a gradient; pass the Tensor as an argument"
         )
 
-    def _infer(self, /, *inputs: Any, arguments: Arguments) -> Sequence[Spec]:
+    def _infer(self, /, *inputs: Any, arguments: StaticArguments) -> Sequence[Spec]:
         if self._shape is not None:
             return foreign.declared_specs(self.op.name, self._shape, inputs, arguments)
         if self._decomposition is not None:
@@ -153,7 +155,9 @@ class UserOp:
                 raise self._captures_followed()
         return foreign.checked_gradients(f"the rule of {self.op.name}", gradients, inputs, wanted)
 
-    def _call_vjp(self, g: Any, y: Any, inputs: Sequence[Tensor], arguments: Arguments) -> Any:
+    def _call_vjp(
+        self, g: Any, y: Any, inputs: Sequence[Tensor], arguments: StaticArguments
+    ) -> Any:
         assert self._vjp is not None
         device = y[0]._device
         g = foreign.with_zeros(g, y, functools.partial(api.zeros, device=device))
@@ -162,7 +166,7 @@ class UserOp:
         gradients = arguments.gradients(f"the rule of {self.op.name}", rule, inputs)
         return [None if part is None else as_tensor(part, device) for part in gradients]
 
-    def _check_purity(self, inputs: Sequence[Tensor], arguments: Arguments) -> None:
+    def _check_purity(self, inputs: Sequence[Tensor], arguments: StaticArguments) -> None:
         """A value that the forward pass stashed for the rule would be a constant to the next order.
 
         Such a rule gives another answer after the forward pass has run on other inputs.
@@ -190,20 +194,15 @@ class UserOp:
             )
         self._is_pure = True
 
-    def _through_decomposition(
-        self, g: Any, y: Any, /, *inputs: Tensor, wanted: Mask, **attrs: Any
-    ) -> Any:
-        return pull_back_through(functools.partial(self._decompose, **attrs), inputs, g, wanted)
-
     def _apply_grad_kernel(
         self, device: Device, g: Any, y: Any, /, *inputs: Array, wanted: Mask, **attrs: Any
     ) -> Any:
         assert self._grad_kernel is not None
         who = f"the grad_kernel of {self.op.name}"
         g = foreign.with_zeros(g, y, device.xp.zeros)
-        lent = [foreign.unwrapped([foreign.lend(part) for part in group]) for group in (g, y)]
+        lent = [foreign.unwrapped([read_only(part) for part in group]) for group in (g, y)]
         kernel = functools.partial(self._grad_kernel, *lent)
-        gradients = attrs["arguments"].gradients(who, kernel, [foreign.lend(x) for x in inputs])
+        gradients = attrs["arguments"].gradients(who, kernel, [read_only(x) for x in inputs])
         gradients = foreign.take_over(who, gradients, device)
         return foreign.checked_gradients(who, gradients, inputs, wanted)
 

@@ -1,4 +1,4 @@
-"""Writes that reach the Tensors which would share memory in NumPy.
+"""Views and in-place writes: a write reaches the Tensors that would share memory in NumPy.
 
 No array is ever changed. A view remembers the op that took it from its base, so a write to it can
 give the base a new array, and the base's other views can be taken again. The written Tensor's own
@@ -11,12 +11,13 @@ import enum
 import itertools
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from nbops.autodiff import ownership
 from nbops.autodiff.dispatch import apply_unary
-from nbops.autodiff.records import Leaf, Source
 from nbops.autodiff.state import MODE, Mode, in_mode, tick
+from nbops.autodiff.tape import GradInput, Leaf
 from nbops.autodiff.tensor import Tensor, api
 from nbops.errors import NbopsError
 from nbops.ir import Op, TraceError, Value
@@ -32,7 +33,7 @@ class StaleError(NbopsError, RuntimeError):
 
 
 class Stale:
-    """Stands for the array of such a Tensor."""
+    """Stands for the array of a Tensor that a write could not reach, and raises when read."""
 
     __slots__ = ("cause",)
 
@@ -47,6 +48,8 @@ class Stale:
 
 
 class Sharing(enum.Enum):
+    """Whether a write to a view reaches its base."""
+
     WRITABLE = enum.auto()
     READ_ONLY = enum.auto()  # a broadcast: a write makes it a Tensor of its own
     UNKNOWN = enum.auto()  # traced, and it depends on the strides or an index what is shared
@@ -60,22 +63,18 @@ class Earlier(NamedTuple):
     record: Any
 
 
-class Origin:
+@dataclass(eq=False, repr=False, slots=True)
+class ViewOrigin:
     """A view is ``op(base, **attrs)``, for as long as the base's array is ``seen``."""
 
-    __slots__ = ("attrs", "base", "earlier", "floor", "op", "partition", "seen", "sharing")
-
-    def __init__(
-        self, base: Tensor, op: Op, attrs: Attrs, sharing: Sharing, partition: object
-    ) -> None:
-        self.base = base
-        self.op = op
-        self.attrs = attrs
-        self.sharing = sharing
-        self.partition = partition  # views that have the same one do not overlap
-        self.seen = base._data
-        self.floor = MODE.get().floor
-        self.earlier: Earlier | None = None
+    base: Tensor
+    op: Op
+    attrs: Attrs
+    sharing: Sharing
+    partition: object  # views that have the same one do not overlap
+    seen: Any
+    floor: int  # of the mode in which it was taken
+    earlier: Earlier | None = None
 
     def obstacle(self) -> str | None:
         """Why a write cannot go on to the base, if it cannot."""
@@ -97,7 +96,7 @@ def link(
     """Note that ``view`` is ``op(base, **attrs)``. The base does not keep it alive."""
     if type(base) is not Tensor:  # the caller's array, which ``view`` does not share
         return view
-    view._origin = Origin(base, op, attrs, sharing, partition)
+    view._origin = ViewOrigin(base, op, attrs, sharing, partition, base._data, MODE.get().floor)
     views = base._views
     if views is None:
         views = base._views = set()
@@ -115,7 +114,7 @@ def _lineage(tensor: Tensor) -> Iterator[Tensor]:
 
 def _check_writable(tensor: Tensor) -> None:
     tracer = MODE.get().tracer
-    is_grads_own = type(tensor._record) is Source and type(tensor._data) is Value
+    is_grads_own = type(tensor._record) is GradInput and type(tensor._data) is Value
     if tracer is not None and not (is_grads_own or tracer.is_intermediate(tensor)):
         raise TraceError.at_user_line(
             "a traced function cannot mutate its arguments, the Tensors that it captures or views "
@@ -163,7 +162,7 @@ def _same_strides(a: Any, b: Any) -> bool:
     return type(a) is Value or a.strides == b.strides
 
 
-def _base_with(origin: Origin, value: Tensor) -> Tensor:
+def _base_with(origin: ViewOrigin, value: Tensor) -> Tensor:
     """What the base holds once its view holds ``value``."""
     if origin.op.name == "slice":
         return api.with_slice(origin.base, origin.attrs["index"], value)

@@ -1,6 +1,7 @@
 """Descriptions of arrays: ``Spec`` for any array, ``Value`` for one place in a program."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def _declared_dim(given: Any) -> dims.Dim:
 
 
 def describe(array: Any) -> str:
-    """Such as ``float32[batch, 8]``."""
+    """The dtype and the shape as text, such as ``float32[batch, 8]``."""
     return f"{array.dtype}[{', '.join(map(str, array.shape))}]"
 
 
@@ -68,19 +69,17 @@ class Spec:
         return self.shape, self.dtype, self.device
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     """An array in a program. It does not know what makes it, so programs can share it.
 
     A ``weak`` value stands for a Python float, and takes the dtype of the array that it meets.
     """
 
-    __slots__ = ("device", "dtype", "shape", "weak")
-
-    def __init__(self, shape: Shape, dtype: np.dtype, device: Device, weak: bool = False) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self.device = device
-        self.weak = weak
+    shape: Shape
+    dtype: np.dtype
+    device: Device
+    weak: bool = False
 
     @property
     def ndim(self) -> int:
@@ -88,6 +87,15 @@ class Value:
 
     def __repr__(self) -> str:
         return f"Value({describe(self)} on {self.device.name})"
+
+
+def is_dynamic(argument: Any) -> bool:
+    """Whether an argument is an input of a program. The others are part of its structure."""
+    return (
+        isinstance(argument, float | np.ndarray | np.generic | Spec)
+        or hasattr(argument, "_nbops_array")
+        or hasattr(argument, "__dlpack__")
+    )
 
 
 def resolve(attribute: Any, sizes: dims.Sizes) -> Any:

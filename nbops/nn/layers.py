@@ -77,7 +77,7 @@ class Conv2d(Module):
 
 
 class Linear(Module):
-    """``x @ weight.T + bias``. Both start uniform within ``1 / sqrt(in_features)``."""
+    """A dense layer. Its weight and bias start uniform within ``1 / sqrt(in_features)``."""
 
     def __init__(
         self, in_features: int, out_features: int, *, bias: bool = True, rng: Rng = None
@@ -94,7 +94,7 @@ class Linear(Module):
 
 
 class BatchNorm(Module):
-    """Normalises the last axis: by the batch in training, else by the running statistics."""
+    """Batch norm on the last axis: by the batch in training, else by the running statistics."""
 
     buffer_names = ("running_mean", "running_var")
 
@@ -129,23 +129,23 @@ class ReLU(Module):
         return ops.relu(x)
 
 
-class _Pool(Module):
+class _Pooling(Module):
     def __init__(self, kernel_size: Any, stride: Any = None, padding: Any = 0) -> None:
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
 
 
-class MaxPool2d(_Pool):
+class MaxPool2d(_Pooling):
     def forward(self, x: Any) -> Tensor:
         return ops.max_pool2d(x, self.kernel_size, self.stride, self.padding)
 
 
-class AvgPool2d(_Pool):
+class AvgPool2d(_Pooling):
     def forward(self, x: Any) -> Tensor:
         return ops.avg_pool2d(x, self.kernel_size, self.stride, self.padding)
 
 
 class GlobalAvgPool2d(Module):
-    """From ``[N, H, W, C]`` to ``[N, C]``."""
+    """Global average pooling, from ``[N, H, W, C]`` to ``[N, C]``."""
 
     def forward(self, x: Any) -> Tensor:
         return ops.mean(x, (1, 2))

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, call
-from nbops.autodiff.rules import define
 from nbops.dtypes import FLOAT64, wide
 from nbops.ir import Spec, dims
 from nbops.ops.common import Axes, count_along, float_operand, narrow, same_as_first, spec, widen
@@ -208,7 +208,7 @@ def batch_norm(
     eps: float = 1e-5,
     return_stats: bool = False,
 ) -> Any:
-    """Normalise each channel, on the last axis, by the batch's statistics or by those given.
+    """Batch norm over channels on the last axis, by the batch's statistics or by those given.
 
     With ``return_stats`` the result is ``(y, mean, var)``: the statistics that were used, so the
     batch's variance is the biased one. Nothing is updated in place.

@@ -1,12 +1,14 @@
-"""Convolution and its two gradients, which are each other's gradients too.
+"""Convolution, and its data and weight gradients (dgrad and wgrad).
 
-All three have the explicit ``stride``, ``padding`` and ``dilation`` as attributes.
+Their attributes, such as ``stride``, are listed in ``conv2d`` alone. The rules, the passes and the
+fused ops hand them on to the kernels as keywords.
 """
 
 from typing import Any
 
+from nbops import kernels
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, call, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Spec
 from nbops.ir.dims import Shape
@@ -17,8 +19,6 @@ from nbops.runtime.devices import Array, Device
 
 def _kernel(name: str) -> Function:
     def forward(device: Device, *arrays: Array, **attrs: Any) -> Array:
-        from nbops import kernels
-
         return getattr(kernels, name)(*arrays, **attrs, device=device.name)
 
     return forward
@@ -72,7 +72,7 @@ CONV2D_WGRAD = define(
 
 
 def conv2d(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Tensor:
-    """Cross-correlate ``x [N, H, W, C]`` with ``w [K, C, R, S]``, giving ``[N, P, Q, K]``.
+    """2D convolution of ``x [N, H, W, C]`` with ``w [K, C, R, S]``, giving ``[N, P, Q, K]``.
 
     ``padding`` is a number, one for each axis, one for each side, ``"same"`` or ``"valid"``.
     """

@@ -1,11 +1,11 @@
-"""Running sums and products. They run in float64, as each step's error stays in all the rest."""
+"""Cumulative sums and products, in float64, as each step's error stays in all the rest."""
 
 from typing import Any
 
 import numpy as np
 
+from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply_unary, call, operand
-from nbops.autodiff.rules import define
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT64, INT64, as_dtype, is_float
 from nbops.ir import Op
@@ -128,10 +128,10 @@ def _scan(op: Op, x: Any, axis: int | None, dtype: Any) -> Tensor:
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """The running sum along an axis, or of the flattened array."""
+    """The cumulative sum along an axis, or of the flattened array."""
     return _scan(CUMSUM, x, axis, dtype)
 
 
 def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    """The running product along an axis, or of the flattened array."""
+    """The cumulative product along an axis, or of the flattened array."""
     return _scan(CUMPROD, x, axis, dtype)
