@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbops.emulator.dtypes import Array, spread
 from nbops.emulator.faults import Source
-from nbops.emulator.lanes import WARP, Lanes
+from nbops.emulator.lanes import WARP, Lanes, spread
+from nbops.emulator.ptx.linker import Instruction
+from nbops.emulator.ptx.types import Array
 
 SECTOR_BYTES = 32
 BANKS, BANK_BYTES = 32, 4
@@ -23,6 +24,11 @@ class LineReport:
     bank_conflicts: int = 0
     sectors: int = 0
     ideal_sectors: int = 0
+
+
+class LineReports(dict[Instruction, LineReport]):
+    def __missing__(self, item: Instruction) -> LineReport:
+        return self.setdefault(item, LineReport(item.line, item.opcode, item.source))
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,40 @@ column, so loop counters and shared-memory addresses are computed once for all b
 """
 
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbops.emulator.dtypes import Array, one_row_if_equal, spread
-
-if TYPE_CHECKING:
-    from nbops.emulator.batch import Batch
+from nbops.emulator.ptx.types import Array
 
 WARP = 32
 # A thread's id is its block's number shifted by this, plus its number in the block.
 THREAD_BITS = 12
+IN_BLOCK = (1 << THREAD_BITS) - 1
+
+
+def pack(parts: list[Array]) -> Array:
+    """Put registers side by side along a new last axis."""
+    shape = np.broadcast_shapes(*{part.shape for part in parts})
+    packed = np.empty((*shape, len(parts)), parts[0].dtype)
+    for position, part in enumerate(parts):
+        packed[..., position] = part
+    return packed
+
+
+def spread(value: Array, shape: tuple[int, ...]) -> Array:
+    """``np.broadcast_to`` as a copy, which is quicker for the small arrays met here."""
+    if value.shape == shape:
+        return value
+    result = np.empty(shape, value.dtype)
+    result[...] = value
+    return result
+
+
+def one_row_if_equal(value: Array) -> Array:
+    """Drop the block axis of a value that is the same in every block."""
+    if len(value) > 1 and (value == value[0]).all():
+        return value[:1]
+    return value
 
 
 def warps_of(mask: Array) -> Array:
@@ -95,26 +117,6 @@ class Lanes:
             placed[..., self.positions(rows)] = values
             values = placed
         return values.reshape(-1, self.width)
-
-
-class Group:
-    """Threads that are at the same instruction, with a register file of their own.
-
-    Arrays in the file are never changed in place, so groups and registers share them freely. What
-    a register holds for threads outside the group means nothing.
-    """
-
-    __slots__ = ("batch", "lanes", "pc", "polls", "registers")
-
-    def __init__(self, batch: "Batch", lanes: Lanes, pc: int, registers: list[Array]) -> None:
-        self.batch = batch
-        self.lanes = lanes
-        self.pc = pc
-        self.registers = registers
-        self.polls = 0
-
-    def fork(self, lanes: Lanes, pc: int) -> "Group":
-        return Group(self.batch, lanes, pc, self.registers.copy())
 
 
 class Stall(Exception):

@@ -12,8 +12,8 @@ import numpy as np
 from nbops.emulator import KernelFault, Report, Unsupported
 from nbops.emulator.counters import LineReport
 from nbops.emulator.faults import Source
-from nbops.emulator.linker import link
-from nbops.emulator.parser import parse
+from nbops.emulator.ptx.linker import link
+from nbops.emulator.ptx.parser import parse
 from nbops.runtime.devices import CPU, get_device
 from nbops.runtime.devices.gpu_specs import target_spec
 from nbops.runtime.profiling import profile

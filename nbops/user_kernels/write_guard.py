@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+from nbops.emulator.execution.kernel import load_kernel
 from nbops.emulator.faults import KernelFault, Unsupported
-from nbops.emulator.kernel import load_kernel
 from nbops.runtime.devices import Array
 from nbops.runtime.devices.gpu import Address, GpuDevice, Launch, Launcher
 from nbops.runtime.devices.storage import is_writable

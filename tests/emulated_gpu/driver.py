@@ -8,7 +8,8 @@ import numpy as np
 from cuda.bindings import driver as cuda
 
 from nbops import emulator
-from nbops.emulator.modules import LoadedModule
+from nbops.emulator.execution.driver import LoadedModule
+from nbops.emulator.geometry import Geometry
 from tests.emulated_gpu.machine import INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, put
 from tests.emulated_gpu.patching import image_size
 from tests.emulated_gpu.streams import CudaError
@@ -81,13 +82,13 @@ class Driver:
         gpu, function, queue = self._gpu(), self.machine[handle], self.machine.stream(stream)
         if function.module.memory is not gpu.memory or queue.gpu is not gpu:
             raise CudaError(INVALID_HANDLE, f"{function.name} or its stream is of another GPU")
-        shape = (grid_x, grid_y, grid_z), (block_x, block_y, block_z), shared_bytes
-        function.check(*shape)
+        geometry = Geometry((grid_x, grid_y, grid_z), (block_x, block_y, block_z), shared_bytes)
+        function.check(geometry)
         arguments = function.read_arguments(table)
 
         def run():
             try:
-                function.run(*shape, [self._decoded(each, gpu.memory) for each in arguments])
+                function.run(geometry, [self._decoded(each, gpu.memory) for each in arguments])
             except (emulator.KernelFault, emulator.Unsupported) as fault:
                 raise CudaError(_LAUNCH_FAILED, f"in kernel {function.name}: {fault}") from fault
             self.machine.launches.append(function.name)

@@ -6,7 +6,7 @@ import threading
 import traceback
 
 from nbops.emulator import KernelFault
-from nbops.emulator.allocations import Allocations
+from nbops.emulator.memory.allocations import Allocations
 from nbops.runtime.devices.gpu_specs import EMULATED, target_spec
 from tests.emulated_gpu.streams import CudaError, Stream
 

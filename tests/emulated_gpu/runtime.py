@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import runtime as cudart
 
-from nbops.emulator.allocations import Allocations
+from nbops.emulator.memory.allocations import Allocations
 from tests.emulated_gpu.machine import INVALID_HANDLE, INVALID_VALUE, put
 from tests.emulated_gpu.streams import CudaError, Stream, Work
 

@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from nbops.emulator import KernelFault, launch, run
+from nbops.emulator import KernelFault, run
+from nbops.emulator.execution import launch
 from tests.emulator import triton_kernels
 from tests.emulator.corpus import CASES, SCRATCH, case
 from tests.emulator.forms import form_of, pinned_forms

@@ -7,7 +7,7 @@ import pytest
 from numba import cuda, int32
 
 from nbops.emulator import KernelFault, Unsupported, Unwritten, run
-from nbops.emulator import launch as launch_module
+from nbops.emulator.execution import launch as launch_module
 from nbops.errors import NbopsError
 from tests.emulator.numba_kernels import kernel_text, launch, line_of, run_text
 

@@ -5,9 +5,19 @@ import textwrap
 
 import pytest
 
-from nbops.emulator import KernelFault, async_proxy, inflight, mbarriers
-from nbops.emulator.instructions import async_copy, convert, matrix, mbarrier, tma, warp, warpgroup
-from nbops.emulator.kernel import load_kernel
+from nbops.emulator import KernelFault
+from nbops.emulator.execution.kernel import load_kernel
+from nbops.emulator.instructions import (
+    async_copy,
+    async_proxy,
+    matrix,
+    mbarrier,
+    tma,
+    warp,
+    warpgroup,
+)
+from nbops.emulator.instructions.scalar import convert
+from nbops.emulator.sync import inflight, mbarriers
 from tests.emulator.corpus import case
 
 MMA = ["mma-f16", "mma-bf16-transposed", "mma-s8", "mma-tf32"]
@@ -90,7 +100,7 @@ MUTANTS = [
     (tma._load, "block_total(lanes, size)", "np.count_nonzero(data)", BOXES),
     (mbarrier.phase_has_ended, "!=", "==", [WGMMA[0], BOXES[0], *SPECIALIZED]),
     (mbarrier.arrive, "block_total(lanes, 1), total", "0, total", [WGMMA[0], *SPECIALIZED]),
-    (mbarrier.arrive, "group.batch, total, 0", "group.batch, 0, 0", SPECIALIZED),
+    (mbarrier.arrive, "count(total, 0)", "count(0, 0)", SPECIALIZED),
     (mbarrier.arrive_after_copies, '1 if op.take("noinc")', '0 if op.take("noinc")', SPECIALIZED),
     (mbarriers.Mbarrier.count, " & (self.bytes == 0)", "", [WGMMA[0], BOXES[0]]),
     (mbarriers.Mbarrier.count, "self.pending, self.expected", "self.pending, 0", SPECIALIZED),

@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 from numba import cuda, float32, int32
 
-from nbops.emulator import launch as launch_module
+from nbops.emulator.execution import launch as launch_module
 from tests.emulator.numba_kernels import launch
 
 FULL = 0xFFFFFFFF

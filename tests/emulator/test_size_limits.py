@@ -2,7 +2,8 @@
 
 import pytest
 
-from nbops.emulator import Unsupported, linker
+from nbops.emulator import Unsupported
+from nbops.emulator.ptx import linker
 from tests.emulator.numba_kernels import run_text
 
 

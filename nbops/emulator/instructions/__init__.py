@@ -1,19 +1,16 @@
-"""The instruction families. Importing them fills `decoder.INSTRUCTIONS`."""
+"""The PTX instructions, by family. Importing them fills `decoder.INSTRUCTIONS`."""
 
-from nbops.emulator.instructions import (  # noqa: F401
-    arithmetic,
+# ruff: noqa: F401
+from nbops.emulator.instructions import (
     async_copy,
     atomic,
-    bits,
     calls,
-    compare,
     control,
-    convert,
     load_store,
     matrix,
     mbarrier,
-    move,
     tma,
     warp,
     warpgroup,
 )
+from nbops.emulator.instructions.scalar import arithmetic, bits, compare, convert, move

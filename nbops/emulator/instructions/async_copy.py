@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from nbops.emulator.batch import Batch
-from nbops.emulator.clocks import PENDING
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
-from nbops.emulator.dtypes import UNITS, Array, spread
+from nbops.emulator.checks.clocks import PENDING
+from nbops.emulator.checks.races import Access
+from nbops.emulator.checks.site import Site, check_alignment
 from nbops.emulator.faults import Violation
-from nbops.emulator.inflight import Finish
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.instructions.load_store import take_cache_hints
-from nbops.emulator.lanes import Group, Lanes
-from nbops.emulator.linker import Negated, Register
-from nbops.emulator.races import Access
-from nbops.emulator.site import Site, check_alignment
+from nbops.emulator.lanes import Lanes, spread
+from nbops.emulator.ptx.linker import Negated, Register
+from nbops.emulator.ptx.types import UNITS, Array
+from nbops.emulator.state import Batch, Group
+from nbops.emulator.sync.inflight import Finish
 
 QUEUE = "cp.async"
 
@@ -38,10 +38,9 @@ def copy(op: Decoder) -> Step:
         batch, lanes = group.batch, group.lanes
         length = np.where(ignore(registers), 0, size) if ignore else registers[length_slot or 0]
         value = _fetch(batch, from_site, origin(registers), size, length, lanes)
-        access = batch.shared.store(batch, to_site, to(registers), value, lanes)
-        batch.queues[QUEUE].issue(
-            to_site.instruction, lanes, _landing(batch, to_site, access, lanes)
-        )
+        access = batch.shared.store(batch.clocks, to_site, to(registers), value, lanes)
+        finish = _landing(batch, to_site, access, lanes)
+        batch.queues[QUEUE].issue(to_site.instruction, lanes, finish)
 
     return step
 
@@ -54,7 +53,7 @@ def _fetch(
     if whole is None:
         value = np.zeros((batch.blocks, batch.width), UNITS[size])
     else:
-        value = memory.load(batch, site, address, size, whole)
+        value = memory.load(batch.clocks, site, address, size, whole)
     partial = None if whole is lanes else lanes.where((length != size) & (length != 0))
     if partial is not None:
         if partial.where(length > size) is not None:
@@ -64,12 +63,10 @@ def _fetch(
         data = value[..., None].view(np.uint8)
         for byte in range(size):
             if (reading := partial.where(length > byte)) is not None:
-                addresses, ids = (
-                    reading.pick(address + byte, batch.blocks),
-                    reading.ids(batch.blocks),
-                )
+                addresses = reading.pick(address + byte, batch.blocks)
+                ids = reading.ids(batch.blocks)
                 chosen = spread(reading.mask, value.shape)
-                data[chosen, byte] = memory.read(batch, site, addresses, 1, ids)
+                data[chosen, byte] = memory.read(batch.clocks, site, addresses, 1, ids)
     return value
 
 

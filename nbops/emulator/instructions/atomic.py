@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nbops.emulator.clocks import STRONG
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
-from nbops.emulator.dtypes import FLOATS, TYPES, Array, storage
+from nbops.emulator.checks.clocks import STRONG
 from nbops.emulator.faults import Violation
-from nbops.emulator.instructions.compare import choose
-from nbops.emulator.instructions.floating import on_pairs
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.instructions.load_store import SCOPES, take_cache_hints
+from nbops.emulator.instructions.scalar.compare import choose
+from nbops.emulator.instructions.scalar.floating import on_pairs
 from nbops.emulator.instructions.warp import REDUCTIONS
-from nbops.emulator.lanes import Group
-from nbops.emulator.local_memory import LocalMemory
+from nbops.emulator.memory.local_memory import LocalMemory
+from nbops.emulator.ptx.types import FLOATS, TYPES, Array, storage
+from nbops.emulator.state import Group
 
 _OPERATIONS: dict[str, Callable[..., Array]] = {
     **REDUCTIONS,
@@ -40,7 +40,7 @@ def atomic(op: Decoder) -> Step:
     d, sources = op.target(result, type_name), [op.source(item, type_name) for item in given]
     address, site = op.address(place, space), op.site(place, space, True, STRONG)
     if op.name == "atom":
-        op.kernel.polling.add(op.instruction)
+        op.tables.polling.add(op.instruction)
 
     def step(registers: Registers, group: Group) -> None:
         def apply(memory: Array, index: Array, pick: Callable[[Array], Array]) -> Array:
@@ -53,7 +53,7 @@ def atomic(op: Decoder) -> Step:
         for memory, addresses, lanes in batch.route(site, address(registers), group.lanes):
             if isinstance(memory, LocalMemory):
                 raise Violation("illegal", "an atomic on local memory")
-            old = old | memory.update(batch, site, addresses, raw.itemsize, lanes, apply)
+            old = old | memory.update(batch.clocks, site, addresses, raw.itemsize, lanes, apply)
         registers[d] = old
 
     return step

@@ -3,12 +3,11 @@
 import re
 import struct
 
-from nbops.emulator.batch import Batch
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
+from nbops.emulator.checks.site import WINDOW_SHIFT, WINDOWS
 from nbops.emulator.faults import Unsupported, Violation
-from nbops.emulator.lanes import Group
-from nbops.emulator.linker import Symbol
-from nbops.emulator.site import WINDOW_SHIFT, WINDOWS
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
+from nbops.emulator.ptx.linker import Symbol
+from nbops.emulator.state import Batch, Group
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(l{0,2})([diuxXcsfFeEgG%])")
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
-from nbops.emulator.dtypes import Array
 from nbops.emulator.faults import Unsupported, Violation
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.instructions.load_store import SCOPES
-from nbops.emulator.lanes import Group
+from nbops.emulator.ptx.types import Array
+from nbops.emulator.state import Group
 
 _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "popc": lambda votes, voters: votes,
@@ -32,7 +32,7 @@ def barrier(op: Decoder) -> Step:
     op.take("cta")
     op.take("aligned")
     kind, operands = op.require("sync", "arrive", "red"), op.operands
-    reduction, d, vote = None, op.kernel.sink, None
+    reduction, d, vote = None, op.tables.sink, None
     if kind == "red":
         reduction = _REDUCTIONS[op.require(*_REDUCTIONS)]
         d, vote = op.target(operands[0], op.take_type()), op.predicate(operands[-1])
@@ -44,10 +44,10 @@ def barrier(op: Decoder) -> Step:
         batch = group.batch
         expected = uniform(registers[count[0]], group, "a barrier size") if count else None
         if kind == "arrive":
-            batch.barriers.arrive(batch, group.lanes, registers[number], expected)
+            batch.barriers.arrive(group.lanes, registers[number], expected)
             return
         votes = vote(registers) if vote else None
-        tally = batch.barriers.sync(batch, item, group.lanes, registers[number], expected, votes)
+        tally = batch.barriers.sync(item, group.lanes, registers[number], expected, votes)
         if reduction and tally:
             registers[d] = reduction(*tally)
 
@@ -69,7 +69,7 @@ def fence(op: Decoder) -> Step:
 def sleep(op: Decoder) -> Step:
     op.require("u32")
     duration = op.source(op.operands[0], "u32")
-    op.kernel.polling.add(op.instruction)
+    op.tables.polling.add(op.instruction)
 
     def step(registers: Registers, group: Group) -> None:
         group.batch.idle_ticks += int(np.min(registers[duration]))

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from nbops.emulator.clocks import STRONG
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction, no_effect
-from nbops.emulator.dtypes import TYPES, UNITS, Array, pack, storage
+from nbops.emulator.checks.clocks import STRONG
 from nbops.emulator.faults import Violation
-from nbops.emulator.lanes import Group
-from nbops.emulator.linker import Address, Operand, Symbol
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction, no_effect
+from nbops.emulator.lanes import pack
+from nbops.emulator.ptx.linker import AddressOperand, Operand, Symbol
+from nbops.emulator.ptx.types import TYPES, UNITS, Array, storage
+from nbops.emulator.state import Group
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 # They steer the caches, and change no result.
@@ -34,7 +35,7 @@ def _take_ordering(op: Decoder) -> str | None:
 
 def _space(op: Decoder, address: Operand) -> str:
     space = op.take_space()
-    base = address.base if isinstance(address, Address) else None
+    base = address.base if isinstance(address, AddressOperand) else None
     return base.space if space == "param" and isinstance(base, Symbol) else space
 
 
@@ -60,24 +61,26 @@ def load(op: Decoder) -> Step:
         for position, (slot, extend) in enumerate(targets):
             registers[slot] = extend(elements[..., position])
 
-    if space == "param" and isinstance(place, Address) and isinstance(place.base, Symbol):
+    if space == "param" and isinstance(place, AddressOperand) and isinstance(place.base, Symbol):
         symbol, offset = place.base, place.offset
 
         def load_parameter(registers: Registers, group: Group) -> None:
             if not 0 <= offset <= symbol.variable.size - size:
                 raise Violation("out-of-bounds", f"a read outside {symbol.variable.name}")
-            value = np.frombuffer(group.batch.launch.params, UNITS[size], 1, symbol.offset + offset)
+            value = np.frombuffer(
+                group.batch.launch.params.bytes, UNITS[size], 1, symbol.offset + offset
+            )
             deliver(registers, value[None])
 
         return load_parameter
     address, site = op.address(place, space), op.site(place, space, False, STRONG * bool(ordering))
     if ordering:
-        op.kernel.polling.add(op.instruction)
+        op.tables.polling.add(op.instruction)
 
     def step(registers: Registers, group: Group) -> None:
         batch, value = group.batch, None
         for memory, addresses, lanes in batch.route(site, address(registers), group.lanes):
-            part = memory.load(batch, site, addresses, size, lanes)
+            part = memory.load(batch.clocks, site, addresses, size, lanes)
             value = part if value is None else np.where(lanes.mask, part, value)
         assert value is not None
         deliver(registers, value)
@@ -104,7 +107,7 @@ def store(op: Decoder) -> Step:
         if ordering == "release":
             batch.clocks.fence(group.lanes.warps)
         for memory, addresses, lanes in batch.route(site, address(registers), group.lanes):
-            memory.store(batch, site, addresses, value, lanes)
+            memory.store(batch.clocks, site, addresses, value, lanes)
 
     return step
 

@@ -10,12 +10,12 @@ from functools import cache
 
 import numpy as np
 
-from nbops.emulator.batch import Batch
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
-from nbops.emulator.dtypes import TYPES, UNITS, Array, pack, spread
+from nbops.emulator.checks.site import WINDOW_SHIFT, WINDOWS
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.instructions.warp import converge_whole
-from nbops.emulator.lanes import WARP, Group, Lanes
-from nbops.emulator.site import WINDOW_SHIFT, WINDOWS
+from nbops.emulator.lanes import WARP, Lanes, pack, spread
+from nbops.emulator.ptx.types import TYPES, UNITS, Array
+from nbops.emulator.state import Batch, Group
 
 ELEMENT_BYTES = {"f16": 2, "bf16": 2, "tf32": 4, "s8": 1, "u8": 1}
 _REMEMBERED_FRAGMENTS = 64
@@ -166,7 +166,7 @@ def load_matrix(op: Decoder) -> Step:
     def step(registers: Registers, group: Group) -> None:
         batch = group.batch
         address, lanes = transfer.rows(registers, group)
-        rows = batch.shared.load(batch, transfer.site, address, 16, lanes)
+        rows = batch.shared.load(batch.clocks, transfer.site, address, 16, lanes)
         words = (transposed(rows) if transfer.transposes else rows).view(np.uint32)
         by_matrix = words.reshape(-1, 4, WARP).transpose(1, 0, 2).reshape(4, batch.blocks, -1)
         for slot, value in zip(transfer.slots, by_matrix, strict=False):
@@ -189,6 +189,6 @@ def store_matrix(op: Decoder) -> Step:
             words[:, matrix] = spread(registers[slot], shape).reshape(-1, WARP)
         rows = words.reshape(batch.blocks, -1).view(UNITS[16])
         rows = transposed(rows) if transfer.transposes else rows
-        batch.shared.store(batch, transfer.site, address, rows, lanes)
+        batch.shared.store(batch.clocks, transfer.site, address, rows, lanes)
 
     return step

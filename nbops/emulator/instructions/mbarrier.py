@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from nbops.emulator.clocks import STRONG
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction, no_effect
-from nbops.emulator.dtypes import Array
+from nbops.emulator.checks.clocks import STRONG
 from nbops.emulator.instructions import async_copy
-from nbops.emulator.lanes import Group, Lanes, Stall
-from nbops.emulator.linker import Operand
-from nbops.emulator.mbarriers import Mbarrier, Mbarriers, block_total
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction, no_effect
+from nbops.emulator.lanes import Lanes, Stall
+from nbops.emulator.ptx.linker import Operand
+from nbops.emulator.ptx.types import Array
+from nbops.emulator.state import Group
+from nbops.emulator.sync.mbarriers import Mbarrier, block_total
 
 Finder = Callable[[Registers, Group], Iterator[tuple[Mbarrier, Lanes]]]
 
@@ -20,8 +21,7 @@ def finder(op: Decoder, operand: Operand, writes: bool = False) -> Finder:
     site = op.site(operand, "shared", writes, 0 if writes else STRONG)
 
     def find(registers: Registers, group: Group) -> Iterator[tuple[Mbarrier, Lanes]]:
-        batch = group.batch
-        return batch.unit(Mbarriers).find(batch, site, address(registers), group.lanes)
+        return group.batch.mbarriers.find(site, address(registers), group.lanes)
 
     return find
 
@@ -62,11 +62,11 @@ def arrive(op: Decoder) -> Step:
         for barrier, lanes in find(registers, group):
             state = np.where(lanes.mask, barrier.phase[:, None].astype(np.uint64), state)
             total = block_total(lanes, registers[number])
-            barrier.release(group.batch, lanes)
+            barrier.release(lanes)
             if expects_bytes:
-                barrier.count(group.batch, block_total(lanes, 1), total)
+                barrier.count(block_total(lanes, 1), total)
             else:
-                barrier.count(group.batch, total, 0)
+                barrier.count(total, 0)
         registers[d] = state
 
     return step
@@ -80,7 +80,7 @@ def expect_bytes(op: Decoder) -> Step:
 
     def step(registers: Registers, group: Group) -> None:
         for barrier, lanes in find(registers, group):
-            barrier.count(group.batch, 0, block_total(lanes, registers[number]))
+            barrier.count(0, block_total(lanes, registers[number]))
 
     return step
 
@@ -91,11 +91,10 @@ def arrive_after_copies(op: Decoder) -> Step:
     arrivals, find = 1 if op.take("noinc") else 0, _operand(op, 0)
 
     def step(registers: Registers, group: Group) -> None:
-        batch = group.batch
         for barrier, lanes in find(registers, group):
-            batch.queues[async_copy.QUEUE].signal(lanes, barrier.actor)
-            barrier.cover_copies(batch, lanes)
-            barrier.count(batch, block_total(lanes, arrivals), 0)
+            group.batch.queues[async_copy.QUEUE].signal(lanes, barrier.actor)
+            barrier.cover_copies(lanes)
+            barrier.count(block_total(lanes, arrivals), 0)
 
     return step
 
@@ -111,7 +110,7 @@ def wait(op: Decoder) -> Step:
     if suspends:
         op.needs(90)
     else:
-        op.kernel.polling.add(op.instruction)
+        op.tables.polling.add(op.instruction)
     op.take("acquire")
     token = op.source(op.operands[2], "u32" if op.take("parity") else "b64")
     find, d = _operand(op, 1), op.target(op.operands[0], "pred")

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nbops.emulator.async_proxy import CHUNK, start_reading, swizzled
-from nbops.emulator.batch import Batch
-from nbops.emulator.clocks import ASYNC_PROXY
+from nbops.emulator.checks.clocks import ASYNC_PROXY
+from nbops.emulator.checks.races import Access
+from nbops.emulator.checks.site import check_alignment
 from nbops.emulator.counters import SECTOR_BYTES
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
-from nbops.emulator.dtypes import UNITS, Array
 from nbops.emulator.faults import Unsupported, Violation
+from nbops.emulator.instructions.async_proxy import CHUNK, start_reading, swizzled
 from nbops.emulator.instructions.control import uniform
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.instructions.load_store import take_cache_hints
 from nbops.emulator.instructions.mbarrier import finder
-from nbops.emulator.lanes import Group, Lanes
-from nbops.emulator.linker import Address, Operand
-from nbops.emulator.mbarriers import block_total
-from nbops.emulator.races import Access
-from nbops.emulator.site import check_alignment
-from nbops.emulator.tensor_map import TensorMap
+from nbops.emulator.lanes import Lanes
+from nbops.emulator.memory.tensor_map import TensorMap
+from nbops.emulator.ptx.linker import AddressOperand, Operand
+from nbops.emulator.ptx.types import UNITS, Array
+from nbops.emulator.state import Batch, Group
+from nbops.emulator.sync.mbarriers import block_total
 
 QUEUE = "cp.async.bulk"
 _SHARED_ALIGNMENT = 128
@@ -31,12 +31,10 @@ def box_rows(tensor: TensorMap, corners: list[Array]) -> tuple[Array, Array]:
     addresses = np.full((len(corners[0]), 1), tensor.address, np.int64)
     inside = np.ones(addresses.shape, bool)
     for axis in reversed(range(1, len(tensor.shape))):
-        index = corners[axis][:, None, None] + np.arange(
-            0, tensor.box[axis], tensor.element_strides[axis]
-        )
-        addresses = (addresses[..., None] + index * tensor.strides[axis - 1]).reshape(
-            len(index), -1
-        )
+        steps = np.arange(0, tensor.box[axis], tensor.element_strides[axis])
+        index = corners[axis][:, None, None] + steps
+        offsets = index * tensor.strides[axis - 1]
+        addresses = (addresses[..., None] + offsets).reshape(len(index), -1)
         inside = (inside[..., None] & in_range(index, tensor.shape[axis])).reshape(len(index), -1)
     return addresses, inside
 
@@ -69,7 +67,7 @@ def _pieces(tensor: TensorMap, corners: list[Array]) -> Iterator[tuple[int, Arra
 class _Copy:
     def __init__(self, op: Decoder, place: Operand, tile: Operand, loads: bool) -> None:
         rank = int(op.require("1d", "2d", "3d", "4d", "5d")[0])
-        if not isinstance(tile, Address) or len(tile.coordinates) != rank:
+        if not isinstance(tile, AddressOperand) or len(tile.coordinates) != rank:
             op.refuse()
         self.shared_address, self.map_address = op.address(place, "shared"), op.address(tile, "")
         self.coordinates = [op.source(item, "s32") for item in tile.coordinates]
@@ -78,7 +76,7 @@ class _Copy:
 
     def tensor(self, registers: Registers, group: Group) -> TensorMap:
         address = uniform(self.map_address(registers), group, "a tensor map")
-        tensor = group.batch.launch.tensor_maps.get(address)
+        tensor = group.batch.launch.params.tensor_maps.get(address)
         if tensor is None:
             raise Unsupported("a tensor map that is not a TensorMap argument is not modelled")
         if len(tensor.shape) != len(self.coordinates):
@@ -118,13 +116,12 @@ class _Copy:
             ids = np.repeat(lanes.ids(batch.blocks), counts)
             units = data.view(UNITS[size]).reshape(moved.shape)
             if site.writes:
-                memory.write(batch, site, addresses, units[moved], ids)
+                memory.write(batch.clocks, site, addresses, units[moved], ids)
             else:
-                units[moved] = memory.read(batch, site, addresses, size, ids)
-            line = batch.launch.line(site.instruction)
-            moves_on = (np.diff((addresses - tensor.address) // SECTOR_BYTES) != 0) | (
-                np.diff(ids) != 0
-            )
+                units[moved] = memory.read(batch.clocks, site, addresses, size, ids)
+            line = batch.launch.lines[site.instruction]
+            sectors = (addresses - tensor.address) // SECTOR_BYTES
+            moves_on = (np.diff(sectors) != 0) | (np.diff(ids) != 0)
             line.sectors += 1 + int(np.count_nonzero(moves_on))
             line.ideal_sectors += int((-(-counts * size // SECTOR_BYTES)).sum())
 
@@ -154,12 +151,12 @@ def _load(op: Decoder) -> Step:
             data = np.zeros((len(lanes.ids(batch.blocks)), size), np.uint8)
             copy.in_global(batch, registers, lanes, tensor, data)
             access = copy.in_shared(batch, registers, lanes, tensor)
-            stamp = batch.stamp(copy.shared_site)
+            stamp = batch.clocks.stamp(copy.shared_site)
             chunks = data.view(UNITS[CHUNK]).reshape(batch.blocks // shared.rows, -1)
-            shared.write(batch, access, stamp, chunks)
+            shared.write(batch.clocks, access, stamp, chunks)
             shared.shadow.signal(access, stamp, barrier.actor)
-            barrier.cover_copies(batch, lanes)
-            barrier.count(batch, 0, -block_total(lanes, size))
+            barrier.cover_copies(lanes)
+            barrier.count(0, -block_total(lanes, size))
 
     return step
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
-from nbops.emulator.dtypes import TYPES, Array, spread
 from nbops.emulator.faults import Violation
-from nbops.emulator.lanes import WARP, Group, Lanes, Stall
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
+from nbops.emulator.lanes import WARP, Lanes, Stall, spread
+from nbops.emulator.ptx.types import TYPES, Array
+from nbops.emulator.state import Group
 
 ALL_LANES = np.full((1, 1), 0xFFFFFFFF, np.uint32)
 REDUCTIONS: dict[str, np.ufunc] = {

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbops.emulator.async_proxy import CHUNK, start_reading, swizzled
-from nbops.emulator.batch import Batch
-from nbops.emulator.decoder import Decoder, Reader, Registers, Step, instruction
-from nbops.emulator.dtypes import Array
+from nbops.emulator.checks.races import Access
 from nbops.emulator.faults import Unsupported, Violation
+from nbops.emulator.instructions.async_proxy import CHUNK, start_reading, swizzled
+from nbops.emulator.instructions.decoder import Decoder, Reader, Registers, Step, instruction
 from nbops.emulator.instructions.matrix import ELEMENT_BYTES, a_fragment, elements
-from nbops.emulator.lanes import WARP, Group, Lanes, Stall
-from nbops.emulator.linker import Instruction, Operand
-from nbops.emulator.races import Access
+from nbops.emulator.lanes import WARP, Lanes, Stall
+from nbops.emulator.ptx.linker import Instruction, Operand
+from nbops.emulator.ptx.types import Array
+from nbops.emulator.state import Batch, Group
 
 QUEUE = "wgmma"
 WARPGROUP = 4 * WARP
@@ -28,7 +28,7 @@ class Warpgroups:
         # Results not yet waited for, by the identity of the array that their registers view.
         self.in_flight: dict[int, tuple[Array, Lanes, Instruction]] = {}
         self.recent: dict[int, tuple[list[Array], Array]] = {}
-        directives = batch.launch.kernel.listing.entry.directives
+        directives = batch.launch.listing.entry.directives
         (initial,) = directives.get("maxnreg", (min(REGISTER_FILE // batch.width // 8 * 8, 256),))
         self.register_counts = np.full(self.fenced.shape, initial)
         self.register_budget = initial * batch.width // WARP
@@ -46,8 +46,8 @@ def _converge(group: Group) -> None:
 
 def _needs_hopper(op: Decoder) -> None:
     op.needs(90)
-    if op.kernel.listing.target != "sm_90a":
-        op.refuse(f"{op.instruction.name} for {op.kernel.listing.target}, not sm_90a,")
+    if op.tables.listing.target != "sm_90a":
+        op.refuse(f"{op.instruction.name} for {op.tables.listing.target}, not sm_90a,")
 
 
 def k_major_offsets(extent: int, leading: Array, stride: Array, width: Array) -> Array:

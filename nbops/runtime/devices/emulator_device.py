@@ -9,7 +9,7 @@ import numpy as np
 
 from nbops import emulator
 from nbops.dtypes import is_float
-from nbops.emulator.allocations import POISON, poisoned_bytes
+from nbops.emulator.memory.allocations import POISON, poisoned_bytes
 from nbops.runtime.devices.base import ACTIVE_EMULATOR
 from nbops.runtime.devices.gpu import Address, Argument, GpuDevice, Launch, Launcher, TensorMap
 from nbops.runtime.devices.gpu_specs import target_spec

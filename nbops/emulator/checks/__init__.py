@@ -1,0 +1,1 @@
+"""Checks of memory accesses: bounds, alignment, and data races by vector clocks."""

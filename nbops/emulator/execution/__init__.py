@@ -1,0 +1,1 @@
+"""Running a kernel: decoding it, checking a launch, and scheduling its threads."""

@@ -1,0 +1,86 @@
+"""A kernel made ready to run: one closure for each instruction, cached by its text."""
+
+from collections import Counter
+from functools import lru_cache
+
+import numpy as np
+
+from nbops.emulator.instructions.decoder import Decoder, KernelTables, Registers, Step
+from nbops.emulator.instructions.warpgroup import guard_accumulators
+from nbops.emulator.memory.shared_memory import Patterns
+from nbops.emulator.ptx.flow import JUMPS, BasicBlock, Flow, is_copy, jump_targets
+from nbops.emulator.ptx.linker import Listing, link
+from nbops.emulator.ptx.parser import parse
+from nbops.emulator.state import Group
+
+
+class CodeSegment:
+    """A basic block: steps that run straight through, and how it ends."""
+
+    def __init__(self, tables: KernelTables, block: BasicBlock, flow: Flow) -> None:
+        self.start, self.stop, self.rank = block.start, block.stop, block.rank
+        self.live = [register.slot for register in block.live]
+        self.instructions = flow.instructions[block.start : block.stop]
+        last = self.instructions[-1]
+        self.jump = last if last.name in JUMPS else None
+        self.targets = jump_targets(last)
+        decoder = Decoder(tables, last)
+        self.condition = decoder.predicate(last.guard) if self.jump and last.guard else None
+        self.selector = decoder.source(last.operands[0], "u32") if last.name == "brx" else None
+        self.steps = [
+            _decode(tables, flow, pc)
+            for pc in range(block.start, block.stop - (self.jump is not None))
+        ]
+        self.polls = any(item in tables.polling for item in self.instructions)
+        self.opcodes = Counter(item.opcode for item in self.instructions)
+
+
+class DecodedKernel:
+    """A kernel that is ready to run."""
+
+    def __init__(self, listing: Listing) -> None:
+        flow = Flow(listing.instructions)
+        self.listing = listing
+        self.tables = tables = KernelTables(listing, flow)
+        self.segments = [CodeSegment(tables, block, flow) for block in flow.blocks]
+        self.segment_at = [segment for segment in self.segments for _ in segment.instructions]
+        self.global_writes = [
+            site for site in tables.sites if site.writes and site.space in ("global", "generic")
+        ]
+        self.memory_instructions = {site.instruction for site in tables.sites}
+        self.shared_patterns: dict[tuple[int, int], Patterns] = {}  # by threads and dynamic bytes
+        tables.origins.clear()
+
+
+@lru_cache(maxsize=48)
+def load_kernel(ptx: str, entry: str | None) -> DecodedKernel:
+    return DecodedKernel(link(parse(ptx), entry))
+
+
+def _decode(tables: KernelTables, flow: Flow, pc: int) -> Step:
+    instruction, results = flow.instructions[pc], [register.slot for register in flow.writes[pc]]
+    decoder = Decoder(tables, instruction)
+    step = decoder.build()
+    sums = tables.accumulators.intersection(flow.reads[pc])
+    if sums and instruction.name != "wgmma" and not is_copy(instruction):
+        step = guard_accumulators(step, [register.slot for register in sums])
+    if instruction.guard is None:
+        return step
+    guard = decoder.predicate(instruction.guard)
+
+    def guarded(registers: Registers, group: Group) -> None:
+        everyone = group.lanes
+        chosen = everyone.where(guard(registers))
+        if chosen is everyone:
+            step(registers, group)
+        elif chosen is not None:
+            before = [registers[slot] for slot in results]
+            group.lanes = chosen
+            try:
+                step(registers, group)
+            finally:
+                group.lanes = everyone
+            for slot, old in zip(results, before, strict=True):
+                registers[slot] = np.where(chosen.mask, registers[slot], old)
+
+    return guarded

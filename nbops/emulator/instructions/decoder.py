@@ -1,0 +1,264 @@
+"""What an instruction's implementation sees while it is turned into a step, once per kernel."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+
+from nbops.emulator.checks.site import Site
+from nbops.emulator.faults import Unsupported
+from nbops.emulator.instructions.special import SPECIAL_REGISTERS
+from nbops.emulator.ptx.flow import Flow, leaves
+from nbops.emulator.ptx.linker import (
+    AddressOperand,
+    Instruction,
+    Listing,
+    Negated,
+    Operand,
+    Register,
+    Symbol,
+)
+from nbops.emulator.ptx.types import TYPES, Array, DType, integer_literal, literal_bits, storage
+from nbops.emulator.state import Group
+
+Registers = list[Array]
+Step = Callable[[Registers, Group], None]
+Reader = Callable[[Registers], Array]
+Builder = Callable[["Decoder"], Step]
+
+_SPACES = {
+    "global": "global",
+    "shared": "shared",
+    "shared::cta": "shared",
+    "shared::cluster": "shared",
+    "local": "local",
+    "const": "const",
+    "param": "param",
+    "param::entry": "param",
+    "param::func": "param",
+}
+
+# By the opcode's first words. The longest match wins.
+INSTRUCTIONS: dict[str, Builder] = {}
+
+
+def instruction(*names: str) -> Callable[[Builder], Builder]:
+    def register(builder: Builder) -> Builder:
+        INSTRUCTIONS.update(dict.fromkeys(names, builder))
+        return builder
+
+    return register
+
+
+def no_effect(registers: Registers, group: Group) -> None:
+    """The step of a hint."""
+
+
+class KernelTables:
+    """A kernel's register file, and what its instructions note as they are decoded."""
+
+    def __init__(self, listing: Listing, flow: Flow) -> None:
+        self.listing = listing
+        self.origins = flow.origins()
+        self.accumulators = flow.accumulators()
+        types = [*flow.assign_slots(), "b32"]
+        zeros = {name: np.zeros((1, 1), storage(name)) for name in set(types)}
+        self.registers: Registers = [zeros[name] for name in types]
+        self.sink = len(types) - 1
+        self.launch_values: dict[tuple[Symbol | str, DType], int] = {}
+        self.requirements: dict[int, Instruction] = {}
+        self.addressed: set[Symbol] = set()
+        self.sites: list[Site] = []
+        self.polling: set[Instruction] = set()  # may see what other threads do without a barrier
+        self._constants: dict[tuple[int, DType], int] = {}
+
+    def constant(self, bits: int, dtype: DType) -> int:
+        """The slot that holds a literal."""
+        if (bits, dtype) not in self._constants:
+            self._constants[bits, dtype] = self._add_slot(np.array([[bits]], dtype))
+        return self._constants[bits, dtype]
+
+    def launch_value(self, name: Symbol | str, dtype: DType) -> int:
+        """The slot that a launch fills with a special register or a variable's address."""
+        if (name, dtype) not in self.launch_values:
+            self.launch_values[name, dtype] = self._add_slot(np.zeros((1, 1), dtype))
+        return self.launch_values[name, dtype]
+
+    def _add_slot(self, value: Array) -> int:
+        self.registers.append(value)
+        return len(self.registers) - 1
+
+
+class Decoder:
+    """A builder takes the modifiers that it models. Any left over make the opcode unsupported."""
+
+    def __init__(self, tables: KernelTables, item: Instruction) -> None:
+        self.tables = tables
+        self.instruction = item
+        self.operands = item.operands
+        words = item.opcode.split(".")
+        length = min(len(words), 4)
+        while length and ".".join(words[:length]) not in INSTRUCTIONS:
+            length -= 1
+        self.name = ".".join(words[:length])
+        self.modifiers = words[length:]
+
+    def build(self) -> Step:
+        if not self.name:
+            self.refuse(f"the instruction {self.instruction.name}")
+        try:
+            step = INSTRUCTIONS[self.name](self)
+        except (LookupError, ValueError) as error:  # operands that the builder does not expect
+            raise Unsupported(f"this form is not modelled, at {self.instruction}") from error
+        if self.modifiers:
+            self.refuse(f"the modifier .{self.modifiers[0]}")
+        return step
+
+    def refuse(self, what: str = "this form") -> NoReturn:
+        raise Unsupported(f"{what} is not modelled, at {self.instruction}")
+
+    def needs(self, capability: int) -> None:
+        """Note the oldest GPU that has this instruction."""
+        self.tables.requirements.setdefault(capability, self.instruction)
+
+    def take(self, *options: str) -> str | None:
+        for modifier in self.modifiers:
+            if modifier in options:
+                self.modifiers.remove(modifier)
+                return modifier
+        return None
+
+    def require(self, *options: str) -> str:
+        return self.take(*options) or self.refuse()
+
+    def take_type(self) -> str:
+        type_name = self.require(*TYPES)
+        if type_name.startswith("bf16"):
+            self.needs(80)
+        return type_name
+
+    def take_space(self) -> str:
+        return _SPACES.get(self.take(*_SPACES) or "", "generic")
+
+    def expect_operands(self, *counts: int) -> None:
+        if len(self.operands) not in counts:
+            self.refuse(f"a form with {len(self.operands)} operands")
+
+    def source(self, operand: Operand, type_name: str) -> int:
+        """The slot that holds an operand of exactly this type's width."""
+        dtype = storage(type_name)
+        if isinstance(operand, tuple) and len(operand) == 1:
+            operand = operand[0]
+        if isinstance(operand, Register):
+            if storage(operand.type) != dtype:
+                self.refuse(f"a .{operand.type} register used as .{type_name}")
+            return operand.slot
+        if isinstance(operand, Symbol) and operand.space not in ("global", "const"):
+            self.tables.addressed.add(operand)
+            return self.tables.constant(operand.offset, dtype)
+        if isinstance(operand, Symbol) or operand in SPECIAL_REGISTERS:
+            assert isinstance(operand, Symbol | str)
+            return self.tables.launch_value(operand, dtype)
+        if not (isinstance(operand, str) and operand.lstrip("-")[0].isdigit()):
+            self.refuse(f"the operand {operand}")
+        return self.tables.constant(literal_bits(operand, type_name), dtype)
+
+    def target(self, operand: Operand, type_name: str) -> int:
+        if operand == "_":
+            return self.tables.sink
+        if not isinstance(operand, Register | tuple):
+            self.refuse(f"the destination {operand}")
+        return self.source(operand, type_name)
+
+    def vector(self, operand: Operand) -> tuple[Operand, ...]:
+        return operand if isinstance(operand, tuple) else (operand,)
+
+    def integer(self, operand: Operand) -> int:
+        if not (isinstance(operand, str) and operand.lstrip("-")[0].isdigit()):
+            self.refuse("a register in place of a constant")
+        return integer_literal(operand)
+
+    def predicate(self, operand: Operand) -> Reader:
+        if isinstance(operand, Negated):
+            negated = operand.register.slot
+            return lambda registers: ~registers[negated]
+        slot = self.source(operand, "pred")
+        return lambda registers: registers[slot]
+
+    def truncated(self, operand: Operand, type_name: str) -> Reader:
+        """Read an operand that, as ld, st and cvt allow, may be in a wider register."""
+        dtype = storage(type_name)
+        if isinstance(operand, Register) and TYPES[operand.type].itemsize > dtype.itemsize:
+            wide = operand.slot
+            return lambda registers: registers[wide].astype(dtype)
+        slot = self.source(operand, type_name)
+        return lambda registers: registers[slot]
+
+    def extended(self, operand: Operand, type_name: str) -> tuple[int, Callable[[Array], Array]]:
+        """The slot of a destination that may be wider than its type, and how to fill it."""
+        dtype = TYPES[type_name]
+        if isinstance(operand, Register) and TYPES[operand.type].itemsize > dtype.itemsize:
+            narrow = dtype if dtype.kind == "i" else storage(type_name)
+            wide = storage(operand.type)
+            return operand.slot, lambda value: value.view(narrow).astype(wide)
+        return self.target(operand, type_name), lambda value: value
+
+    def address(self, operand: Operand, space: str) -> Reader:
+        """Read an address: 32 bits wide in shared memory, else 64."""
+        if not isinstance(operand, AddressOperand):
+            self.refuse("an address without brackets")
+        dtype = np.dtype(np.uint32 if space == "shared" else np.uint64)
+        base = operand.base
+        if isinstance(base, Symbol) and space == "generic" and base.space in ("shared", "local"):
+            self.refuse("a variable used as a generic address")
+        slot = self.source(base, base.type if isinstance(base, Register) else "u64")
+        offset = np.full((1, 1), operand.offset % (1 << 8 * dtype.itemsize), dtype)
+        if operand.offset == 0:
+            return lambda registers: registers[slot].astype(dtype, copy=False)
+        return lambda registers: registers[slot].astype(dtype, copy=False) + offset
+
+    def site(self, operand: Operand, space: str, writes: bool, flags: int = 0) -> Site:
+        origins: frozenset[Symbol | None] = frozenset()
+        for leaf in leaves([operand.base if isinstance(operand, AddressOperand) else operand]):
+            origins |= {leaf} if isinstance(leaf, Symbol) else self.tables.origins[leaf]
+        site = Site(self.instruction, space, origins, writes, flags)
+        self.tables.sites.append(site)
+        return site
+
+    def compute(self, function: Callable[..., Array], result: str, *inputs: str) -> Step:
+        """The step `d = function(a, b, ...)` on the registers' raw bits."""
+        self.expect_operands(1 + len(inputs))
+        d = self.target(self.operands[0], result)
+        slots = [self.source(*pair) for pair in zip(self.operands[1:], inputs, strict=True)]
+        return _apply(function, d, slots)
+
+    def compute_typed(self, function: Callable[..., Array], result: str, *inputs: str) -> Step:
+        """Like `compute`, for a function on values of the operands' types."""
+        dtypes = [TYPES[name] for name in inputs]
+        return self.compute(_typed(function, storage(result), dtypes), result, *inputs)
+
+
+def _apply(function: Callable[..., Array], d: int, slots: list[int]) -> Step:
+    a, b = slots[0], slots[-1]
+
+    def unary(registers: Registers, group: Group) -> None:
+        registers[d] = function(registers[a])
+
+    def binary(registers: Registers, group: Group) -> None:
+        registers[d] = function(registers[a], registers[b])
+
+    def general(registers: Registers, group: Group) -> None:
+        registers[d] = function(*[registers[slot] for slot in slots])
+
+    return {1: unary, 2: binary}.get(len(slots), general)
+
+
+def _typed(
+    function: Callable[..., Array], result: DType, dtypes: list[DType]
+) -> Callable[..., Array]:
+    first, last = dtypes[0], dtypes[-1]
+    if len(dtypes) == 1:
+        return lambda a: function(a.view(first)).view(result)
+    if len(dtypes) == 2:
+        return lambda a, b: function(a.view(first), b.view(last)).view(result)
+    return lambda *values: function(*map(np.ndarray.view, values, dtypes)).view(result)

@@ -1,0 +1,1 @@
+"""Global, shared, local and parameter memory, and tensor maps. Every access is checked."""

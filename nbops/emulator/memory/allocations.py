@@ -1,0 +1,68 @@
+"""Device memory as a driver hands it out: host blocks, known to the caller only by address."""
+
+import bisect
+
+import numpy as np
+
+from nbops.emulator.faults import KernelFault
+from nbops.emulator.memory.arguments import aligned_bytes
+from nbops.emulator.ptx.types import Array
+
+ALIGNMENT = 256  # as cudaMalloc's
+POISON = 0xFF  # a NaN in every float type
+
+
+def poisoned_bytes(size: int) -> Array:
+    block = aligned_bytes(size, ALIGNMENT)
+    block.fill(POISON)
+    return block
+
+
+class Allocations:
+    """The live blocks. Callers on several threads must take turns."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []  # sorted
+        self._blocks: dict[int, Array] = {}
+
+    def allocate(self, size: int) -> int:
+        """The address of a new block, full of NaNs."""
+        block = poisoned_bytes(max(size, 1))
+        address = block.ctypes.data
+        bisect.insort(self._starts, address)
+        self._blocks[address] = block
+        return address
+
+    def free(self, address: int) -> None:
+        if self._blocks.pop(address, None) is None:
+            raise KernelFault("out-of-bounds", f"a free of {address:#x}, where no block starts")
+        del self._starts[bisect.bisect_left(self._starts, address)]
+
+    def blocks(self) -> list[Array]:
+        return list(self._blocks.values())
+
+    def holding(self, address: int) -> Array | None:
+        """The block that this address lies in."""
+        position = bisect.bisect_right(self._starts, address)
+        if position == 0:
+            return None
+        start = self._starts[position - 1]
+        block = self._blocks[start]
+        return block if address < start + block.size else None
+
+    def view(self, address: int, size: int | None = None) -> Array:
+        """``size`` bytes from an address, or all up to the end of its block."""
+        block = self.holding(address)
+        if block is None:
+            raise KernelFault("out-of-bounds", f"the address {address:#x} is in no allocation")
+        rest = block[address - block.ctypes.data :]
+        if size is not None and size > rest.size:
+            message = f"{size} bytes at {address:#x} pass their allocation by {size - rest.size}"
+            raise KernelFault("out-of-bounds", message)
+        return rest[:size]
+
+    def pointed_to(self, data: bytes) -> list[Array]:
+        """The blocks that any aligned word of ``data`` points into."""
+        words = np.frombuffer(data, np.uint64, len(data) // 8).tolist()
+        blocks = (self.holding(word) for word in words)
+        return list({id(block): block for block in blocks if block is not None}.values())

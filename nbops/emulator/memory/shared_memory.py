@@ -1,0 +1,167 @@
+"""Shared memory of a batch of blocks.
+
+While all blocks make the same accesses in the same order, one block's shadow stands for all, and
+each access is checked once. The first difference gives every block a shadow of its own.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from nbops.emulator.checks.clocks import Clocks
+from nbops.emulator.checks.races import Access, Shadow
+from nbops.emulator.checks.site import Site, check_alignment, check_range, differs
+from nbops.emulator.counters import LineReports, count_bank_conflicts
+from nbops.emulator.lanes import THREAD_BITS, Lanes, one_row_if_equal, spread
+from nbops.emulator.memory.global_memory import Update
+from nbops.emulator.ptx.linker import Listing, Symbol
+from nbops.emulator.ptx.types import UNITS, Array
+
+_REMEMBERED_PATTERNS = 2048
+# Accesses that have been checked, with their bank conflicts.
+Patterns = dict[object, tuple[Access, int]]
+
+
+class SharedMemory:
+    def __init__(
+        self,
+        listing: Listing,
+        dynamic_bytes: int,
+        blocks: int,
+        lines: LineReports,
+        patterns: Patterns,
+    ) -> None:
+        self._lines, self._patterns = lines, patterns
+        self._dynamic_bytes = dynamic_bytes
+        self._end = listing.dynamic_shared_offset + dynamic_bytes
+        self.blocks = blocks
+        self.rows = 1  # of the shadow
+        self.stride = (self._end // 16 + 1) * 16
+        self.bytes = np.zeros((blocks, self.stride), np.uint8)
+        describe = partial(_describe, listing.symbols, self.stride)
+        self.shadow = Shadow(self.stride, describe, is_shared=True)
+        self._repeated: dict[Access, Access] = {}
+
+    def separate(self) -> None:
+        """Give each block its own shadow."""
+        if self.rows != self.blocks:
+            self.rows = self.blocks
+            self.shadow.repeat(self.blocks)
+
+    def note_sync(self, *masks: Array) -> None:
+        """Blocks that synchronise differently can no longer share a shadow."""
+        if self.rows == 1 and any(len(one_row_if_equal(mask)) > 1 for mask in masks):
+            self.separate()
+
+    def load(self, clocks: Clocks, site: Site, address: Array, size: int, lanes: Lanes) -> Array:
+        access = self.locate(site, address, size, lanes)
+        self.shadow.read(clocks, access, clocks.stamp(site))
+        return lanes.place(self.units(size).take(access.index, axis=1), self.rows)
+
+    def store(
+        self, clocks: Clocks, site: Site, address: Array, value: Array, lanes: Lanes
+    ) -> Access:
+        access = self.locate(site, address, value.itemsize, lanes)
+        values = spread(value, (self.blocks, lanes.width)).reshape(self.blocks // self.rows, -1)
+        if not lanes.full:
+            values = values.take(lanes.positions(self.rows), axis=1)
+        self.write(clocks, access, clocks.stamp(site), values)
+        return access
+
+    def write(self, clocks: Clocks, access: Access, stamp: int, values: Array) -> None:
+        memory = self.units(access.size)
+
+        def changed() -> Array:
+            return differs(memory.take(access.index, axis=1), values)
+
+        self.shadow.write(clocks, access, stamp, changed)
+        memory[:, access.index] = values
+        self.shadow.check_collisions(clocks, access, stamp, changed)
+
+    def update(
+        self, clocks: Clocks, site: Site, address: Array, size: int, lanes: Lanes, apply: Update
+    ) -> Array:
+        self.separate()
+        access, stamp = self.locate(site, address, size, lanes), clocks.stamp(site)
+        places = access.index * size + clocks.first_block * self.stride
+        clocks.publish(access.threads, places)
+        clocks.observe(access.threads, places)
+        self.shadow.check_read(clocks, access, stamp)
+        self.shadow.write(clocks, access, stamp, lambda: np.ones(1, bool))
+        old = apply(self.units(size)[0], access.index, lambda x: lanes.pick(x, self.blocks))
+        return lanes.place(old, self.blocks)
+
+    def units(self, size: int) -> Array:
+        """The memory, shaped so that an access's index applies along the second axis."""
+        return self.bytes.view(UNITS[size]).reshape(self.blocks // self.rows, -1)
+
+    def locate(self, site: Site, address: Array, size: int, lanes: Lanes) -> Access:
+        """Check an access's addresses, and count its bank conflicts."""
+
+        def check(address: Array, rows: int) -> tuple[Access, int]:
+            access = self.checked_access(site, lanes.pick(address, rows), size, lanes.ids(rows))
+            return access, count_bank_conflicts(address, size, lanes)
+
+        return self.pattern(site, address, lanes, size, check)
+
+    def pattern(
+        self,
+        site: Site,
+        address: Array,
+        lanes: Lanes,
+        form: object,
+        check: Callable[[Array, int], tuple[Access, int]],
+    ) -> Access:
+        """`check(address, rows)` gives an access and its conflicts. It is asked once a pattern."""
+        if len(address) > 1:
+            address = one_row_if_equal(address if lanes.full else address * lanes.mask)
+        if len(address) > 1 or len(lanes.mask) > 1:
+            self.separate()
+            access, conflicts = check(address, self.blocks)
+        else:
+            patterns = self._patterns
+            key = (address.tobytes(), lanes.key, form, site.origins)
+            if (known := patterns.get(key)) is None:
+                if len(patterns) >= _REMEMBERED_PATTERNS:
+                    patterns.clear()
+                patterns[key] = known = check(address, 1)
+            access, conflicts = self.for_all_blocks(known[0]), known[1] * self.blocks
+        if conflicts:
+            self._lines[site.instruction].bank_conflicts += conflicts
+        return access
+
+    def for_all_blocks(self, access: Access) -> Access:
+        """One block's access, as it applies to the shadow in its present form."""
+        if self.rows == 1:
+            return access
+        if access not in self._repeated:
+            if len(self._repeated) >= _REMEMBERED_PATTERNS // 8:
+                self._repeated.clear()
+            self._repeated[access] = access.repeated(self.blocks)
+        return self._repeated[access]
+
+    def checked_access(self, site: Site, addresses: Array, size: int, ids: Array) -> Access:
+        name, start, extent = "shared memory", 0, self._end
+        if symbol := site.variable("shared"):
+            name, start = _name(symbol), symbol.offset
+            extent = symbol.variable.size or self._dynamic_bytes
+        check_range(site, addresses - start, size, extent, name, ids)
+        check_alignment(site, addresses, size, name, ids)
+        offsets = addresses.astype(np.int64) + (ids >> THREAD_BITS) * self.stride
+        return Access(offsets // size, size, ids, self.stride)
+
+
+def _describe(symbols: list[Symbol], stride: int, offset: int) -> str:
+    offset %= stride
+    before = [s for s in symbols if s.space == "shared" and s.offset <= offset]
+    if not before:
+        return f"byte {offset} of shared memory"
+    symbol = max(before, key=lambda symbol: symbol.offset)
+    return f"byte {offset - symbol.offset} of {_name(symbol)}"
+
+
+def _name(symbol: Symbol) -> str:
+    if not symbol.variable.size:
+        return "dynamic shared memory"
+    return f"the shared array {symbol.variable.name[-40:]}"

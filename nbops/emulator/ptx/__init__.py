@@ -1,0 +1,1 @@
+"""Reading PTX: from text to a flat listing of instructions, and its control flow."""

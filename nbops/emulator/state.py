@@ -1,0 +1,123 @@
+"""The state of the blocks that run together."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nbops.emulator.checks.clocks import Clocks, History
+from nbops.emulator.checks.site import WINDOW_SHIFT, WINDOWS, Site
+from nbops.emulator.counters import LineReports
+from nbops.emulator.geometry import Geometry
+from nbops.emulator.lanes import Lanes, spread
+from nbops.emulator.memory.arguments import ParameterSpace
+from nbops.emulator.memory.global_memory import GlobalMemory
+from nbops.emulator.memory.local_memory import LocalMemory
+from nbops.emulator.memory.shared_memory import Patterns, SharedMemory
+from nbops.emulator.ptx.linker import Listing
+from nbops.emulator.ptx.types import Array
+from nbops.emulator.sync.barriers import Barriers
+from nbops.emulator.sync.inflight import CommitQueue
+from nbops.emulator.sync.mbarriers import Mbarriers
+
+Memory = GlobalMemory | SharedMemory | LocalMemory
+Unit = TypeVar("Unit")
+
+
+@dataclass
+class LaunchState:
+    """What all blocks of a launch share."""
+
+    listing: Listing
+    geometry: Geometry
+    params: ParameterSpace
+    memory: GlobalMemory
+    history: History
+    lines: LineReports
+    shared_patterns: Patterns
+    checks_unwritten_shared: bool
+
+
+class Batch:
+    """Consecutive blocks that run together, with their memories, barriers and clocks."""
+
+    def __init__(self, launch: LaunchState, first_block: int, blocks: int) -> None:
+        self.launch = launch
+        self.geometry = geometry = launch.geometry
+        self.first_block, self.blocks, self.width = first_block, blocks, geometry.width
+        self.everyone = Lanes(np.arange(self.width)[None] < geometry.threads, blocks)
+        self.alive = spread(self.everyone.mask, (blocks, self.width)).copy()
+        self.clocks = Clocks(launch.history, first_block, blocks)
+        self.shared = SharedMemory(
+            launch.listing, geometry.shared_bytes, blocks, launch.lines, launch.shared_patterns
+        )
+        self.shared.shadow.checks_unwritten = launch.checks_unwritten_shared
+        self.barriers = Barriers(self.alive, self.clocks, self.shared)
+        self.mbarriers = Mbarriers(self.clocks, self.shared)
+        self.queues: dict[str, CommitQueue] = defaultdict(CommitQueue)
+        self.steps = 0
+        self.idle_ticks = 0  # added to the clock registers by waits that time out
+        self.timing_out = False
+        self._units: dict[object, Any] = {}
+
+    def unit(self, kind: Callable[["Batch"], Unit]) -> Unit:
+        """The state that one family of instructions keeps, made on first use by `kind(batch)`."""
+        if kind not in self._units:
+            self._units[kind] = kind(self)
+        return self._units[kind]
+
+    @cached_property
+    def local(self) -> LocalMemory:
+        return LocalMemory(self.blocks * self.width, self.launch.listing.local_bytes)
+
+    def memory(self, space: str) -> Memory:
+        if space == "shared":
+            return self.shared
+        return self.local if space == "local" else self.launch.memory
+
+    def route(
+        self, site: Site, address: Array, lanes: Lanes
+    ) -> Iterator[tuple[Memory, Array, Lanes]]:
+        """The memories that an access goes to, with the addresses and threads for each."""
+        if site.space == "param":
+            address = address + self.launch.params.address
+        if site.space != "generic":
+            yield self.memory(site.space), address, lanes
+            return
+        window = address >> WINDOW_SHIFT
+        rest: Lanes | None = lanes
+        for space, tag in WINDOWS.items():
+            if rest is not None and (inside := rest.where(window == tag)) is not None:
+                yield self.memory(space), address - (tag << WINDOW_SHIFT), inside
+                rest = rest.where(window != tag)
+        if rest is not None:
+            yield self.launch.memory, address, rest
+
+    def retire(self, lanes: Lanes) -> None:
+        for queue in self.queues.values():
+            queue.check_idle(lanes)
+        self.alive &= ~lanes.mask
+        self.barriers.release_ready()
+
+
+class Group:
+    """Threads that are at the same instruction, with a register file of their own.
+
+    Arrays in the file are never changed in place, so groups and registers share them freely. What
+    a register holds for threads outside the group means nothing.
+    """
+
+    __slots__ = ("batch", "lanes", "pc", "polls", "registers")
+
+    def __init__(self, batch: Batch, lanes: Lanes, pc: int, registers: list[Array]) -> None:
+        self.batch = batch
+        self.lanes = lanes
+        self.pc = pc
+        self.registers = registers
+        self.polls = 0
+
+    def fork(self, lanes: Lanes, pc: int) -> "Group":
+        return Group(self.batch, lanes, pc, self.registers.copy())

@@ -1,0 +1,1 @@
+"""Synchronisation: block barriers, mbarriers, and groups of asynchronous operations."""
