@@ -1,6 +1,6 @@
 """The state of the blocks that run together."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,10 +35,14 @@ class LaunchState:
     geometry: Geometry
     params: ParameterSpace
     memory: GlobalMemory
-    history: History
     lines: LineReports
     shared_patterns: Patterns
-    checks_unwritten_shared: bool
+    max_steps: int
+    checks_unwritten_shared: bool = True
+
+    def __post_init__(self) -> None:
+        self.history = History(self.geometry)
+        self.executions: Counter[int] = Counter()  # by warps, of the basic block at each pc
 
 
 class Batch:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbops.runtime.arrays import as_array
-from nbops.runtime.devices import Array
+from nbops.runtime.arrays import as_array, home_of
+from nbops.runtime.devices import Array, Device, device_of
 from nbops.runtime.devices.gpu import Address, Argument
+from nbops.runtime.devices.storage import is_writable
 
 _PYTHON_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
@@ -18,6 +19,8 @@ class ArrayArgument(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    memory: Device  # `cpu` for a Tensor on the emulator
+    is_writable: bool
 
     @property
     def layout(self) -> str:
@@ -89,11 +92,11 @@ Description = ArrayArgument | ScalarArgument | TupleArgument
 
 
 class Arguments:
-    """``arrays`` are the NumPy or CuPy views of the ``given`` ones, in order of appearance."""
+    """A launch's arguments: their descriptions, and NumPy or CuPy views of the arrays in order."""
 
     def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
-        self.given: list[Any] = []
         self.arrays: list[Array] = []
+        self.homes: set[Device] = set()
         self.described = tuple(map(self._describe, values, names))
 
     def _describe(self, value: Any, name: str) -> Description:
@@ -108,9 +111,19 @@ class Arguments:
         except TypeError as error:
             error.add_note("A kernel takes arrays, numbers and tuples of them.")
             raise
-        self.given.append(value)
+        position, memory = len(self.arrays), device_of(array)
         self.arrays.append(array)
-        return ArrayArgument(len(self.arrays) - 1, name, array.dtype, array.shape, array.strides)
+        self.homes.add(memory if array is value else home_of(value, array))
+        layout = array.dtype, array.shape, array.strides
+        return ArrayArgument(position, name, *layout, memory, is_writable(array))
+
+
+def arrays_among(described: Sequence[Description]) -> Iterator[ArrayArgument]:
+    for argument in described:
+        if isinstance(argument, TupleArgument):
+            yield from arrays_among(argument.members)
+        elif isinstance(argument, ArrayArgument):
+            yield argument
 
 
 def _as_numpy(number: Any, name: str) -> np.generic:

@@ -18,7 +18,7 @@ from nbops.tuning.results import Key, Result, Settings, name_of
 from nbops.tuning.search import SearchFailed, search, timer_for
 from nbops.tuning.untimed import check_all
 from nbops.user_kernels import placement
-from nbops.user_kernels.trials import Call, FunctionTask
+from nbops.user_kernels.trials import CallArguments, FunctionTask
 
 Function = Callable[..., Any]
 Candidates = Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
@@ -33,7 +33,7 @@ class _Options(NamedTuple):
     device: str | None
 
 
-class Tuned:
+class TunedFunction:
     """What ``nbops.autotune`` makes of a function. Call it without the tuned keywords."""
 
     __name__: str
@@ -81,8 +81,8 @@ class Tuned:
         return digest([code, [*self._candidates], judge, self._options.rtol])
 
     def _choose(self, args: tuple[Any, ...], keywords: Any) -> tuple[Device, Settings, Result]:
-        call = Call(args, keywords)
-        device = placement.device_for(self._options.device, call.given, call.arrays)
+        call = CallArguments(args, keywords)
+        device = placement.device_for(self._options.device, call.homes)
         own_key = self._options.key
         problem = call.description() if own_key is None else repr(own_key(*args, **keywords))
         if (device, problem) not in self._chosen:
@@ -92,7 +92,7 @@ class Tuned:
             self._chosen[device, problem] = self._candidates[name_of(result.best.settings)], result
         return device, *self._chosen[device, problem]
 
-    def _search(self, call: Call, device: Device, problem: str) -> Result:
+    def _search(self, call: CallArguments, device: Device, problem: str) -> Result:
         key = Key(problem, _hardware(device), self._version)
         candidates, options = list(self._candidates.values()), self._options
         task = FunctionTask(
@@ -158,7 +158,7 @@ def autotune(
     reference: Function | None = None,
     rtol: float | None = None,
     device: str | None = None,
-) -> Callable[[Function], Tuned]:
+) -> Callable[[Function], TunedFunction]:
     """Decorate a function that launches kernels, to choose some of its keywords by search.
 
     ``candidates`` is a dict of lists, for every combination, or a list of dicts. Each is run on
@@ -167,4 +167,4 @@ def autotune(
     arrays' shapes and types and the other arguments but floats, or under ``key(*args)``.
     """
     listed, options = _listed(candidates), _Options(key, reference, rtol, device)
-    return lambda function: Tuned(function, listed, options)
+    return lambda function: TunedFunction(function, listed, options)

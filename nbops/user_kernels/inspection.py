@@ -15,11 +15,11 @@ from nbops.emulator.faults import Source
 from nbops.emulator.ptx.linker import link
 from nbops.emulator.ptx.parser import parse
 from nbops.runtime.devices import CPU, get_device
-from nbops.runtime.devices.gpu_specs import target_spec
+from nbops.runtime.devices.gpu_specs import GpuSpec
 from nbops.runtime.profiling import profile
 from nbops.runtime.toolchain.code import Code
 from nbops.user_kernels.arguments import Arguments, Description, ScalarArgument
-from nbops.user_kernels.kernel import Shape, UserKernel
+from nbops.user_kernels.launcher import LaunchShape, prepare
 from nbops.user_kernels.messages import quoted
 from nbops.user_kernels.mirror import Mirror
 
@@ -36,7 +36,7 @@ _SPARE_SECTORS = 2
 _UNCOALESCED_RATIO = 1.75
 
 
-class Finding(NamedTuple):
+class LineFinding(NamedTuple):
     kind: str  # "float64", "bank conflict" or "uncoalesced"
     file: str
     line: int
@@ -58,7 +58,7 @@ class Inspection:
     shared_bytes: int  # of each block, static and dynamic
     blocks_per_sm: int
     occupancy: float  # the share of a multiprocessor's warps that can be resident
-    findings: list[Finding]
+    findings: list[LineFinding]
     notes: list[str]
     ptx: str = field(compare=False)
 
@@ -73,14 +73,11 @@ class Inspection:
         return "\n  ".join(["\n".join(lines), *map(str, found)])
 
 
-def inspect_kernel(
-    kernel: UserKernel, shape: Shape | None, args: Sequence[Any], arch: str
+def inspect_code(
+    code: Code, spec: GpuSpec, shape: LaunchShape | None, arguments: Arguments
 ) -> Inspection:
-    spec = target_spec(arch)
-    arguments = kernel._bind(args)
-    code = kernel._code(arguments.described, spec.arch)
     notes = [] if shape else ["the block is a guess: use k[grid, block].inspect to name it"]
-    shape, outcome = _first_that_runs(kernel, [shape] if shape else _guesses(code), arguments, code)
+    shape, outcome = _first_that_runs([shape] if shape else _guesses(code), arguments, code)
     findings = list(_float64_lines(code, arguments))
     if isinstance(outcome, Report):
         findings += [*_conflict_lines(outcome), *_uncoalesced_lines(outcome)]
@@ -106,21 +103,20 @@ def inspect_kernel(
     )
 
 
-def _guesses(code: Code) -> list[Shape]:
+def _guesses(code: Code) -> list[LaunchShape]:
     axis = next((axis for axis in "zy" if f"%tid.{axis}" in code.ptx), "x")
-    return [Shape((1,), block) for block in _USUAL_BLOCKS[axis]]
+    return [LaunchShape((1,), block) for block in _USUAL_BLOCKS[axis]]
 
 
 def _first_that_runs(
-    kernel: UserKernel, shapes: list[Shape], arguments: Arguments, code: Code
-) -> tuple[Shape, Report | Exception]:
+    shapes: list[LaunchShape], arguments: Arguments, code: Code
+) -> tuple[LaunchShape, Report | Exception]:
     device: Any = get_device(f"emulator:{code.arch}")
 
-    def emulate(shape: Shape) -> Report:
+    def emulate(shape: LaunchShape) -> Report:
         with profile() as launched:
-            kernel._prepared(device, shape, arguments.described)(
-                Mirror(arguments.arrays, CPU).arrays
-            )
+            launcher = prepare(code, shape, arguments.described, device)
+            launcher(Mirror(arguments.arrays, CPU).arrays)
         assert launched.launches[0].report is not None
         return launched.launches[0].report
 
@@ -133,7 +129,7 @@ def _first_that_runs(
     return shapes[0], failures[0]
 
 
-def _float64_lines(code: Code, arguments: Arguments) -> Iterator[Finding]:
+def _float64_lines(code: Code, arguments: Arguments) -> Iterator[LineFinding]:
     """Arithmetic in float64 is taken for an accident unless an array holds that type."""
     if any(array.dtype in (np.float64, np.complex128) for array in arguments.arrays):
         return
@@ -145,7 +141,7 @@ def _float64_lines(code: Code, arguments: Arguments) -> Iterator[Finding]:
     causes = [*_float64_scalars(arguments.described), "a literal or an integer among floats"]
     for source, names in operations.items():
         detail = f"{', '.join(sorted(names))}: put float32() around {', or '.join(causes)}"
-        yield Finding("float64", *source, detail)
+        yield LineFinding("float64", *source, detail)
 
 
 def _float64_scalars(described: Sequence[Description]) -> list[str]:
@@ -163,15 +159,15 @@ def _by_line(
     return lines
 
 
-def _conflict_lines(report: Report) -> Iterator[Finding]:
+def _conflict_lines(report: Report) -> Iterator[LineFinding]:
     for source, accesses in _by_line(report, lambda access: access.bank_conflicts).items():
         conflicts = sum(access.bank_conflicts for access in accesses)
         executions = sum(access.executions for access in accesses)
         detail = f"{conflicts} extra passes over shared memory in {executions} accesses by warps"
-        yield Finding("bank conflict", *source, detail)
+        yield LineFinding("bank conflict", *source, detail)
 
 
-def _uncoalesced_lines(report: Report) -> Iterator[Finding]:
+def _uncoalesced_lines(report: Report) -> Iterator[LineFinding]:
     def is_uncoalesced(access: LineReport) -> bool:
         spare = access.ideal_sectors + _SPARE_SECTORS * access.executions
         return access.sectors > max(spare, _UNCOALESCED_RATIO * access.ideal_sectors)
@@ -180,4 +176,4 @@ def _uncoalesced_lines(report: Report) -> Iterator[Finding]:
         sectors = sum(access.sectors for access in accesses)
         ideal = sum(access.ideal_sectors for access in accesses)
         detail = f"{sectors} sectors of global memory for what {ideal} could hold"
-        yield Finding("uncoalesced", *source, detail)
+        yield LineFinding("uncoalesced", *source, detail)

@@ -5,35 +5,23 @@ import inspect
 import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import Any, overload
 
 import numpy as np
 
-from nbops.emulator.faults import KernelFault
-from nbops.runtime.devices import CPU, Array, device_of
-from nbops.runtime.devices.emulator_device import EmulatorDevice
-from nbops.runtime.devices.gpu import GpuDevice, Launch, Launcher
+from nbops.runtime.devices.gpu import GpuDevice, Launcher
+from nbops.runtime.devices.gpu_specs import target_spec
 from nbops.runtime.toolchain.code import Code
 from nbops.user_kernels import placement
 from nbops.user_kernels.arguments import Arguments, Description
 from nbops.user_kernels.compilation import code_for, options_of
-from nbops.user_kernels.messages import reworded
-from nbops.user_kernels.mirror import Mirror
-from nbops.user_kernels.write_guard import guarded
-
-if TYPE_CHECKING:
-    from nbops.user_kernels.inspection import Inspection
+from nbops.user_kernels.inspection import Inspection, inspect_code
+from nbops.user_kernels.launcher import LaunchShape, prepare
 
 Function = Callable[..., None]
 
 _REMEMBERED_LAUNCHES = 256
 _FORALL_THREADS = 256
-
-
-class Shape(NamedTuple):
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared_bytes: int = 0
 
 
 class UserKernel:
@@ -49,7 +37,7 @@ class UserKernel:
         self._names = tuple(self._signature.parameters)
         self._codes: dict[Any, Code] = {}
         self._prepared = functools.lru_cache(_REMEMBERED_LAUNCHES)(self._prepare)
-        self._last_shape: Shape | None = None
+        self._last_shape: LaunchShape | None = None
 
     def __repr__(self) -> str:
         return f"<nbops kernel {self.__name__}>"
@@ -57,12 +45,12 @@ class UserKernel:
     @property
     def device(self) -> str:
         """Where a launch on NumPy arrays would run now."""
-        return placement.device_for(self._device, (), ()).name
+        return placement.device_for(self._device, set()).name
 
     def __call__(self, *args: Any) -> None:
         raise TypeError(f"a kernel needs a grid and a block: {self.__name__}[grid, block](...)")
 
-    def __getitem__(self, configuration: tuple[Any, ...]) -> "Configured":
+    def __getitem__(self, configuration: tuple[Any, ...]) -> "ConfiguredKernel":
         if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
             raise ValueError(
                 f"launch as {self.__name__}[grid, block] or [grid, block, stream, shared_bytes], "
@@ -71,8 +59,8 @@ class UserKernel:
         grid, block, stream, shared_bytes = (*configuration, 0, 0)[:4]
         if operator.index(shared_bytes) < 0:
             raise ValueError(f"shared_bytes must not be negative, got {shared_bytes}")
-        shape = Shape(_extents(grid, "grid"), _extents(block, "block"), int(shared_bytes))
-        return Configured(self, shape, stream)
+        shape = LaunchShape(_extents(grid, "grid"), _extents(block, "block"), int(shared_bytes))
+        return ConfiguredKernel(self, shape, stream)
 
     def forall(self, ntasks: int, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Function:
         """As in Numba: a 1-D launch of at least ``ntasks`` threads, ``tpb`` to a block."""
@@ -81,14 +69,16 @@ class UserKernel:
         threads = tpb or _FORALL_THREADS
         return self[-(-ntasks // threads), threads, stream, sharedmem]
 
-    def inspect(self, *args: Any, arch: str = "sm_90") -> "Inspection":
+    def inspect(self, *args: Any, arch: str = "sm_90") -> Inspection:
         """Resources and slow lines on ``arch``, found with no GPU and on copies of the arrays.
 
         The launch is taken to be like the last one. Name another as ``k[grid, block].inspect``.
         """
-        from nbops.user_kernels.inspection import inspect_kernel
+        return self._inspect(self._last_shape, args, arch)
 
-        return inspect_kernel(self, self._last_shape, args, arch)
+    def _inspect(self, shape: LaunchShape | None, args: Sequence[Any], arch: str) -> Inspection:
+        spec, arguments = target_spec(arch), self._bind(args)
+        return inspect_code(self._code(arguments.described, spec.arch), spec, shape, arguments)
 
     def _bind(self, args: Sequence[Any]) -> Arguments:
         if len(args) != len(self._names):
@@ -109,31 +99,17 @@ class UserKernel:
         return self._codes[key]
 
     def _prepare(
-        self, device: GpuDevice, shape: Shape, described: tuple[Description, ...]
+        self, device: GpuDevice, shape: LaunchShape, described: tuple[Description, ...]
     ) -> Launcher:
-        code = self._code(described, device.spec.arch)
-        parameters = tuple(part for argument in described for part in argument.parameters())
-        planned = Launch(code, *shape, parameters)
-        launch = device.prepare(planned)
-        if not isinstance(device, EmulatorDevice):
-            return guarded(launch, planned, device)
-
-        def emulate(arrays: Sequence[Array]) -> None:
-            device.note_host_writes(arrays)
-            try:
-                launch(arrays)
-            except KernelFault as fault:
-                raise reworded(fault, code) from None
-
-        return emulate
+        return prepare(self._code(described, device.spec.arch), shape, described, device)
 
 
-class Configured:
+class ConfiguredKernel:
     """A kernel with its grid, block, stream and dynamic shared memory."""
 
     __slots__ = ("_kernel", "_shape", "_stream")
 
-    def __init__(self, kernel: UserKernel, shape: Shape, stream: Any) -> None:
+    def __init__(self, kernel: UserKernel, shape: LaunchShape, stream: Any) -> None:
         self._kernel, self._shape, self._stream = kernel, shape, stream
 
     def __call__(self, *args: Any) -> None:
@@ -141,32 +117,19 @@ class Configured:
         kernel._last_shape = self._shape
         with placement.stream_of_arguments(args):
             arguments = kernel._bind(args)
-            device: Any = placement.device_for(kernel._device, arguments.given, arguments.arrays)
+            device: Any = placement.device_for(kernel._device, arguments.homes)
             launch = kernel._prepared(device, self._shape, arguments.described)
             with device.activate(), placement.named_stream(self._stream, device):
-                _launch_where_needed(launch, arguments.arrays, device)
+                launch(arguments.arrays)
 
-    def inspect(self, *args: Any, arch: str = "sm_90") -> "Inspection":
+    def inspect(self, *args: Any, arch: str = "sm_90") -> Inspection:
         """``UserKernel.inspect`` for this grid and block."""
-        from nbops.user_kernels.inspection import inspect_kernel
-
-        return inspect_kernel(self._kernel, self._shape, args, arch)
-
-
-def _launch_where_needed(launch: Launcher, arrays: list[Array], device: GpuDevice) -> None:
-    """Arrays that the device cannot reach go there and back."""
-    reachable = device if device.is_hardware else CPU
-    away = [position for position, array in enumerate(arrays) if device_of(array) is not reachable]
-    if not away:
-        launch(arrays)
-        return
-    mirror = Mirror([arrays[position] for position in away], device)
-    copies = dict(zip(away, mirror.arrays, strict=True))
-    launch([copies.get(position, array) for position, array in enumerate(arrays)])
-    mirror.write_back()
+        return self._kernel._inspect(self._shape, args, arch)
 
 
 def _extents(given: Any, name: str) -> tuple[int, ...]:
+    if type(given) is int and given > 0:
+        return (given,)
     try:
         extents = tuple(map(operator.index, given if isinstance(given, tuple | list) else [given]))
     except TypeError:

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from nbops.runtime.arrays import has_own_stream, home_of, stream_of
-from nbops.runtime.devices import CPU, Array, Device, get_device, has_gpu
+from nbops.runtime.arrays import has_own_stream, stream_of
+from nbops.runtime.devices import CPU, Device, get_device, has_gpu
 from nbops.runtime.devices.base import ACTIVE_EMULATOR
 from nbops.runtime.devices.cuda_device import on_stream
 
 _CURRENT_STREAM = contextlib.nullcontext()
 
 
-def device_for(named: str | None, given: Sequence[Any], arrays: Sequence[Array]) -> Device:
+def device_for(named: str | None, homes: set[Device]) -> Device:
     """The device named, else that of the arrays, else that of the running op, else the best."""
-    homes = set(map(home_of, given, arrays)) - {CPU}
+    homes = homes - {CPU}
     if len(homes) > 1:
         listed = " and ".join(sorted(home.name for home in homes))
         raise ValueError(f"a kernel's arrays must be on one device, got {listed}")
@@ -42,9 +42,9 @@ def _best_device() -> str:
 
 def stream_of_arguments(args: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     """PyTorch's current stream, if it owns one of the arguments."""
-    if "torch" in sys.modules:
+    if torch := sys.modules.get("torch"):
         for argument in args:
-            if has_own_stream(argument):
+            if isinstance(argument, torch.Tensor) and has_own_stream(argument):
                 return stream_of(argument)
     return _CURRENT_STREAM
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbops.ir import trees
-from nbops.runtime.arrays import FILL_BYTE, as_array, as_kind_of, is_array
+from nbops.runtime.arrays import FILL_BYTE, as_array, as_kind_of, home_of, is_array
 from nbops.runtime.devices import CPU, Device, device_of
 from nbops.runtime.profiling import profile
 from nbops.runtime.timer import Calls
@@ -22,13 +22,14 @@ Function = Callable[..., Any]
 Outcome = dict[str, np.ndarray]  # a call's results, and its array arguments afterwards
 
 
-class Call:
+class CallArguments:
     """A call's arguments, with the arrays picked out of any lists, tuples and dicts."""
 
     def __init__(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self._nest = args, keywords
         self.given, self._tree = trees.flatten(self._nest, is_array)
         self.arrays = [as_array(given, "an argument") for given in self.given]
+        self.homes = set(map(home_of, self.given, self.arrays))
 
     def description(self) -> str:
         """All that a choice may depend on. Floats and the arrays' contents are left out."""
@@ -71,7 +72,7 @@ class FunctionTask(Task):
         key: Key,
         device: Device,
         function: Function,
-        call: Call,
+        call: CallArguments,
         candidates: list[Settings],
         reference: Function | None,
         rtol: float | None,

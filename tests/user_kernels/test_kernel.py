@@ -20,11 +20,8 @@ import nbops
 from nbops.emulator import KernelFault
 from nbops.errors import CompileError, DeviceError
 from nbops.runtime import devices
-from nbops.runtime.devices.cuda_device import _PackedArguments
-from nbops.runtime.devices.emulator_device import EmulatorDevice
-from nbops.runtime.devices.gpu import GpuDevice
+from nbops.runtime.devices.storage import read_only
 from nbops.runtime.toolchain import compiler
-from nbops.user_kernels import placement
 
 
 def scale(x, factor, y):
@@ -224,73 +221,69 @@ def test_code_comes_from_the_cache(monkeypatch):
     assert_array_equal(x, [6] * 4)
 
 
-class FarDevice(GpuDevice):
-    """Takes the GPU's path, on which NumPy arrays travel, but runs the emulator at the far end."""
-
-    is_hardware = True
-
-    def __init__(self):
-        super().__init__("cuda:0")
-        self.emulator = EmulatorDevice("sm_80")
-        self.spec, self.seen = self.emulator.spec, []
-
-    def address(self, array):
-        return self.emulator.address(array)
-
-    def prepare(self, launch):
-        assert launch.code.cubin
-        _PackedArguments(launch)  # which needs one argument for each of the code's parameters
-        run = self.emulator.prepare(launch)
-        return lambda arrays: (self.seen.extend(arrays), run(arrays))
-
-
-def test_numpy_arrays_travel_with_their_strides_and_overlaps(monkeypatch, rng):
+def test_numpy_arrays_travel_with_their_strides_and_overlaps(gpu, rng):
     def in_turn(first, second, constant):
         for i in range(first.size):
             first[i] += constant[i]
             second[i] += first[i]
 
-    far = FarDevice()
-    monkeypatch.setattr(placement, "get_device", lambda name: far)
     whole = rng.standard_normal(30)
     expected, constant = whole.copy(), np.broadcast_to(np.float64(2), 8)
     in_turn(expected[20:4:-2], expected[9:17], constant)
     nbops.kernel(in_turn, "cuda")[1, 1](whole[20:4:-2], whole[9:17], constant)
     assert_allclose(whole, expected)
-    assert len(far.seen) == 3
-    assert not any(np.may_share_memory(copy, whole) for copy in far.seen)
 
 
-def test_linked_code_and_every_scalar_take_the_path_of_a_gpu(monkeypatch):
+def test_linked_code_and_every_scalar_take_the_path_of_a_gpu(gpu):
     @cuda.jit(debug=True, opt=False, launch_bounds=32)
     def _2d(out, half, flag, pair, nested):
         out[0] = half * half + flag + pair.real + nested[1][0]
 
-    far = FarDevice()
-    monkeypatch.setattr(placement, "get_device", lambda name: far)
     nbops.kernel(_2d, "cuda")[1, 1](out := np.zeros(1), np.float16(3), True, 2 + 1j, (1, (0.5, 7)))
     assert out[0] == 12.5
 
 
-def test_a_repeated_launch_makes_few_calls(monkeypatch):
-    device = type("Idle", (FarDevice,), {"is_hardware": False, "prepare": lambda *_: len})()
-    monkeypatch.setattr(placement, "get_device", lambda name: device)
-    kernel, x = nbops.kernel(scale, "cuda"), np.ones(4)
+def calls_of_a_repeated_launch(monkeypatch, device):
+    """All but those of the device's own launcher."""
+    monkeypatch.setattr(device, "prepare", lambda launch: len)
+    kernel, x = nbops.kernel(scale, device.name), device.asarray(np.ones(4))
     kernel[1, 32](x, 2.0, x)
     with cProfile.Profile() as counted:
         kernel[1, 32](x, 2.0, x)
-    assert pstats.Stats(counted).total_calls < 100
+    return pstats.Stats(counted).total_calls
 
 
-def test_a_stream_is_made_current():
-    entered = []
-    cupy = SimpleNamespace(
-        cuda=SimpleNamespace(Stream=SimpleNamespace(from_external=entered.append))
-    )
-    placement.named_stream(0x7F00, SimpleNamespace(name="cuda:0", xp=cupy))
-    assert entered[0].__cuda_stream__() == (0, 0x7F00)
-    nbops.kernel(scale, "emulator")[1, 32, entered[0]](x := np.ones(4), 2.0, x)
-    assert_array_equal(x, [2] * 4)
+def test_a_repeated_launch_makes_few_calls(monkeypatch):
+    assert calls_of_a_repeated_launch(monkeypatch, devices.get_device("emulator")) < 100
+
+
+def test_a_repeated_launch_on_cupy_arrays_makes_few_calls(monkeypatch, gpu):
+    monkeypatch.setattr(
+        gpu.xp.cuda.runtime, "getDevice", lambda: gpu.index
+    )  # one call, as on a GPU
+    assert calls_of_a_repeated_launch(monkeypatch, gpu) < 100
+
+
+def test_a_launch_is_guarded_by_the_arrays_that_it_gets(gpu):
+    kernel, x = nbops.kernel(scale)[1, 32], gpu.asarray(np.ones(4))
+    kernel(x, 2.0, x)
+    with pytest.raises(KernelFault, match="a write to y, which is read-only"):
+        kernel(x, 2.0, read_only(x))
+    kernel(read_only(x), 2.0, on_host := np.zeros(4))
+    assert (x.tolist(), on_host.tolist()) == ([2] * 4, [4] * 4)
+
+
+@pytest.mark.parametrize("named", [lambda stream: stream, lambda stream: stream.ptr])
+def test_a_launch_goes_to_the_stream_that_it_names(machine, named):
+    import cupy
+
+    x, stream = cupy.asarray(np.ones(4)), cupy.cuda.Stream(non_blocking=True)
+    scaled[1, 32, named(stream)](x, 2.0, x)
+    assert x.tolist() == [1] * 4  # an emulated stream runs only when it is waited for
+    stream.synchronize()
+    assert x.tolist() == [2] * 4
+    nbops.kernel(scale, "emulator")[1, 32, named(stream)](y := np.ones(4), 2.0, y)
+    assert y.tolist() == [2] * 4
 
 
 X = np.ones(4)

@@ -93,9 +93,7 @@ class Clocks:
     def sync_warps(self, lanes: Lanes, members: Array | None) -> None:
         """A warp barrier. `members` holds each lane's partners as bits; None is the whole warp."""
         if members is None:
-            own = self.known[:, self._diagonal, GENERIC, self._diagonal]
-            own = np.where(lanes.warps, self.history.now, own)
-            self.known[:, self._diagonal, GENERIC, self._diagonal] = own
+            self._advance_own(lanes.warps, GENERIC)
             return
         if self.lane_known is None:
             self.lane_known = np.zeros((lanes.blocks, lanes.width, WARP), np.int32)
@@ -105,10 +103,11 @@ class Clocks:
     def fence_proxy(self, warps: Array) -> None:
         """Make what these warps know of, and have done, visible to the async proxy."""
         np.copyto(self.known[:, :, PROXY], self.known[:, :, GENERIC], where=warps[:, :, None])
-        own = self.known[:, self._diagonal, PROXY, self._diagonal]
-        self.known[:, self._diagonal, PROXY, self._diagonal] = np.where(
-            warps, self.history.now, own
-        )
+        self._advance_own(warps, PROXY)
+
+    def _advance_own(self, warps: Array, plane: int) -> None:
+        own = np.s_[:, self._diagonal, plane, self._diagonal]
+        self.known[own] = np.where(warps, self.history.now, self.known[own])
 
     def fence(self, warps: Array, device_wide: bool = True) -> None:
         """Make what these warps know of, and have done, fit to be published by an atomic."""
@@ -155,6 +154,11 @@ class Clocks:
             racing = ~ordered | (stamps >= PENDING)
         return racing
 
+    def unfenced(self, stamps: Array, threads: Array) -> Array:
+        """Which writes to shared memory the async proxy of `threads` cannot see yet."""
+        generic = stamps & ASYNC_PROXY == 0
+        return generic & self.unordered(stamps, threads, 0, PROXY) if generic.any() else generic
+
     def _handed_over(self, suspects: Array, owner: Array, time: Array, threads: Array) -> Array:
         owner, time, threads = (spread(x, suspects.shape) for x in (owner, time, threads))
         result = np.zeros(suspects.shape, bool)
@@ -172,6 +176,5 @@ class Clocks:
 
 def _distinct_by_warp(threads: Array, addresses: Array) -> list[tuple[int, int, int]]:
     blocks, warps = threads >> THREAD_BITS, (threads & IN_BLOCK) // WARP
-    return list(
-        dict.fromkeys(zip(blocks.tolist(), warps.tolist(), addresses.tolist(), strict=True))
-    )
+    triples = zip(blocks.tolist(), warps.tolist(), addresses.tolist(), strict=True)
+    return list(dict.fromkeys(triples))

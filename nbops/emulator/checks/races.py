@@ -5,15 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nbops.emulator.checks.clocks import (
-    ASYNC_PROXY,
-    OWNER,
-    PENDING,
-    PROXY,
-    SIGNALLED,
-    STRONG,
-    Clocks,
-)
+from nbops.emulator.checks.clocks import OWNER, PENDING, SIGNALLED, STRONG, Clocks
 from nbops.emulator.faults import Violation
 from nbops.emulator.lanes import IN_BLOCK, THREAD_BITS, WARP, spread
 from nbops.emulator.ptx.types import Array
@@ -83,8 +75,8 @@ class Shadow:
                 racing &= ~self._has_ordered_twin(clocks, access, written)
             if racing.any():
                 self._raise(clocks, access, racing, written, "read", "written")
-        if by_proxy:
-            self._check_proxy_fence(clocks, access, written)
+        if by_proxy and (unfenced := clocks.unfenced(written, access.threads[:, None])).any():
+            self._raise(clocks, access, unfenced, written, "read", "written", "missing-fence")
 
     def remember_read(self, clocks: Clocks, access: Access, stamp: int) -> None:
         if not self.is_shared:
@@ -209,9 +201,8 @@ class Shadow:
                 continue
             if writers is None:
                 writers = np.zeros(len(self.writes), np.int32)
-                self._table(writers, access)[access.index] = (
-                    np.arange(len(access.index))[:, None] + 1
-                )
+                numbers = np.arange(len(access.index))[:, None] + 1
+                self._table(writers, access)[access.index] = numbers
             hits = self._cells(writers, read)
             if hits.any():
                 cells = np.flatnonzero(hits)
@@ -245,13 +236,6 @@ class Shadow:
     def _cell_numbers(self, access: Access) -> Array:
         count = access.size // self.cell
         return access.index[:, None] * count + np.arange(count)
-
-    def _check_proxy_fence(self, clocks: Clocks, access: Access, written: Array) -> None:
-        generic = written & ASYNC_PROXY == 0
-        if generic.any():
-            unfenced = generic & clocks.unordered(written, access.threads[:, None], 0, PROXY)
-            if unfenced.any():
-                self._raise(clocks, access, unfenced, written, "read", "written", "missing-fence")
 
     def _raise_unwritten(self, access: Access, written: Array) -> None:
         rows, columns = np.nonzero(written == 0)

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from nbops.emulator.instructions.decoder import Decoder, KernelTables, Registers, Step
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step
+from nbops.emulator.instructions.tables import KernelTables
 from nbops.emulator.instructions.warpgroup import guard_accumulators
 from nbops.emulator.memory.shared_memory import Patterns
 from nbops.emulator.ptx.flow import JUMPS, BasicBlock, Flow, is_copy, jump_targets

@@ -7,18 +7,13 @@ from contextlib import closing
 
 import numpy as np
 
-from nbops.emulator.checks.clocks import History
 from nbops.emulator.counters import LineReports, Report
-from nbops.emulator.execution.kernel import CodeSegment, DecodedKernel, load_kernel
+from nbops.emulator.execution.kernel import DecodedKernel, load_kernel
 from nbops.emulator.execution.limits import check_launch
 from nbops.emulator.execution.scheduler import Scheduler
 from nbops.emulator.geometry import Dim3, Geometry
-from nbops.emulator.instructions.decoder import Registers
 from nbops.emulator.instructions.special import SPECIAL_REGISTERS
-from nbops.emulator.memory.arguments import (
-    ParameterSpace,
-    initial_bytes,
-)
+from nbops.emulator.memory.arguments import ParameterSpace, variable_buffer
 from nbops.emulator.memory.global_memory import Buffers, GlobalBuffer, GlobalMemory, Unwritten
 from nbops.emulator.ptx.linker import Listing, Symbol
 from nbops.emulator.ptx.types import Array
@@ -70,72 +65,43 @@ def execute(
     checks_unwritten_shared: bool = True,
 ) -> Report:
     """Run a checked launch. Only an address loaded from memory can lead to ``elsewhere``."""
-    listing, lines, history = kernel.listing, LineReports(), History(geometry)
-    params = ParameterSpace(listing.param_bytes)
+    listing, lines = kernel.listing, LineReports()
+    params = ParameterSpace(listing, kernel.tables.addressed)
     patterns = kernel.shared_patterns.setdefault((geometry.width, geometry.shared_bytes), {})
-    executions: Counter[CodeSegment] = Counter()
     with np.errstate(all="ignore"):
-        buffers = _bind(kernel, params, args, names)
+        buffers = params.bind(args, names)
+        for symbol, _ in kernel.tables.launch_values:
+            if isinstance(symbol, Symbol) and symbol not in buffers:
+                buffers[symbol] = [variable_buffer(symbol.variable)]
         buffers[None] = [GlobalBuffer("an allocation", array) for array in elsewhere]
         with closing(GlobalMemory(buffers, kernel.global_writes, unwritten, lines)) as memory:
-            launch = LaunchState(
-                listing, geometry, params, memory, history, lines, patterns, checks_unwritten_shared
-            )
-            for first, blocks in _batches(listing, geometry):
-                batch = Batch(launch, first, blocks)
-                Scheduler(kernel, batch, executions, max_steps).run(
-                    _registers(kernel, batch, buffers)
-                )
-                del batch  # or two batches' memories would be alive at once
-            return _report(kernel, launch, executions)
+            launch = LaunchState(listing, geometry, params, memory, lines, patterns, max_steps)
+            launch.checks_unwritten_shared = checks_unwritten_shared
+            most = _blocks_per_batch(listing, geometry)
+            for first in range(0, geometry.blocks, most):
+                blocks = min(most, geometry.blocks - first)
+                _run_batch(kernel, Batch(launch, first, blocks), buffers)
+            return _report(kernel, launch)
 
 
-def _bind(
-    kernel: DecodedKernel,
-    params: ParameterSpace,
-    args: Sequence[object],
-    names: Sequence[str] | None,
-) -> Buffers:
-    """Store the arguments and make the variables. Returns what each symbol leads to."""
-    listing = kernel.listing
-    if len(args) != len(listing.params):
-        count = len(listing.params)
-        raise TypeError(f"{listing.entry.name} takes {count} arguments, got {len(args)}")
-    if names is None:
-        names = [f"args[{position}]" for position in range(len(args))]
-    if len(names) != len(args):
-        raise ValueError(f"got {len(names)} names for {len(args)} arguments")
-    buffers: Buffers = {}
-    for symbol, value, name in zip(listing.params, args, names, strict=True):
-        buffers[symbol] = params.bind(symbol, value, name, symbol in kernel.tables.addressed)
-    for variable, _ in kernel.tables.launch_values:
-        if isinstance(variable, Symbol) and variable not in buffers:
-            data = initial_bytes(variable.variable)
-            buffers[variable] = [GlobalBuffer(variable.variable.name, data, is_argument=False)]
-    return buffers
-
-
-def _batches(listing: Listing, geometry: Geometry) -> list[tuple[int, int]]:
-    """The first block of each batch, and how many it has."""
+def _blocks_per_batch(listing: Listing, geometry: Geometry) -> int:
     shared_bytes = listing.dynamic_shared_offset + geometry.shared_bytes
     per_block = shared_bytes + geometry.width * listing.local_bytes + 1
-    most = max(1, min(BATCH_THREADS // geometry.width, BATCH_BYTES // per_block))
-    return [
-        (first, min(most, geometry.blocks - first)) for first in range(0, geometry.blocks, most)
-    ]
+    return max(1, min(BATCH_THREADS // geometry.width, BATCH_BYTES // per_block))
 
 
-def _registers(kernel: DecodedKernel, batch: Batch, buffers: Buffers) -> Registers:
+def _run_batch(kernel: DecodedKernel, batch: Batch, buffers: Buffers) -> None:
     registers = kernel.tables.registers.copy()
     for (name, dtype), slot in kernel.tables.launch_values.items():
         value = buffers[name][0].low if isinstance(name, Symbol) else SPECIAL_REGISTERS[name](batch)
         registers[slot] = np.atleast_2d(value).astype(dtype)
-    return registers
+    Scheduler(kernel, batch).run(registers)
 
 
-def _report(kernel: DecodedKernel, launch: LaunchState, executions: Counter[CodeSegment]) -> Report:
+def _report(kernel: DecodedKernel, launch: LaunchState) -> Report:
     counts: Counter[str] = Counter()
-    for segment, warps in executions.items():
+    for pc, warps in launch.executions.items():
+        segment = kernel.segment_at[pc]
         for opcode, occurrences in segment.opcodes.items():
             counts[opcode] += occurrences * warps
         for instruction in kernel.memory_instructions.intersection(segment.instructions):

@@ -34,9 +34,8 @@ def check_launch(kernel: DecodedKernel, arch: str | None, geometry: Geometry) ->
     _check_shape(listing.entry.directives, geometry)
     static, limit = listing.static_shared_bytes, SHARED_KIB[capability] * 1024
     if static > STATIC_SHARED_BYTES:
-        raise _refusal(
-            f"{static} bytes of static shared memory; the limit is {STATIC_SHARED_BYTES}"
-        )
+        message = f"{static} bytes of static shared memory; the limit is {STATIC_SHARED_BYTES}"
+        raise _refusal(message)
     if dynamic < 0 or static + dynamic > limit:
         total = static + dynamic
         raise _refusal(f"{total} bytes of shared memory; sm_{capability} allows 0 to {limit}")

@@ -1,7 +1,5 @@
 """Runs a batch: splits threads at branches, merges them again, and finds deadlocks."""
 
-from collections import Counter
-
 import numpy as np
 
 from nbops.emulator.execution.kernel import CodeSegment, DecodedKernel
@@ -20,16 +18,14 @@ _TIMEOUTS = 48
 
 
 class Scheduler:
-    def __init__(
-        self, kernel: DecodedKernel, batch: Batch, executions: Counter[CodeSegment], max_steps: int
-    ) -> None:
-        self.kernel, self.batch, self.max_steps = kernel, batch, max_steps
-        self.executions = executions
+    def __init__(self, kernel: DecodedKernel, batch: Batch) -> None:
+        self.kernel, self.batch = kernel, batch
+        self.executions = batch.launch.executions
         self.ready: dict[int, Group] = {}
         self.parked: dict[int, Group] = {}
         self.stalls: dict[int, Stall] = {}
         self.timeouts = 0
-        self.watchdog = Watchdog(kernel, batch, executions, self.ready, self.parked)
+        self.watchdog = Watchdog(kernel, batch, self.ready, self.parked)
 
     def run(self, registers: Registers) -> None:
         batch = self.batch
@@ -59,9 +55,9 @@ class Scheduler:
                 step(registers, group)
                 position += 1
             self.batch.steps += len(segment.instructions) - first
-            self.executions[segment] += group.lanes.warp_count
+            self.executions[segment.start] += group.lanes.warp_count
             position = len(segment.instructions) - 1
-            if self.batch.steps > (limit := self.max_steps):
+            if self.batch.steps > (limit := self.batch.launch.max_steps):
                 raise Violation("runaway", f"still running after max_steps={limit} instructions")
             self._leave(group, segment)
         except Stall as stall:
@@ -101,9 +97,8 @@ class Scheduler:
         selector = group.registers[segment.selector]
         for case in np.unique(group.lanes.pick(selector, self.batch.blocks)).tolist():
             if case >= len(segment.targets):
-                raise Violation(
-                    "illegal", f"case {case} of {len(segment.targets)} in a branch table"
-                )
+                message = f"case {case} of {len(segment.targets)} in a branch table"
+                raise Violation("illegal", message)
             lanes = group.lanes.where(selector == case)
             assert lanes is not None
             self._go(group.fork(lanes, group.pc), segment.targets[case])

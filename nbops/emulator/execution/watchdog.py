@@ -4,15 +4,15 @@
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from nbops.emulator.checks.site import Site
 from nbops.emulator.execution.kernel import CodeSegment, DecodedKernel
-from nbops.emulator.ptx.flow import JUMPS, leaves, results_of
-from nbops.emulator.ptx.linker import Instruction, Register
+from nbops.emulator.ptx.flow import JUMPS, results_of
+from nbops.emulator.ptx.linker import Instruction, Register, leaves
 from nbops.emulator.ptx.types import Array
 from nbops.emulator.state import Batch, Group
 
@@ -27,16 +27,10 @@ _HIDDEN_STATE = re.compile(r"\b(mbarrier|cp|wgmma)\.|%clock|%globaltimer")
 class Watchdog:
     """A loop is endless if it has no way out, or if all that steers it comes back unchanged."""
 
-    def __init__(
-        self,
-        kernel: DecodedKernel,
-        batch: Batch,
-        executions: Counter[CodeSegment],
-        *queues: dict[int, Group],
-    ) -> None:
+    def __init__(self, kernel: DecodedKernel, batch: Batch, *queues: dict[int, Group]) -> None:
         self._kernel, self._batch, self._queues = kernel, batch, queues
         self._next_look, self._end_of_look = _FIRST_LOOK, 0
-        self._executions, self._before_look = executions, executions.copy()
+        self._executions = batch.launch.executions.copy()
         self._loop: set[CodeSegment] = set()
         self._slots: set[int] = set()
         self._memories: dict[int, Array] = {}
@@ -49,7 +43,7 @@ class Watchdog:
             self._next_look, self._end_of_look = 2 * steps, 0
             if not self._has_way_out(pc):
                 return "this loop has no way out"
-            self._loop, self._before_look = self._ran(), self._executions.copy()
+            self._loop, self._executions = self._ran(), self._batch.launch.executions.copy()
             if self._find_what_steers():
                 self._remembered = [part.copy() for part in self._state()]
                 self._end_of_look = steps + steps // 8
@@ -61,7 +55,9 @@ class Watchdog:
 
     def _ran(self) -> set[CodeSegment]:
         """Since the last look began."""
-        return set(self._executions - self._before_look)
+        return {
+            self._kernel.segment_at[pc] for pc in self._batch.launch.executions - self._executions
+        }
 
     def _has_way_out(self, pc: int) -> bool:
         seen, pending = set(), [pc]

@@ -21,9 +21,8 @@ def call(op: Decoder) -> Step:
         if callee == "__assertfail":
             raise Violation("trap", "an assertion failed")
         if callee != "vprintf" or len(offsets) != 2:
-            raise Unsupported(
-                f"the external, indirect or recursive call of {callee} is not modelled"
-            )
+            message = f"the external, indirect or recursive call of {callee} is not modelled"
+            raise Unsupported(message)
         batch = group.batch
         frames = batch.local.bytes.reshape(-1, batch.local.stride)
         for frame in frames[group.lanes.positions(batch.blocks)]:

@@ -8,16 +8,8 @@ import numpy as np
 from nbops.emulator.checks.site import Site
 from nbops.emulator.faults import Unsupported
 from nbops.emulator.instructions.special import SPECIAL_REGISTERS
-from nbops.emulator.ptx.flow import Flow, leaves
-from nbops.emulator.ptx.linker import (
-    AddressOperand,
-    Instruction,
-    Listing,
-    Negated,
-    Operand,
-    Register,
-    Symbol,
-)
+from nbops.emulator.instructions.tables import KernelTables
+from nbops.emulator.ptx.linker import Instruction, MemoryOperand, Negated, Operand, Register, Symbol
 from nbops.emulator.ptx.types import TYPES, Array, DType, integer_literal, literal_bits, storage
 from nbops.emulator.state import Group
 
@@ -52,41 +44,6 @@ def instruction(*names: str) -> Callable[[Builder], Builder]:
 
 def no_effect(registers: Registers, group: Group) -> None:
     """The step of a hint."""
-
-
-class KernelTables:
-    """A kernel's register file, and what its instructions note as they are decoded."""
-
-    def __init__(self, listing: Listing, flow: Flow) -> None:
-        self.listing = listing
-        self.origins = flow.origins()
-        self.accumulators = flow.accumulators()
-        types = [*flow.assign_slots(), "b32"]
-        zeros = {name: np.zeros((1, 1), storage(name)) for name in set(types)}
-        self.registers: Registers = [zeros[name] for name in types]
-        self.sink = len(types) - 1
-        self.launch_values: dict[tuple[Symbol | str, DType], int] = {}
-        self.requirements: dict[int, Instruction] = {}
-        self.addressed: set[Symbol] = set()
-        self.sites: list[Site] = []
-        self.polling: set[Instruction] = set()  # may see what other threads do without a barrier
-        self._constants: dict[tuple[int, DType], int] = {}
-
-    def constant(self, bits: int, dtype: DType) -> int:
-        """The slot that holds a literal."""
-        if (bits, dtype) not in self._constants:
-            self._constants[bits, dtype] = self._add_slot(np.array([[bits]], dtype))
-        return self._constants[bits, dtype]
-
-    def launch_value(self, name: Symbol | str, dtype: DType) -> int:
-        """The slot that a launch fills with a special register or a variable's address."""
-        if (name, dtype) not in self.launch_values:
-            self.launch_values[name, dtype] = self._add_slot(np.zeros((1, 1), dtype))
-        return self.launch_values[name, dtype]
-
-    def _add_slot(self, value: Array) -> int:
-        self.registers.append(value)
-        return len(self.registers) - 1
 
 
 class Decoder:
@@ -205,7 +162,7 @@ class Decoder:
 
     def address(self, operand: Operand, space: str) -> Reader:
         """Read an address: 32 bits wide in shared memory, else 64."""
-        if not isinstance(operand, AddressOperand):
+        if not isinstance(operand, MemoryOperand):
             self.refuse("an address without brackets")
         dtype = np.dtype(np.uint32 if space == "shared" else np.uint64)
         base = operand.base
@@ -218,10 +175,8 @@ class Decoder:
         return lambda registers: registers[slot].astype(dtype, copy=False) + offset
 
     def site(self, operand: Operand, space: str, writes: bool, flags: int = 0) -> Site:
-        origins: frozenset[Symbol | None] = frozenset()
-        for leaf in leaves([operand.base if isinstance(operand, AddressOperand) else operand]):
-            origins |= {leaf} if isinstance(leaf, Symbol) else self.tables.origins[leaf]
-        site = Site(self.instruction, space, origins, writes, flags)
+        base = operand.base if isinstance(operand, MemoryOperand) else operand
+        site = Site(self.instruction, space, self.tables.origins_of(base), writes, flags)
         self.tables.sites.append(site)
         return site
 

@@ -6,7 +6,7 @@ from nbops.emulator.checks.clocks import STRONG
 from nbops.emulator.faults import Violation
 from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction, no_effect
 from nbops.emulator.lanes import pack
-from nbops.emulator.ptx.linker import AddressOperand, Operand, Symbol
+from nbops.emulator.ptx.linker import MemoryOperand, Operand, Symbol
 from nbops.emulator.ptx.types import TYPES, UNITS, Array, storage
 from nbops.emulator.state import Group
 
@@ -35,7 +35,7 @@ def _take_ordering(op: Decoder) -> str | None:
 
 def _space(op: Decoder, address: Operand) -> str:
     space = op.take_space()
-    base = address.base if isinstance(address, AddressOperand) else None
+    base = address.base if isinstance(address, MemoryOperand) else None
     return base.space if space == "param" and isinstance(base, Symbol) else space
 
 
@@ -61,16 +61,14 @@ def load(op: Decoder) -> Step:
         for position, (slot, extend) in enumerate(targets):
             registers[slot] = extend(elements[..., position])
 
-    if space == "param" and isinstance(place, AddressOperand) and isinstance(place.base, Symbol):
+    if space == "param" and isinstance(place, MemoryOperand) and isinstance(place.base, Symbol):
         symbol, offset = place.base, place.offset
 
         def load_parameter(registers: Registers, group: Group) -> None:
             if not 0 <= offset <= symbol.variable.size - size:
                 raise Violation("out-of-bounds", f"a read outside {symbol.variable.name}")
-            value = np.frombuffer(
-                group.batch.launch.params.bytes, UNITS[size], 1, symbol.offset + offset
-            )
-            deliver(registers, value[None])
+            params = group.batch.launch.params.bytes
+            deliver(registers, np.frombuffer(params, UNITS[size], 1, symbol.offset + offset)[None])
 
         return load_parameter
     address, site = op.address(place, space), op.site(place, space, False, STRONG * bool(ordering))

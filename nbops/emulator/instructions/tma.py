@@ -17,7 +17,7 @@ from nbops.emulator.instructions.load_store import take_cache_hints
 from nbops.emulator.instructions.mbarrier import finder
 from nbops.emulator.lanes import Lanes
 from nbops.emulator.memory.tensor_map import TensorMap
-from nbops.emulator.ptx.linker import AddressOperand, Operand
+from nbops.emulator.ptx.linker import MemoryOperand, Operand
 from nbops.emulator.ptx.types import UNITS, Array
 from nbops.emulator.state import Batch, Group
 from nbops.emulator.sync.mbarriers import block_total
@@ -67,7 +67,7 @@ def _pieces(tensor: TensorMap, corners: list[Array]) -> Iterator[tuple[int, Arra
 class _Copy:
     def __init__(self, op: Decoder, place: Operand, tile: Operand, loads: bool) -> None:
         rank = int(op.require("1d", "2d", "3d", "4d", "5d")[0])
-        if not isinstance(tile, AddressOperand) or len(tile.coordinates) != rank:
+        if not isinstance(tile, MemoryOperand) or len(tile.coordinates) != rank:
             op.refuse()
         self.shared_address, self.map_address = op.address(place, "shared"), op.address(tile, "")
         self.coordinates = [op.source(item, "s32") for item in tile.coordinates]

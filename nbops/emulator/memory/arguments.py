@@ -1,13 +1,14 @@
 """The bytes of a kernel's parameters and variables."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nbops.emulator.faults import Unsupported
-from nbops.emulator.memory.global_memory import GlobalBuffer
+from nbops.emulator.memory.global_memory import Buffers, GlobalBuffer
 from nbops.emulator.memory.tensor_map import TensorMap
-from nbops.emulator.ptx.linker import Symbol
+from nbops.emulator.ptx.linker import Listing, Symbol
 from nbops.emulator.ptx.parser import Variable
 from nbops.emulator.ptx.types import FLOATS, TYPES, Array, literal_bits, storage
 
@@ -22,15 +23,27 @@ class RawArgument(NamedTuple):
 class ParameterSpace:
     """The memory that holds a launch's arguments."""
 
-    def __init__(self, size: int) -> None:
-        self.bytes = aligned_bytes(size, TensorMap.ALIGNMENT)
+    def __init__(self, listing: Listing, addressed: set[Symbol]) -> None:
+        self._listing, self._addressed = listing, addressed
+        self.bytes = aligned_bytes(listing.param_bytes, TensorMap.ALIGNMENT)
         self.address = self.bytes.ctypes.data
         self.tensor_maps: dict[int, TensorMap] = {}  # by the address of their parameter
 
-    def bind(
-        self, symbol: Symbol, value: object, name: str, is_addressed: bool
-    ) -> list[GlobalBuffer]:
-        """Store an argument, and return what a kernel can reach through it."""
+    def bind(self, args: Sequence[object], names: Sequence[str] | None) -> Buffers:
+        """Store the arguments, and return what a kernel can reach through each."""
+        listing = self._listing
+        if len(args) != (count := len(listing.params)):
+            raise TypeError(f"{listing.entry.name} takes {count} arguments, got {len(args)}")
+        if names is None:
+            names = [f"args[{position}]" for position in range(count)]
+        if len(names) != count:
+            raise ValueError(f"got {len(names)} names for {count} arguments")
+        return {
+            symbol: self._store(symbol, value, name)
+            for symbol, value, name in zip(listing.params, args, names, strict=True)
+        }
+
+    def _store(self, symbol: Symbol, value: object, name: str) -> list[GlobalBuffer]:
         buffers = []
         if isinstance(value, TensorMap):
             self.tensor_maps[self.address + symbol.offset] = value
@@ -41,7 +54,7 @@ class ParameterSpace:
             buffers += [GlobalBuffer(f"the allocation of {name}", array) for array in value.arrays]
         data = self.bytes[symbol.offset : symbol.offset + symbol.variable.size]
         data[:] = np.frombuffer(_packed(value, symbol.variable, name), np.uint8)
-        if is_addressed:
+        if symbol in self._addressed:
             data.flags.writeable = False
             buffers.append(GlobalBuffer(symbol.variable.name, data, is_argument=False))
         return buffers
@@ -85,7 +98,8 @@ def _packed(value: object, param: Variable, name: str) -> bytes:
     )
 
 
-def initial_bytes(variable: Variable) -> Array:
+def variable_buffer(variable: Variable) -> GlobalBuffer:
+    """A global or constant variable, with its initial value."""
     data = aligned_bytes(variable.size, max(variable.align, 16))
     try:
         values = [literal_bits(text, variable.type) for text in variable.initializer]
@@ -93,4 +107,4 @@ def initial_bytes(variable: Variable) -> Array:
         raise Unsupported(f"the initializer of {variable.name} is not modelled") from None
     data.view(storage(variable.type))[: len(values)] = values
     data.flags.writeable = variable.space == "global"
-    return data
+    return GlobalBuffer(variable.name, data, is_argument=False)

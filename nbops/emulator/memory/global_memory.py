@@ -233,9 +233,8 @@ class GlobalMemory:
             inside, threads = addresses[part], ids[part]
             check_alignment(site, inside, size, buffer.name, threads)
             if site.writes and not buffer.array.flags.writeable:
-                raise Violation(
-                    "read-only", f"a write to {buffer.name}, which is read-only", threads
-                )
+                message = f"a write to {buffer.name}, which is read-only"
+                raise Violation("read-only", message, threads)
             index = (inside.view(np.int64) - buffer.allocation.base) >> (size.bit_length() - 1)
             access = Access(index, size, threads)
             buffer.allocation.touch(access, site.writes)

@@ -1,20 +1,11 @@
 """Static analysis of a listing: basic blocks, their order, register slots and pointer origins."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from nbops.emulator.faults import Unsupported
-from nbops.emulator.ptx.linker import (
-    AddressOperand,
-    Instruction,
-    Label,
-    Negated,
-    Operand,
-    Register,
-    Symbol,
-)
+from nbops.emulator.ptx.linker import Instruction, Label, MemoryOperand, Register, Symbol, leaves
 from nbops.emulator.ptx.types import TYPES
 
 JUMPS = ("bra", "brx", "exit")
@@ -31,23 +22,8 @@ class BasicBlock:
     rank: int = 0  # diverged threads in the block of lowest rank run first
 
 
-def leaves(operands: Iterable[Operand | None]) -> list[Register | Symbol]:
-    """The registers and variables that operands mention."""
-    found: list[Register | Symbol] = []
-    for operand in operands:
-        if isinstance(operand, (Register, Symbol)):
-            found.append(operand)
-        elif isinstance(operand, tuple):
-            found += leaves(operand)
-        elif isinstance(operand, AddressOperand):
-            found += leaves((operand.base, *operand.coordinates))
-        elif isinstance(operand, Negated):
-            found.append(operand.register)
-    return found
-
-
 def results_of(instruction: Instruction) -> list[Register]:
-    if not instruction.operands or isinstance(instruction.operands[0], AddressOperand):
+    if not instruction.operands or isinstance(instruction.operands[0], MemoryOperand):
         return []
     if instruction.name in _NO_RESULT and ".red." not in instruction.opcode:
         return []

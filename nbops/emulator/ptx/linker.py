@@ -1,18 +1,13 @@
 """One entry as a flat list of instructions: calls inlined, names resolved, variables placed."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbops.emulator.faults import Source, Unsupported
-from nbops.emulator.ptx.parser import (
-    PtxFunction,
-    PtxModule,
-    Statement,
-    Variable,
-    parse_variable,
-    split_operands,
-)
+from nbops.emulator.ptx import parser
+from nbops.emulator.ptx.parser import PtxFunction, PtxModule, Statement, Variable
 from nbops.emulator.ptx.types import TYPES, integer_literal
 
 
@@ -43,14 +38,29 @@ class Negated:
 
 
 @dataclass(frozen=True)
-class AddressOperand:
+class MemoryOperand:
     base: "Operand"
     offset: int = 0
     coordinates: tuple["Operand", ...] = ()
 
 
 # A string is a literal, a special register or the sink "_"; a tuple is a vector or "a|b".
-Operand = Register | Symbol | Label | Negated | AddressOperand | str | tuple[Any, ...]
+Operand = Register | Symbol | Label | Negated | MemoryOperand | str | tuple[Any, ...]
+
+
+def leaves(operands: Iterable[Operand | None]) -> list[Register | Symbol]:
+    """The registers and variables that operands mention."""
+    found: list[Register | Symbol] = []
+    for operand in operands:
+        if isinstance(operand, (Register, Symbol)):
+            found.append(operand)
+        elif isinstance(operand, tuple):
+            found += leaves(operand)
+        elif isinstance(operand, MemoryOperand):
+            found += leaves((operand.base, *operand.coordinates))
+        elif isinstance(operand, Negated):
+            found.append(operand.register)
+    return found
 
 
 @dataclass(eq=False)
@@ -168,18 +178,16 @@ class _Linker:
         if not (guard is None or isinstance(guard, Register | Negated)):
             raise Unsupported(f"PTX line {statement.line}: {guard} is not a declared predicate")
         if len(self.listing.instructions) >= _MOST_INSTRUCTIONS:
-            raise Unsupported(
-                f"with its calls inlined, the kernel has over {_MOST_INSTRUCTIONS:,} instructions"
-            )
+            size = f"over {_MOST_INSTRUCTIONS:,} instructions"
+            raise Unsupported(f"with its calls inlined, the kernel has {size}")
         source = statement.source or caller
-        self.listing.instructions.append(
-            Instruction(opcode, operands, guard, statement.line, statement.text, source)
-        )
+        instruction = Instruction(opcode, operands, guard, statement.line, statement.text, source)
+        self.listing.instructions.append(instruction)
 
     def _call(self, statement: Statement, scope: _Scope, caller: Source | None) -> None:
         operands = list(statement.operands)
-        results = split_operands(operands.pop(0)[1:-1]) if operands[0][0] == "(" else []
-        arguments = split_operands(operands[1][1:-1]) if len(operands) > 1 else []
+        results = parser.split_operands(operands.pop(0)[1:-1]) if operands[0][0] == "(" else []
+        arguments = parser.split_operands(operands[1][1:-1]) if len(operands) > 1 else []
         callee = self.module.functions.get(operands[0])
         if callee is None or callee.body is None or callee.name in self.active or statement.guard:
             # Left in place: a system call, or an error for a thread that gets there.
@@ -197,19 +205,19 @@ class _Linker:
             match = re.fullmatch(r"\.reg\s*\.(\w+)\s*([^.]+)", statement.text)
             if match is None or match[1] not in TYPES:
                 raise Unsupported(f"PTX line {statement.line}: '{statement.text}' is not modelled")
-            for name in split_operands(match[2]):
+            for name in parser.split_operands(match[2]):
                 if "<" in name:
                     scope.families[name.partition("<")[0]] = match[1]
                 else:
                     scope.names[name] = Register(match[1])
         elif statement.opcode in (".local", ".param"):
             # A call's parameters are per thread, so they live in local memory too.
-            variable = parse_variable(statement.text)
+            variable = parser.parse_variable(statement.text)
             offset = _round_up(self.listing.local_bytes, variable.align)
             self.listing.local_bytes = offset + variable.size
             scope.names[variable.name] = Symbol(variable, "local", offset)
         elif statement.opcode == ".shared":
-            variable = parse_variable(statement.text)
+            variable = parser.parse_variable(statement.text)
             scope.names[variable.name] = self._global(variable, f"line {statement.line}")
         elif statement.opcode not in (".pragma", ".callprototype"):
             raise Unsupported(f"PTX line {statement.line}: '{statement.text}' is not modelled")
@@ -225,7 +233,7 @@ class _Linker:
         if first == "{":
             return tuple(self._operand(item, scope) for item in text[1:-1].split(","))
         if first == "[":
-            place, *rest = split_operands(text[1:-1])
+            place, *rest = parser.split_operands(text[1:-1])
             coordinates = rest[0][1:-1].split(",") if rest else []
             return self._address(place, scope, [self._operand(c, scope) for c in coordinates])
         if first.isdigit() or first == "-":
@@ -241,12 +249,12 @@ class _Linker:
             return self._global(self.module.variables[text], text)
         return found or text
 
-    def _address(self, text: str, scope: _Scope, coordinates: list[Operand]) -> AddressOperand:
+    def _address(self, text: str, scope: _Scope, coordinates: list[Operand]) -> MemoryOperand:
         match = _OFFSET.fullmatch(text)
         if match is None:
             raise Unsupported(f"the address '{text}' is not modelled")
         offset = integer_literal(match[2]) if match[2] else 0
-        return AddressOperand(self._operand(match[1], scope), offset, tuple(coordinates))
+        return MemoryOperand(self._operand(match[1], scope), offset, tuple(coordinates))
 
     def _place_shared(self) -> None:
         listing = self.listing

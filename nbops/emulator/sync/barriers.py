@@ -80,9 +80,8 @@ class Barriers:
         vote: Array | None = None,
     ) -> None:
         if expected is not None and (expected % WARP or not 0 < expected <= self._width):
-            raise Violation(
-                "illegal", f"a barrier of {expected} threads in a block of {self._width}"
-            )
+            message = f"a barrier of {expected} threads in a block of {self._width}"
+            raise Violation("illegal", message)
         for key in np.unique(lanes.pick(number, self._blocks)).tolist():
             if key >= BARRIERS:
                 raise Violation("illegal", f"barrier {key}: a block has barriers 0 to 15")

@@ -38,9 +38,8 @@ def _to_pair(op: Decoder, result: str, given: str) -> Step:
     function = _conversion(op, result.removesuffix("x2"), given)
 
     def pair(high: Array, low: Array) -> Array:
-        return function(high).view(np.uint16).astype(np.uint32) << 16 | function(low).view(
-            np.uint16
-        )
+        upper = function(high).view(np.uint16).astype(np.uint32)
+        return upper << 16 | function(low).view(np.uint16)
 
     return op.compute_typed(pair, result, given, given)
 

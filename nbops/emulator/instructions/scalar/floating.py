@@ -12,6 +12,7 @@ from nbops.emulator.instructions.scalar import rounding
 from nbops.emulator.ptx.types import TYPES, Array
 
 Function = Callable[..., Array]
+Operation = Callable[[Decoder, str], tuple[Function, int]]  # gives a function and its input count
 
 
 def build(op: Decoder, type_name: str) -> Step:
@@ -41,12 +42,7 @@ def on_pairs(function: Function, element: str) -> Function:
 def with_flush(op: Decoder, function: Function, element: str) -> Function:
     if element not in ("f32", "f64", "bf16") or not op.take("ftz"):
         return function
-    smallest = 2.0**-1022 if element == "f64" else 2.0**-126
-
-    def flush(value: Array) -> Array:
-        return np.where(np.abs(value) < smallest, value * value.dtype.type(0), value)
-
-    return lambda *values: flush(function(*map(flush, values)))
+    return lambda *values: rounding.flush(function(*map(rounding.flush, values)))
 
 
 def with_clamps(op: Decoder, function: Function) -> Function:
@@ -82,7 +78,7 @@ def _fused(op: Decoder, element: str) -> tuple[Function, int]:
     return lambda a, b, c: rounding.fused_multiply_add(a, b, c, mode), 3
 
 
-def _in_float64(function: Function, inputs: int) -> Callable[[Decoder, str], tuple[Function, int]]:
+def _in_float64(function: Function, inputs: int) -> Operation:
     def builder(op: Decoder, element: str) -> tuple[Function, int]:
         mode = op.require("approx", "full", *rounding.MODES)
         mode = mode if mode in rounding.MODES else "rn"
@@ -105,19 +101,18 @@ def _extreme(op: Decoder, element: str) -> tuple[Function, int]:
 
     def choose(a: Array, b: Array) -> Array:
         # -0.0 counts as less than 0.0.
-        a_wins = (
-            (a > b) | ((a == b) & np.signbit(b)) if is_max else (a < b) | ((a == b) & np.signbit(a))
-        )
+        low, high = (b, a) if is_max else (a, b)
+        a_wins = (low < high) | ((low == high) & np.signbit(low))
         return np.where(a_wins | np.isnan(a if keeps_nan else b), a, b)
 
     return choose, 2
 
 
-def _plain(function: Function, inputs: int) -> Callable[[Decoder, str], tuple[Function, int]]:
+def _plain(function: Function, inputs: int) -> Operation:
     return lambda op, element: (function, inputs)
 
 
-OPERATIONS: dict[str, Callable[[Decoder, str], tuple[Function, int]]] = {
+OPERATIONS: dict[str, Operation] = {
     "add": _basic,
     "sub": _basic,
     "mul": _basic,

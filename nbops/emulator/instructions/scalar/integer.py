@@ -85,10 +85,6 @@ def _with_carry(op: Decoder, type_name: str, terms: Callable[..., tuple[Array, A
     return step
 
 
-def _remainder(a: Array, b: Array) -> Array:
-    return np.fmod(a, b)  # takes the dividend's sign, as C does
-
-
 def _quotient(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b if a.dtype.kind == "i" else a // b
 
@@ -126,7 +122,7 @@ OPERATIONS: dict[str, Callable[[Decoder, str], Step]] = {
     "mad": _multiply_add,
     "madc": _multiply_add,
     "div": _typed(_quotient, 2),
-    "rem": _typed(_remainder, 2),
+    "rem": _typed(np.fmod, 2),  # takes the dividend's sign, as C does
     "abs": _typed(np.abs, 1),
     "neg": _typed(np.negative, 1),
     "min": _extreme,

@@ -4,7 +4,7 @@ import numpy as np
 
 from nbops.emulator.checks.site import WINDOW_SHIFT, WINDOWS
 from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
-from nbops.emulator.ptx.linker import AddressOperand
+from nbops.emulator.ptx.linker import MemoryOperand
 from nbops.emulator.ptx.types import TYPES, Array, storage
 from nbops.emulator.state import Group
 
@@ -23,7 +23,7 @@ def move(op: Decoder) -> Step:
     d, raw = op.target(result, type_name), storage(type_name)
     if given in _CLOCKS:
         return _read_clock(d, type_name)
-    if isinstance(given, AddressOperand):
+    if isinstance(given, MemoryOperand):
         address = op.address(given, "global")
 
         def offset_move(registers: Registers, group: Group) -> None:

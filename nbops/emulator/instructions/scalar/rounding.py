@@ -10,8 +10,9 @@ _SMALLEST_NORMAL = np.float32(2.0**-126)
 
 
 def flush(value: Array) -> Array:
-    """Subnormal float32 values to zero, as .ftz does."""
-    return np.where(np.abs(value) < _SMALLEST_NORMAL, value * np.float32(0), value)
+    """Flush subnormal float32, bfloat16 or float64 values to zero, as .ftz does."""
+    smallest = 2.0**-1022 if value.itemsize == 8 else 2.0**-126
+    return np.where(np.abs(value) < smallest, value * value.dtype.type(0), value)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
