@@ -15,7 +15,7 @@ BANKS, BANK_BYTES = 32, 4
 
 @dataclass
 class LineReport:
-    """One memory instruction. Executions are counted per warp."""
+    """The counts of one memory instruction. Executions are counted per warp."""
 
     ptx_line: int
     opcode: str
@@ -57,7 +57,7 @@ class Report:
 
 
 def count_sectors(addresses: Array, size: int, lanes: Lanes) -> tuple[int, int]:
-    """The sectors that warps touch, and the fewest that could hold the same bytes."""
+    """Measure coalescing: the sectors that warps touch, and the fewest that would do."""
     ordered, distinct = _distinct_per_row(addresses, lanes, WARP)
     per_warp = np.bitwise_count(np.packbits(distinct).view(np.uint32)).astype(np.int32)
     ideal = (per_warp * size + SECTOR_BYTES - 1) // SECTOR_BYTES
@@ -67,7 +67,7 @@ def count_sectors(addresses: Array, size: int, lanes: Lanes) -> tuple[int, int]:
 
 
 def count_bank_conflicts(addresses: Array, size: int, lanes: Lanes) -> int:
-    """Extra wavefronts in the rows given. One serves 32, 16 or 8 lanes of 4, 8 or 16 bytes."""
+    """Count extra shared-memory wavefronts. One serves 32, 16 or 8 lanes of 4, 8 or 16 bytes."""
     unit = max(size, BANK_BYTES)
     together = BANKS * BANK_BYTES // unit
     words, distinct = _distinct_per_row(addresses // unit, lanes, together)

@@ -1,4 +1,4 @@
-"""What the emulator raises."""
+"""The emulator's exceptions."""
 
 from nbops.errors import NbopsError
 
@@ -31,7 +31,7 @@ class Unsupported(NbopsError):
 
 
 class Violation(Exception):
-    """A fault on its way to the scheduler, which adds the place and makes a KernelFault."""
+    """An internal fault, to which the scheduler adds the line and threads to make a KernelFault."""
 
     def __init__(self, kind: str, message: str, threads: object = None) -> None:
         super().__init__(message)

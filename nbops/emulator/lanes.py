@@ -1,4 +1,4 @@
-"""Sets of threads.
+"""Masks of active threads, and the arrays that hold a value for each thread.
 
 Everything that is per thread is an array that broadcasts to (blocks, threads of a block). A value
 that is the same in every block has one row, and one that is the same in a whole block has one

@@ -1,4 +1,4 @@
-"""The state of the blocks that run together."""
+"""The state that instructions act on: a launch, a batch of its blocks, a group of threads."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator

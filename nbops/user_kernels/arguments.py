@@ -24,7 +24,7 @@ class ArrayArgument(NamedTuple):
 
     @property
     def layout(self) -> str:
-        """Numba compiles other code for C order, Fortran order and anything else."""
+        """Numba's layout: C order, Fortran order or any other. Each is compiled separately."""
         axes = list(zip(self.shape, self.strides, strict=True))
         for order, fastest_first in (("C", axes[::-1]), ("F", axes)):
             if 0 in self.shape or _is_dense(fastest_first, self.dtype.itemsize):

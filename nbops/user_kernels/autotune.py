@@ -1,4 +1,4 @@
-"""``nbops.autotune``: the shared search over the keyword arguments of a user's function."""
+"""``nbops.autotune``: choose the keyword arguments of a user's function by timing them."""
 
 import functools
 import itertools
@@ -34,7 +34,7 @@ class _Options(NamedTuple):
 
 
 class TunedFunction:
-    """What ``nbops.autotune`` makes of a function. Call it without the tuned keywords."""
+    """A function under ``nbops.autotune``. Call it without the tuned keywords."""
 
     __name__: str
     __wrapped__: Function

@@ -1,4 +1,4 @@
-"""A user's function as code for given argument types, through the shared cache."""
+"""Compiles a user's kernel to PTX for given argument types, through the disk cache."""
 
 import os
 import re

@@ -1,9 +1,9 @@
-"""``k.inspect``: what a kernel would use of a GPU, and which of its lines would be slow there."""
+"""``k.inspect``: registers, occupancy, and lines with float64, bank conflicts or bad coalescing."""
 
 import contextvars
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from nbops.runtime.devices import CPU, get_device
 from nbops.runtime.devices.gpu_specs import GpuSpec
 from nbops.runtime.profiling import profile
 from nbops.runtime.toolchain.code import Code
-from nbops.user_kernels.arguments import Arguments, Description, ScalarArgument
+from nbops.user_kernels.arguments import Arguments, ScalarArgument
 from nbops.user_kernels.launcher import LaunchShape, prepare
 from nbops.user_kernels.messages import quoted
 from nbops.user_kernels.mirror import Mirror
@@ -115,8 +115,7 @@ def _first_that_runs(
 
     def emulate(shape: LaunchShape) -> Report:
         with profile() as launched:
-            launcher = prepare(code, shape, arguments.described, device)
-            launcher(Mirror(arguments.arrays, CPU).arrays)
+            prepare(code, shape, arguments.described, device)(Mirror(arguments.arrays, CPU).arrays)
         assert launched.launches[0].report is not None
         return launched.launches[0].report
 
@@ -138,15 +137,12 @@ def _float64_lines(code: Code, arguments: Arguments) -> Iterator[LineFinding]:
         computes = instruction.name not in _ONLY_MOVES_DATA and ".f64" in instruction.opcode
         if computes and instruction.source and _SINE_REDUCTION not in instruction.text:
             operations[instruction.source].add(instruction.name)
-    causes = [*_float64_scalars(arguments.described), "a literal or an integer among floats"]
+    scalars = [each for each in arguments.described if isinstance(each, ScalarArgument)]
+    causes = [f"the argument {scalar.name}" for scalar in scalars if scalar.dtype == np.float64]
+    causes.append("a literal or an integer among floats")
     for source, names in operations.items():
         detail = f"{', '.join(sorted(names))}: put float32() around {', or '.join(causes)}"
         yield LineFinding("float64", *source, detail)
-
-
-def _float64_scalars(described: Sequence[Description]) -> list[str]:
-    scalars = [argument for argument in described if isinstance(argument, ScalarArgument)]
-    return [f"the argument {scalar.name}" for scalar in scalars if scalar.dtype == np.float64]
 
 
 def _by_line(

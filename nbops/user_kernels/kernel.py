@@ -25,7 +25,7 @@ _FORALL_THREADS = 256
 
 
 class UserKernel:
-    """What ``nbops.kernel`` returns. Launch it as ``k[grid, block](*args)``."""
+    """A function under ``nbops.kernel``. Launch it as ``k[grid, block](*args)``."""
 
     __name__: str
     __wrapped__: Function
@@ -63,7 +63,7 @@ class UserKernel:
         return ConfiguredKernel(self, shape, stream)
 
     def forall(self, ntasks: int, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Function:
-        """As in Numba: a 1-D launch of at least ``ntasks`` threads, ``tpb`` to a block."""
+        """Configure a 1-D launch of at least ``ntasks`` threads, ``tpb`` a block, as in Numba."""
         if ntasks == 0:
             return lambda *args: None
         threads = tpb or _FORALL_THREADS
@@ -143,9 +143,8 @@ def _as_declared(args: Sequence[Any], signatures: Sequence[Sequence[Any]]) -> Se
     """Python's numbers in the types of a ``cuda.jit`` signature that fits the arrays."""
 
     def fits(value: Any, kind: Any) -> bool:
-        return not hasattr(kind, "ndim") or str(getattr(value, "dtype", "")).endswith(
-            str(kind.dtype)
-        )
+        dtype = str(getattr(value, "dtype", ""))
+        return not hasattr(kind, "ndim") or dtype.endswith(str(kind.dtype))
 
     for signature in signatures:
         if all(map(fits, args, signature)):
@@ -187,6 +186,5 @@ def _require_kernel(function: Function) -> None:
         raise ValueError(f"{plain.__name__} has argument extensions, which nbops does not run")
     for parameter in inspect.signature(plain).parameters.values():
         if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-            raise TypeError(
-                f"a kernel's parameters are positional; {plain.__name__} has {parameter}"
-            )
+            found = f"{plain.__name__} has {parameter}"
+            raise TypeError(f"a kernel's parameters are positional; {found}")

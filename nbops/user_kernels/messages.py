@@ -1,4 +1,4 @@
-"""The emulator's faults in the words of the Python source, not of the PTX."""
+"""Rewrites the emulator's error messages with Python's lines and array names, not PTX's."""
 
 import linecache
 import re

@@ -71,9 +71,8 @@ def _spans(arrays: Sequence[Array]) -> list[_Span]:
     for span in sorted(singles, key=lambda span: (span.home.name, span.low)):
         if merged and merged[-1].home is span.home and span.low < merged[-1].high:
             last = merged.pop()
-            span = last._replace(
-                high=max(last.high, span.high), members=last.members + span.members
-            )
+            high = max(last.high, span.high)
+            span = last._replace(high=high, members=last.members + span.members)
         merged.append(span)
     return merged
 

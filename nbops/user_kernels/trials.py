@@ -32,7 +32,7 @@ class CallArguments:
         self.homes = set(map(home_of, self.given, self.arrays))
 
     def description(self) -> str:
-        """All that a choice may depend on. Floats and the arrays' contents are left out."""
+        """The default tuning key. Floats and the arrays' contents are left out."""
         leaves, tree = trees.flatten(self._nest, lambda leaf: is_array(leaf) or _is_float(leaf))
         arrays = iter(self.arrays)
         words = [_Word("float" if _is_float(leaf) else _spelled(next(arrays))) for leaf in leaves]

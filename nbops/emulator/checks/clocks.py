@@ -1,4 +1,4 @@
-"""Which accesses are ordered before which: the happens-before relation of one batch of blocks.
+"""Vector clocks: the happens-before relation between the memory accesses of a batch of blocks.
 
 Every access gets a stamp: one int64 with its time, its thread and some flags. Each warp has a
 vector clock that says, for every warp of its block, before what time that warp's accesses are
@@ -28,7 +28,7 @@ GENERIC, PROXY = 0, 1
 
 
 class History:
-    """What all batches of a launch share: the instruction at each time, and the handoffs."""
+    """A launch's logical time, the instruction run at each time, and the order between blocks."""
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
@@ -37,7 +37,7 @@ class History:
 
     @property
     def now(self) -> int:
-        """Later than every stamp so far, and no later than any to come."""
+        """The current time: later than every stamp so far, and no later than any to come."""
         return len(self.instructions)
 
     def stamp(self, instruction: Instruction) -> int:
@@ -68,7 +68,7 @@ class Clocks:
         return self.history.stamp(site.instruction) | site.flags
 
     def add_actor(self) -> int:
-        """Make room for an mbarrier, and return its number as a warp."""
+        """Add an mbarrier to the vector clocks, and return its index, which follows the warps'."""
         self.known = np.pad(self.known, [(0, 0), (0, 0), (0, 0), (0, 1)])
         return self.known.shape[-1] - 1
 
@@ -101,7 +101,7 @@ class Clocks:
         np.copyto(self.lane_known, self.history.now, where=partners)
 
     def fence_proxy(self, warps: Array) -> None:
-        """Make what these warps know of, and have done, visible to the async proxy."""
+        """fence.proxy.async: make these warps' accesses, and those they follow, visible to it."""
         np.copyto(self.known[:, :, PROXY], self.known[:, :, GENERIC], where=warps[:, :, None])
         self._advance_own(warps, PROXY)
 
@@ -110,12 +110,12 @@ class Clocks:
         self.known[own] = np.where(warps, self.history.now, self.known[own])
 
     def fence(self, warps: Array, device_wide: bool = True) -> None:
-        """Make what these warps know of, and have done, fit to be published by an atomic."""
+        """A memory fence: an atomic may now publish these warps' accesses and those they follow."""
         fenced = self.fenced[: 1 + device_wide]
         np.maximum(fenced, self.release(warps)[:, GENERIC, : self.warps], out=fenced)
 
     def publish(self, threads: Array, addresses: Array) -> None:
-        """Strong writes hand on the fenced accesses that their threads know of."""
+        """Release: atomic or volatile writes publish the fenced accesses that they follow."""
         if not self.fenced.any():
             return
         for block, warp, address in _distinct_by_warp(threads, addresses):
@@ -125,7 +125,7 @@ class Clocks:
             self.handoffs.publish(address, self.first_block + block, times)
 
     def observe(self, threads: Array, addresses: Array) -> None:
-        """Strong reads learn what was published at their addresses."""
+        """Acquire: atomic or volatile reads follow what was published at their addresses."""
         if self.handoffs.published:
             for block, warp, address in _distinct_by_warp(threads, addresses):
                 self.handoffs.observe(address, self.first_block + block, warp, self.history.now)

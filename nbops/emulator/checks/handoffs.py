@@ -1,4 +1,4 @@
-"""Ordering by a fence and an atomic, the only kind there is between blocks."""
+"""Release and acquire by a fence and an atomic: the only ordering between blocks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ class _Observation:
 
 
 class Handoffs:
-    """Logs releases and observations as they happen; they are read only to clear a suspect."""
+    """A log of releases and acquires, consulted only when two accesses seem to race."""
 
     def __init__(self, blocks: int, warps: int) -> None:
         self._shape = (blocks, warps + 1)  # the last column, for mbarriers, stays zero

@@ -1,4 +1,4 @@
-"""The shadow of a piece of memory: who last wrote and read each cell, and whether that races."""
+"""The data race detector: shadow memory that records who last wrote and read each cell."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -18,7 +18,7 @@ _WORTH_COMPRESSING = 2048
 
 
 class Access:
-    """`threads[i]` touches the `size` bytes at offset `index[i] * size`.
+    """A memory access: `threads[i]` touches the `size` bytes at offset `index[i] * size`.
 
     In shared memory, the blocks' offsets lie `stride` bytes apart.
     """
@@ -47,7 +47,7 @@ class Access:
 
 
 class Shadow:
-    """Cells start 16 bytes wide and shrink to the smallest access that needs them to."""
+    """Shadow memory. Its cells start 16 bytes wide and shrink to the smallest access."""
 
     def __init__(self, size: int, describe: Callable[[int], str], is_shared: bool) -> None:
         self.describe = describe
@@ -149,7 +149,7 @@ class Shadow:
         self.twins = [(item.repeated(blocks), each(stamps)) for item, stamps in self.twins]
 
     def settle(self) -> None:
-        """Forget what a barrier of all threads has made harmless."""
+        """Drop the logged accesses, which a barrier of all threads has ordered."""
         self.read_log.clear()
         self.twins.clear()
 

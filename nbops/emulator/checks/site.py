@@ -1,4 +1,4 @@
-"""A memory operand of one instruction, and the checks that all address spaces share."""
+"""Bounds and alignment checks, and `Site`, an instruction's memory operand."""
 
 from dataclasses import dataclass
 

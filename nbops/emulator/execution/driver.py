@@ -1,4 +1,4 @@
-"""Kernels as a driver loads and launches them: by name, with their arguments as raw bytes."""
+"""cuModuleLoadData and cuLaunchKernel on the emulator: kernels by name, arguments as bytes."""
 
 import ctypes
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ class LoadedFunction:
             )
 
     def run(self, geometry: Geometry, arguments: Sequence[bytes | TensorMap]) -> Report:
-        """The kernel can reach the allocations that its arguments point into.
+        """Run the kernel, which can reach the allocations that its arguments point into.
 
         One that loads addresses from memory can reach them all.
         """

@@ -1,4 +1,4 @@
-"""A kernel made ready to run: one closure for each instruction, cached by its text."""
+"""Decoding a kernel into one closure for each instruction, cached by its PTX text."""
 
 from collections import Counter
 from functools import lru_cache
@@ -16,7 +16,7 @@ from nbops.emulator.state import Group
 
 
 class CodeSegment:
-    """A basic block: steps that run straight through, and how it ends."""
+    """A decoded basic block: steps that run straight through, then a jump."""
 
     def __init__(self, tables: KernelTables, block: BasicBlock, flow: Flow) -> None:
         self.start, self.stop, self.rank = block.start, block.stop, block.rank
@@ -37,7 +37,7 @@ class CodeSegment:
 
 
 class DecodedKernel:
-    """A kernel that is ready to run."""
+    """A kernel's decoded basic blocks, and what a launch needs to know of them."""
 
     def __init__(self, listing: Listing) -> None:
         flow = Flow(listing.instructions)

@@ -1,4 +1,4 @@
-"""One launch: its arguments, its batches of blocks and its report."""
+"""`emulator.run`: bind the arguments, run the grid in batches of blocks, and report."""
 
 import operator
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The launches that a GPU would refuse. Figures are from the CUDA programming guide."""
+"""Launch limits on grid, block and shared memory, from the CUDA programming guide."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Tells a loop that cannot end from one that is only long.
+"""Detection of infinite loops.
 
 ``max_steps`` alone would take minutes to stop a loop that holds barriers or memory accesses.
 """
@@ -25,7 +25,7 @@ _HIDDEN_STATE = re.compile(r"\b(mbarrier|cp|wgmma)\.|%clock|%globaltimer")
 
 
 class Watchdog:
-    """A loop is endless if it has no way out, or if all that steers it comes back unchanged."""
+    """Finds a loop that has no exit, or whose branches depend only on state that repeats."""
 
     def __init__(self, kernel: DecodedKernel, batch: Batch, *queues: dict[int, Group]) -> None:
         self._kernel, self._batch, self._queues = kernel, batch, queues
@@ -37,7 +37,7 @@ class Watchdog:
         self._remembered: list[Array] = []
 
     def why_endless(self, pc: int) -> str | None:
-        """Ask with every group in a queue, before the one at ``pc`` runs."""
+        """Why the loop at ``pc`` is infinite, or None. Every group must be in a queue."""
         steps = self._batch.steps
         if steps >= self._next_look:
             self._next_look, self._end_of_look = 2 * steps, 0

@@ -1,4 +1,4 @@
-"""What wgmma and the tensor memory accelerator share: the swizzle, and reads that take time."""
+"""The async proxy of wgmma and TMA: swizzled addresses and asynchronous shared-memory reads."""
 
 from nbops.emulator.checks.clocks import PENDING
 from nbops.emulator.checks.races import Access
@@ -17,7 +17,7 @@ def swizzled(address: Array, width: Array | int) -> Array:
 
 
 def start_reading(batch: Batch, site: Site, access: Access, issuers: Lanes) -> Finish:
-    """Check a read of shared memory, and keep writers out until the result is called."""
+    """Start an asynchronous read. A write races with it until the returned function is called."""
     shared, clocks, key = batch.shared, batch.clocks, object()
     stamp = clocks.stamp(site) | PENDING
     shared.shadow.check_read(clocks, access, stamp, by_proxy=True)

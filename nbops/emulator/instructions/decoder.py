@@ -1,4 +1,4 @@
-"""What an instruction's implementation sees while it is turned into a step, once per kernel."""
+"""The instruction decoder, which turns each instruction into a closure, its step, once."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -43,11 +43,11 @@ def instruction(*names: str) -> Callable[[Builder], Builder]:
 
 
 def no_effect(registers: Registers, group: Group) -> None:
-    """The step of a hint."""
+    """The step of an instruction that does nothing here, such as a prefetch."""
 
 
 class Decoder:
-    """A builder takes the modifiers that it models. Any left over make the opcode unsupported."""
+    """Decodes one instruction. A modifier that its builder does not take is unsupported."""
 
     def __init__(self, tables: KernelTables, item: Instruction) -> None:
         self.tables = tables

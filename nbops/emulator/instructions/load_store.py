@@ -112,7 +112,7 @@ def store(op: Decoder) -> Step:
 
 @instruction("prefetch", "prefetchu")
 def prefetch(op: Decoder) -> Step:
-    """A prefetch has no effect that a thread can see, and a bad address does not fault."""
+    """Ignore a prefetch: no thread can see its effect, and a bad address does not fault."""
     op.take_space()
     op.require("L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap")
     return no_effect

@@ -44,17 +44,17 @@ def tiles(parts: list[Array], shape: tuple[int, int], type_name: str) -> Array:
 
 
 def a_fragment(parts: list[Array], shape: tuple[int, int], type_name: str) -> Array:
-    """(2 halves of the rows, warps, 8 rows, K). Registers alternate between the halves."""
+    """mma's A as (2 halves, warps, 8 rows, K). Registers alternate between the halves."""
     return np.stack([tiles(parts[half::2], shape, type_name) for half in range(2)])
 
 
 def b_fragment(parts: list[Array], shape: tuple[int, int], type_name: str) -> Array:
-    """(warps, K, 8 columns). A tile's rows are B's columns."""
+    """mma's B as (warps, K, 8 columns). A tile's rows are B's columns."""
     return np.ascontiguousarray(tiles(parts, shape, type_name).transpose(0, 2, 1))
 
 
 def accumulator_parts(product: Array, shape: tuple[int, int]) -> list[Array]:
-    """(2, warps, 8, 8) as registers: 2h + e holds row 8h + l // 4, column 2(l % 4) + e."""
+    """mma's D, (2, warps, 8, 8), as registers: 2h + e has row 8h + l // 4, column 2(l % 4) + e."""
     pairs = product.reshape(2, *shape, 2)
     return [pairs[0, ..., 0], pairs[0, ..., 1], pairs[1, ..., 0], pairs[1, ..., 1]]
 

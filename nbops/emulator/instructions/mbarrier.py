@@ -87,7 +87,7 @@ def expect_bytes(op: Decoder) -> Step:
 
 @instruction("cp.async.mbarrier.arrive")
 def arrive_after_copies(op: Decoder) -> Step:
-    """Without .noinc the arrival first raises the pending count, and so leaves it as it was."""
+    """Arrive once this thread's cp.async are done. Only with .noinc does that lower the count."""
     arrivals, find = 1 if op.take("noinc") else 0, _operand(op, 0)
 
     def step(registers: Registers, group: Group) -> None:
@@ -100,7 +100,7 @@ def arrive_after_copies(op: Decoder) -> Step:
 
 
 def phase_has_ended(phase: Array, parity: Array) -> Array:
-    """On a fresh mbarrier, parity 1 names the phase before the first, which counts as over."""
+    """Whether the phase of this parity is over. On a fresh mbarrier, that of parity 1 is."""
     return phase & 1 != parity & 1
 
 
@@ -134,6 +134,6 @@ def wait(op: Decoder) -> Step:
 
 @instruction("fence.mbarrier_init.release.cluster")
 def fence_initialization(op: Decoder) -> Step:
-    """It matters only to the other blocks of a cluster, and there are none."""
+    """Ignore a fence that matters only to the other blocks of a cluster: there are none."""
     op.needs(90)
     return no_effect

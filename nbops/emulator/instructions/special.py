@@ -1,4 +1,4 @@
-"""The special registers that keep their value for a thread's whole life."""
+"""Special registers, such as %tid and %ctaid, that are constant for a thread."""
 
 from collections.abc import Callable
 

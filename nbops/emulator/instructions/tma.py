@@ -1,4 +1,4 @@
-"""The tensor memory accelerator: tiled copies between global and shared memory."""
+"""The tensor memory accelerator (TMA): tiled copies between global and shared memory."""
 
 import math
 from collections.abc import Iterator

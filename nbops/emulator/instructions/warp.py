@@ -1,4 +1,4 @@
-"""Instructions in which the lanes of a warp exchange values or wait for one another."""
+"""Warp-level instructions: shfl, vote, match, redux, elect and bar.warp.sync."""
 
 from collections.abc import Callable
 
@@ -43,7 +43,7 @@ def converge(group: Group, members: Array = ALL_LANES) -> None:
 
 
 def converge_whole(group: Group) -> None:
-    """For .aligned matrix instructions, which need all 32 lanes."""
+    """Wait for all 32 lanes, as .aligned matrix instructions must."""
     if not group.lanes.whole_warps:
         converge(group)
         raise Violation("illegal", "a matrix instruction in a warp with fewer than 32 live threads")

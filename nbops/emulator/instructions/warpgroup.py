@@ -1,4 +1,4 @@
-"""Instructions of four warps together: wgmma and setmaxnreg."""
+"""Warpgroup instructions, which four warps run together: wgmma and setmaxnreg."""
 
 import operator
 import re
@@ -127,7 +127,7 @@ def _active(lanes: Lanes) -> Array | slice:
 
 
 def accumulator_registers(product: Array) -> Array:
-    """(warpgroups, 64, N) as (pairs of registers, warpgroups, 128 threads, 2).
+    """wgmma's D, (warpgroups, 64, N), as (pairs of registers, warpgroups, 128 threads, 2).
 
     In warp w, register 4j + 2h + e of lane 4g + q is row 16w + 8h + g, column 8j + 2q + e.
     """
@@ -230,7 +230,7 @@ class _Accumulator:
 
 
 def guard_accumulators(step: Step, slots: list[int]) -> Step:
-    """Wrap an ordinary instruction that reads what may be a wgmma's sums."""
+    """Make an ordinary instruction fault if it reads an accumulator of a wgmma in flight."""
 
     def guarded(registers: Registers, group: Group) -> None:
         state = group.batch.unit(Warpgroups)
@@ -266,7 +266,7 @@ def order(op: Decoder) -> Step:
 
 @instruction("setmaxnreg")
 def set_register_count(op: Decoder) -> Step:
-    """An increase waits until other warps of the block have given up enough registers."""
+    """setmaxnreg. An increase waits until other warps have given up enough registers."""
     _needs_hopper(op)
     grows = op.require("inc", "dec") == "inc"
     for modifier in ("sync", "aligned", "u32"):

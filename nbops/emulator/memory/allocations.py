@@ -1,4 +1,4 @@
-"""Device memory as a driver hands it out: host blocks, known to the caller only by address."""
+"""cudaMalloc and cudaFree on the emulator: blocks of host memory, known by their addresses."""
 
 import bisect
 
@@ -19,7 +19,7 @@ def poisoned_bytes(size: int) -> Array:
 
 
 class Allocations:
-    """The live blocks. Callers on several threads must take turns."""
+    """The allocated blocks of one device. It is not thread-safe."""
 
     def __init__(self) -> None:
         self._starts: list[int] = []  # sorted

@@ -1,4 +1,4 @@
-"""The bytes of a kernel's parameters and variables."""
+"""Parameter memory: packing a launch's arguments, and initialising global variables."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

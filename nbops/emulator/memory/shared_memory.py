@@ -50,7 +50,7 @@ class SharedMemory:
             self.shadow.repeat(self.blocks)
 
     def note_sync(self, *masks: Array) -> None:
-        """Blocks that synchronise differently can no longer share a shadow."""
+        """Give each block its own shadow if the blocks synchronise differently."""
         if self.rows == 1 and any(len(one_row_if_equal(mask)) > 1 for mask in masks):
             self.separate()
 
@@ -113,7 +113,7 @@ class SharedMemory:
         form: object,
         check: Callable[[Array, int], tuple[Access, int]],
     ) -> Access:
-        """`check(address, rows)` gives an access and its conflicts. It is asked once a pattern."""
+        """Cache `check(address, rows)`, an access and its bank conflicts, by address pattern."""
         if len(address) > 1:
             address = one_row_if_equal(address if lanes.full else address * lanes.mask)
         if len(address) > 1 or len(lanes.mask) > 1:

@@ -1,4 +1,4 @@
-"""What cuTensorMapEncodeTiled describes, and the limits that its documentation sets."""
+"""TMA tensor maps, with the limits that cuTensorMapEncodeTiled documents."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""One entry as a flat list of instructions: calls inlined, names resolved, variables placed."""
+"""Links a kernel into a flat listing: calls inlined, names resolved, variables placed."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""PTX text to functions, variables and statements. Names are resolved by the linker."""
+"""Parses PTX text into functions, variables and statements. The linker resolves names."""
 
 import math
 import re

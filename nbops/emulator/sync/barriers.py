@@ -1,4 +1,4 @@
-"""The sixteen barriers of each block."""
+"""__syncthreads and named barriers: the sixteen barriers of each block."""
 
 import numpy as np
 

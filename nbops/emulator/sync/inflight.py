@@ -1,4 +1,4 @@
-"""Asynchronous operations that threads have issued and not yet waited for."""
+"""Commit groups of cp.async, TMA stores and wgmma that have not been waited for yet."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -16,7 +16,7 @@ MAX_COUNT = (1 << 20) - 1
 
 
 class Mbarrier:
-    """The objects at one address, one for each block."""
+    """The mbarrier at one shared address, with a count and a phase for each block."""
 
     def __init__(self, address: int, clocks: Clocks, shared: SharedMemory) -> None:
         self.address, self._clocks, self._shared = address, clocks, shared
@@ -38,11 +38,11 @@ class Mbarrier:
             np.copyto(clock, 0, where=chosen[:, None, None])
 
     def release(self, lanes: Lanes) -> None:
-        """Whoever sees this phase end comes after what these threads have done."""
+        """Order these threads' accesses before whoever sees this phase end."""
         self.gathering = join(self._clocks.release(lanes.warps), self.gathering)
 
     def cover_copies(self, lanes: Lanes) -> None:
-        """Whoever sees this phase end comes after the copies that signal it so far."""
+        """Order the copies that have signalled so far before whoever sees this phase end."""
         chosen = lanes.mask.any(axis=1)
         np.copyto(self.gathering[:, GENERIC, self.actor], self._clocks.history.now, where=chosen)
 
@@ -74,7 +74,7 @@ class Mbarriers:
         self._by_address: dict[int, Mbarrier] = {}
 
     def find(self, site: Site, address: Array, lanes: Lanes) -> Iterator[tuple[Mbarrier, Lanes]]:
-        """The objects that threads name, each with its threads.
+        """The mbarriers that threads address, each with its threads.
 
         Initialising and invalidating count as writes, and any other use as a read, so a use that
         is not ordered between the two is a race.

@@ -1,4 +1,4 @@
-"""Arithmetic opcodes, sent to their integer or floating-point meaning by type."""
+"""Dispatch of add, mul and the like to integer or floating-point arithmetic, by type."""
 
 from nbops.emulator.instructions.decoder import Decoder, Step, instruction
 from nbops.emulator.instructions.scalar import floating, integer

@@ -42,7 +42,7 @@ def lookup_logic(op: Decoder) -> Step:
 
 @instruction("shl", "shr")
 def shift(op: Decoder) -> Step:
-    """NumPy, like PTX, shifts everything out when the amount passes the width."""
+    """shl and shr. NumPy, like PTX, shifts everything out when the amount passes the width."""
     type_name = op.take_type()
     dtype, raw = TYPES[type_name], storage(type_name)
     function = np.left_shift if op.name == "shl" else np.right_shift

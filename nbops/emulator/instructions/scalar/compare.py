@@ -79,7 +79,7 @@ def set_predicate(op: Decoder) -> Step:
 
 @instruction("set")
 def set_value(op: Decoder) -> Step:
-    """True is 1.0 in a floating-point result, and all ones in an integer."""
+    """Compare into a number: true is 1.0 in a float, and all ones in an integer."""
     result, type_name = op.take_type(), op.take_type()
     compare, is_pair = _comparison(op, type_name), type_name.endswith("x2")
     if result in FLOATS:
