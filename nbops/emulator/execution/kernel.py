@@ -9,7 +9,7 @@ from nbops.emulator.instructions.decoder import Decoder, Registers, Step
 from nbops.emulator.instructions.tables import KernelTables
 from nbops.emulator.instructions.warpgroup import guard_accumulators
 from nbops.emulator.memory.shared_memory import Patterns
-from nbops.emulator.ptx.flow import JUMPS, BasicBlock, Flow, is_copy, jump_targets
+from nbops.emulator.ptx.flow import JUMPS, Flow, FlowBlock, is_copy, jump_targets
 from nbops.emulator.ptx.linker import Listing, link
 from nbops.emulator.ptx.parser import parse
 from nbops.emulator.state import Group
@@ -18,7 +18,7 @@ from nbops.emulator.state import Group
 class CodeSegment:
     """A decoded basic block: steps that run straight through, then a jump."""
 
-    def __init__(self, tables: KernelTables, block: BasicBlock, flow: Flow) -> None:
+    def __init__(self, tables: KernelTables, block: FlowBlock, flow: Flow) -> None:
         self.start, self.stop, self.rank = block.start, block.stop, block.rank
         self.live = [register.slot for register in block.live]
         self.instructions = flow.instructions[block.start : block.stop]

@@ -14,10 +14,10 @@ _LOADS = {"ld", "ldu", "atom"}
 
 
 @dataclass(eq=False)
-class BasicBlock:
+class FlowBlock:
     start: int
     stop: int
-    successors: list["BasicBlock"] = field(default_factory=list)
+    successors: list["FlowBlock"] = field(default_factory=list)
     live: set[Register] = field(default_factory=set)  # on entry
     rank: int = 0  # diverged threads in the block of lowest rank run first
 
@@ -52,7 +52,7 @@ class Flow:
         return [leaf for leaf in mentioned if isinstance(leaf, Register)]
 
     def _find_live_registers(self) -> None:
-        written: dict[BasicBlock, set[Register]] = {}
+        written: dict[FlowBlock, set[Register]] = {}
         for block in self.blocks:
             written[block] = set()
             for pc in reversed(range(block.start, block.stop)):
@@ -149,7 +149,7 @@ def jump_targets(instruction: Instruction) -> list[int]:
     return [target.pc for target in label.targets or [label]]
 
 
-def _split_blocks(instructions: list[Instruction]) -> list[BasicBlock]:
+def _split_blocks(instructions: list[Instruction]) -> list[FlowBlock]:
     starts = {0, len(instructions)}
     for pc, instruction in enumerate(instructions):
         if instruction.name in JUMPS:
@@ -157,7 +157,7 @@ def _split_blocks(instructions: list[Instruction]) -> list[BasicBlock]:
         elif instruction.name in ("bar", "barrier") or "try_wait" in instruction.opcode:
             starts.add(pc)  # threads wait here, and meet again here
     edges = sorted(starts)
-    blocks = {start: BasicBlock(start, stop) for start, stop in pairwise(edges)}
+    blocks = {start: FlowBlock(start, stop) for start, stop in pairwise(edges)}
     for block in blocks.values():
         last = instructions[block.stop - 1]
         targets = jump_targets(last)
@@ -167,14 +167,14 @@ def _split_blocks(instructions: list[Instruction]) -> list[BasicBlock]:
     return list(blocks.values())
 
 
-def _rank_blocks(blocks: list[BasicBlock]) -> None:
+def _rank_blocks(blocks: list[FlowBlock]) -> None:
     """Rank in reverse postorder with each loop before its exits, so that threads reconverge."""
     finish = {block: position for position, block in enumerate(_postorder(blocks[0]))}
-    predecessors: dict[BasicBlock, list[BasicBlock]] = defaultdict(list)
+    predecessors: dict[FlowBlock, list[FlowBlock]] = defaultdict(list)
     for block in finish:
         for successor in block.successors:
             predecessors[successor].append(block)
-    depth: dict[BasicBlock, int] = defaultdict(int)
+    depth: dict[FlowBlock, int] = defaultdict(int)
     for header in finish:
         pending = [block for block in predecessors[header] if finish[block] <= finish[header]]
         loop = {header} if pending else set()
@@ -190,7 +190,7 @@ def _rank_blocks(blocks: list[BasicBlock]) -> None:
         block.rank = rank
 
 
-def _postorder(root: BasicBlock) -> list[BasicBlock]:
+def _postorder(root: FlowBlock) -> list[FlowBlock]:
     order, seen = [], {root}
     stack = [(root, iter(root.successors))]
     while stack:
