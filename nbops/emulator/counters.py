@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbops.emulator.dtypes import Array, spread
 from nbops.emulator.faults import Source
-from nbops.emulator.lanes import WARP, Lanes
+from nbops.emulator.lanes import WARP, Lanes, spread
+from nbops.emulator.ptx.linker import Instruction
+from nbops.emulator.ptx.types import Array
 
 SECTOR_BYTES = 32
 BANKS, BANK_BYTES = 32, 4
@@ -14,7 +15,7 @@ BANKS, BANK_BYTES = 32, 4
 
 @dataclass
 class LineReport:
-    """One memory instruction. Executions are counted per warp."""
+    """The counts of one memory instruction. Executions are counted per warp."""
 
     ptx_line: int
     opcode: str
@@ -23,6 +24,11 @@ class LineReport:
     bank_conflicts: int = 0
     sectors: int = 0
     ideal_sectors: int = 0
+
+
+class LineReports(dict[Instruction, LineReport]):
+    def __missing__(self, item: Instruction) -> LineReport:
+        return self.setdefault(item, LineReport(item.line, item.opcode, item.source))
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Report:
 
 
 def count_sectors(addresses: Array, size: int, lanes: Lanes) -> tuple[int, int]:
-    """The sectors that warps touch, and the fewest that could hold the same bytes."""
+    """Measure coalescing: the sectors that warps touch, and the fewest that would do."""
     ordered, distinct = _distinct_per_row(addresses, lanes, WARP)
     per_warp = np.bitwise_count(np.packbits(distinct).view(np.uint32)).astype(np.int32)
     ideal = (per_warp * size + SECTOR_BYTES - 1) // SECTOR_BYTES
@@ -61,7 +67,7 @@ def count_sectors(addresses: Array, size: int, lanes: Lanes) -> tuple[int, int]:
 
 
 def count_bank_conflicts(addresses: Array, size: int, lanes: Lanes) -> int:
-    """Extra wavefronts in the rows given. One serves 32, 16 or 8 lanes of 4, 8 or 16 bytes."""
+    """Count extra shared-memory wavefronts. One serves 32, 16 or 8 lanes of 4, 8 or 16 bytes."""
     unit = max(size, BANK_BYTES)
     together = BANKS * BANK_BYTES // unit
     words, distinct = _distinct_per_row(addresses // unit, lanes, together)

@@ -10,12 +10,12 @@ from functools import cache
 
 import numpy as np
 
-from nbops.emulator.batch import Batch
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
-from nbops.emulator.dtypes import TYPES, UNITS, Array, pack, spread
+from nbops.emulator.checks.site import WINDOW_SHIFT, WINDOWS
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.instructions.warp import converge_whole
-from nbops.emulator.lanes import WARP, Group, Lanes
-from nbops.emulator.site import WINDOW_SHIFT, WINDOWS
+from nbops.emulator.lanes import WARP, Lanes, pack, spread
+from nbops.emulator.ptx.types import TYPES, UNITS, Array
+from nbops.emulator.state import Batch, Group
 
 ELEMENT_BYTES = {"f16": 2, "bf16": 2, "tf32": 4, "s8": 1, "u8": 1}
 _REMEMBERED_FRAGMENTS = 64
@@ -44,17 +44,17 @@ def tiles(parts: list[Array], shape: tuple[int, int], type_name: str) -> Array:
 
 
 def a_fragment(parts: list[Array], shape: tuple[int, int], type_name: str) -> Array:
-    """(2 halves of the rows, warps, 8 rows, K). Registers alternate between the halves."""
+    """mma's A as (2 halves, warps, 8 rows, K). Registers alternate between the halves."""
     return np.stack([tiles(parts[half::2], shape, type_name) for half in range(2)])
 
 
 def b_fragment(parts: list[Array], shape: tuple[int, int], type_name: str) -> Array:
-    """(warps, K, 8 columns). A tile's rows are B's columns."""
+    """mma's B as (warps, K, 8 columns). A tile's rows are B's columns."""
     return np.ascontiguousarray(tiles(parts, shape, type_name).transpose(0, 2, 1))
 
 
 def accumulator_parts(product: Array, shape: tuple[int, int]) -> list[Array]:
-    """(2, warps, 8, 8) as registers: 2h + e holds row 8h + l // 4, column 2(l % 4) + e."""
+    """mma's D, (2, warps, 8, 8), as registers: 2h + e has row 8h + l // 4, column 2(l % 4) + e."""
     pairs = product.reshape(2, *shape, 2)
     return [pairs[0, ..., 0], pairs[0, ..., 1], pairs[1, ..., 0], pairs[1, ..., 1]]
 
@@ -166,7 +166,7 @@ def load_matrix(op: Decoder) -> Step:
     def step(registers: Registers, group: Group) -> None:
         batch = group.batch
         address, lanes = transfer.rows(registers, group)
-        rows = batch.shared.load(batch, transfer.site, address, 16, lanes)
+        rows = batch.shared.load(batch.clocks, transfer.site, address, 16, lanes)
         words = (transposed(rows) if transfer.transposes else rows).view(np.uint32)
         by_matrix = words.reshape(-1, 4, WARP).transpose(1, 0, 2).reshape(4, batch.blocks, -1)
         for slot, value in zip(transfer.slots, by_matrix, strict=False):
@@ -189,6 +189,6 @@ def store_matrix(op: Decoder) -> Step:
             words[:, matrix] = spread(registers[slot], shape).reshape(-1, WARP)
         rows = words.reshape(batch.blocks, -1).view(UNITS[16])
         rows = transposed(rows) if transfer.transposes else rows
-        batch.shared.store(batch, transfer.site, address, rows, lanes)
+        batch.shared.store(batch.clocks, transfer.site, address, rows, lanes)
 
     return step

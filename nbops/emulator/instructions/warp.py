@@ -1,13 +1,14 @@
-"""Instructions in which the lanes of a warp exchange values or wait for one another."""
+"""Warp-level instructions: shfl, vote, match, redux, elect and bar.warp.sync."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from nbops.emulator.decoder import Decoder, Registers, Step, instruction
-from nbops.emulator.dtypes import TYPES, Array, spread
 from nbops.emulator.faults import Violation
-from nbops.emulator.lanes import WARP, Group, Lanes, Stall
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
+from nbops.emulator.lanes import WARP, Lanes, Stall, spread
+from nbops.emulator.ptx.types import TYPES, Array
+from nbops.emulator.state import Group
 
 ALL_LANES = np.full((1, 1), 0xFFFFFFFF, np.uint32)
 REDUCTIONS: dict[str, np.ufunc] = {
@@ -42,7 +43,7 @@ def converge(group: Group, members: Array = ALL_LANES) -> None:
 
 
 def converge_whole(group: Group) -> None:
-    """For .aligned matrix instructions, which need all 32 lanes."""
+    """Wait for all 32 lanes, as .aligned matrix instructions must."""
     if not group.lanes.whole_warps:
         converge(group)
         raise Violation("illegal", "a matrix instruction in a warp with fewer than 32 live threads")
