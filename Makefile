@@ -22,7 +22,8 @@ lint: $(TEST_SETUP)
 sweep: $(TEST_SETUP)
 	$(ONE_THREAD) $(BIN)/python -m pytest -n 2 -m sweep $(ARGS)
 
-bench: $(BENCH_SETUP)
+# The pages of bench/results have peers that only the test extra installs.
+bench: $(if $(filter --page%,$(ARGS)),$(TEST_SETUP),$(BENCH_SETUP))
 	$(BIN)/python -m nbops bench $(ARGS)
 
 # Installs nothing, for a machine that has the dependencies and no network.

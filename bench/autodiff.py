@@ -1,24 +1,30 @@
-"""Start-up, the cost of an op, and scaling: the tape beside PyTorch and HIPS autograd."""
+"""Autodiff beside PyTorch and HIPS autograd
+
+The cost of an op is forward plus backward, on 8x8 arrays, with PyTorch on one thread: its fastest
+setting for arrays this small. Scaling is per forward op of a gradient.
+"""
 
 import gc
 import math
-import statistics
 import subprocess
 import sys
-import time
 import tracemalloc
+from functools import partial
 
 import autograd
 import autograd.numpy as anp
 import numpy as np
 import torch
-from _report import Report, parser
+from _common import run_page
 
 import nbops
 from nbops import ops, passes
+from nbops.benchmark.cases import Case, Settings
+from nbops.benchmark.pages import Page
+from nbops.benchmark.results import OURS, Row
 
 FIRST_GRADIENT = {
-    "nbops": "import numpy as np, nbops\nnbops.grad(lambda x: np.sum(x * np.tanh(x)))(np.ones(8))",
+    OURS: "import numpy as np, nbops\nnbops.grad(lambda x: np.sum(x * np.tanh(x)))(np.ones(8))",
     "PyTorch": "import torch\n"
     "x = torch.ones(8, dtype=torch.float64, requires_grad=True)\n"
     "(x * torch.tanh(x)).sum().backward()",
@@ -32,33 +38,32 @@ STEPS = {
     "reduction": (lambda lib, x, w: lib.exp(-x) / lib.sum(w * w, 0), 5),
     "layout": (lambda lib, x, w: x.T.reshape(2, 32).reshape(8, 8) * w[0], 5),
 }
+STAGES = ("tape", "trace and verify", "decompose", "run")
 LINEAR = 1.5  # the most that the cost of an op may grow by, in a program ten times as long
 
 
-def seconds(function):
-    gc.collect()
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
+def start_up(settings):
+    """A new process, to its first gradient"""
+    calls = {
+        name: [partial(subprocess.run, [sys.executable, "-c", code], check=True)]
+        for name, code in FIRST_GRADIENT.items()
+    }
+    yield Case("import and gradient", lambda: Row(timings=settings.measure(calls, 7)))
 
 
-def alternating(functions, rounds):
-    """Median seconds of each, taking turns so that all meet the same conditions."""
-    for function in functions.values():
-        function()
-    times = [[seconds(function) for function in functions.values()] for _ in range(rounds)]
-    return dict(zip(functions, map(statistics.median, zip(*times, strict=True)), strict=True))
+def cost_per_op(settings):
+    """The gradient of a chain of ops"""
+    length = 20 if settings.quick else 100
 
+    def run(step, count):
+        torch.set_num_threads(1)
+        functions = gradient_functions(step, length)
+        np.testing.assert_allclose(functions[OURS]()[1], functions["PyTorch"]()[1], rtol=1e-6)
+        timings = settings.measure({name: [each] for name, each in functions.items()}, 41)
+        facts = {f"{name} µs/op": 1e6 * t.seconds / (length * count) for name, t in timings.items()}
+        return Row(timings=timings, facts=facts)
 
-def start_up(report, rounds):
-    def process(code):
-        return lambda: subprocess.run([sys.executable, "-c", code], check=True)
-
-    times = alternating({name: process(code) for name, code in FIRST_GRADIENT.items()}, rounds)
-    rows = [[name, each, each / times["PyTorch"]] for name, each in times.items()]
-    report.table("A new process, to its first gradient", rows, ["", "seconds", "of PyTorch's"])
-    ratio = times["nbops"] / times["PyTorch"]
-    report.target(f"under a quarter of PyTorch's time: {ratio:.2f}", ratio < 0.25)
+    return [Case(name, partial(run, *step)) for name, step in STEPS.items()]
 
 
 def gradient_functions(step, length):
@@ -78,32 +83,31 @@ def gradient_functions(step, length):
         return torch.autograd.grad(chain(torch)(*inputs), inputs)
 
     return {
-        "nbops": lambda: nbops.grad(chain(ops), (0, 1))(x, w),
+        OURS: lambda: nbops.grad(chain(ops), (0, 1))(x, w),
         "PyTorch": with_torch,
         "autograd": lambda: autograd.grad(chain(anp), (0, 1))(x, w),
     }
 
 
-def cost_per_op(report, length, rounds):
-    rows = []
-    for name, (step, count) in STEPS.items():
-        functions = gradient_functions(step, length)
-        np.testing.assert_allclose(functions["nbops"]()[1], functions["PyTorch"]()[1], rtol=1e-6)
-        times = alternating(functions, rounds).values()
-        ours, by_torch, by_autograd = (1e6 * each / (length * count) for each in times)
-        rows.append([name, ours, by_torch, by_autograd, ours / by_torch, ours / by_autograd])
-    report.table(
-        "Microseconds an op, forward plus backward, on 8x8 float64 arrays",
-        rows,
-        ["chain", "nbops", "PyTorch", "autograd", "of PyTorch's", "of autograd's"],
-    )
-    of_torch, of_autograd = (max(row[column] for row in rows) for column in (4, 5))
-    report.target(f"within 1.5x of PyTorch's cost: at worst {of_torch:.2f}x", of_torch <= 1.5)
-    report.target(f"no higher than autograd's: at worst {of_autograd:.2f}x", of_autograd <= 1)
+def scaling(settings):
+    """Time and peak memory per op, as a program grows tenfold"""
+    sizes = (12, 120) if settings.quick else (10_000, 100_000)
+
+    def run(stage):
+        times, peaks = {}, {}
+        for size in sizes:
+            work = stage_of_gradient(stage, size)
+            times[f"µs at {size:,}"] = (
+                1e6 * settings.measure({OURS: [work]}, 3)[OURS].seconds / size
+            )
+            peaks[f"bytes at {size:,}"] = peak_bytes(work) / size
+        return Row(facts=with_growth("time", times) | with_growth("memory", peaks))
+
+    return [Case(stage, partial(run, stage)) for stage in STAGES]
 
 
-def stages(op_count):
-    """Each stage's work on a chain of that many forward ops."""
+def stage_of_gradient(stage, op_count):
+    """One stage's work on a chain of that many forward ops."""
     x = np.linspace(-1, 1, 8)
 
     def loss(x):
@@ -111,13 +115,17 @@ def stages(op_count):
             x = ops.silu(ops.tanh(x) * 0.5) + x
         return x.sum()
 
+    if stage == "tape":
+        return lambda: nbops.grad(loss)(x)
+    if stage == "trace and verify":
+        return lambda: nbops.trace(nbops.grad(loss), x)
     program = nbops.trace(nbops.grad(loss), x)
-    return {
-        "tape": lambda: nbops.grad(loss)(x),
-        "trace and verify": lambda: nbops.trace(nbops.grad(loss), x),
-        "decompose": lambda: passes.decompose(program),
-        "run": lambda: program(x),
-    }
+    return partial(passes.decompose, program) if stage == "decompose" else partial(program, x)
+
+
+def with_growth(what, costs):
+    short, long = costs.values()
+    return costs | {f"{what} growth": long / short}
 
 
 def peak_bytes(function):
@@ -129,45 +137,23 @@ def peak_bytes(function):
     return peak
 
 
-def scaling(report, sizes, rounds):
-    measured = []
-    for size in sizes:
-        work = stages(size)
-        times = alternating(work, rounds)
-        measured.append(
-            {name: (times[name] / size, peak_bytes(work[name]) / size) for name in work}
-        )
-        del work
-    rows = []
-    for name, (short_time, short_bytes) in measured[0].items():
-        long_time, long_bytes = measured[1][name]
-        times = 1e6 * short_time, 1e6 * long_time, long_time / short_time
-        rows.append([name, *times, short_bytes, long_bytes, long_bytes / short_bytes])
-    headers = [f"{unit} at {size:,}" for unit in ("us", "bytes") for size in sizes]
-    report.table(
-        "Time and peak memory for each forward op of a gradient",
-        rows,
-        ["stage", *headers[:2], "growth", *headers[2:], "growth"],
-        floatfmt=".4g",
-    )
-    for what, column in (("time", 3), ("memory", 6)):
-        growth = max(row[column] for row in rows)
-        exponent = 1 + math.log(growth, sizes[1] / sizes[0])
-        claim = (
-            f"{what} is linear: the cost of an op grows {growth:.2f}x at worst (n^{exponent:.2f})"
-        )
-        report.target(claim, growth <= LINEAR)
+def goals(start_up, chains, stages):
+    share = 1 / start_up[0].speedup("PyTorch")
+    yield f"start-up in under a quarter of PyTorch's time: {share:.2f}", share < 0.25
+    for peer, most in (("PyTorch", 1.5), ("autograd", 1)):
+        worst = max(1 / row.speedup(peer) for row in chains)
+        yield f"an op costs at most {most}x {peer}'s: at worst {worst:.2f}x", worst <= most
+    for what in ("time", "memory"):
+        growth = max(row.facts[f"{what} growth"] for row in stages)
+        figure = f"{growth:.2f}x at worst (n^{1 + math.log10(growth):.2f})"
+        yield f"{what} is linear: the cost of an op grows {figure}", growth <= LINEAR
 
 
-def main():
-    quick = parser(__doc__).parse_args().quick
-    torch.set_num_threads(1)  # its fastest setting for arrays this small
-    report = Report("Autodiff", packages=["numpy", "torch", "autograd"], quick=quick)
-    start_up(report, rounds=1 if quick else 7)
-    cost_per_op(report, length=20 if quick else 100, rounds=3 if quick else 41)
-    scaling(report, (100, 1000) if quick else (10_000, 100_000), rounds=1 if quick else 3)
-    report.save()
-
+PAGE = Page(
+    {"first gradient": start_up, "op cost": cost_per_op, "op scaling": scaling},
+    goals,
+    Settings("cpu", dtype_name="float64"),
+)
 
 if __name__ == "__main__":
-    main()
+    run_page(__file__)

@@ -1,18 +1,21 @@
-"""The checked emulator against Numba's CUDA simulator, on the textbook tiled matmul.
+"""The emulator beside Numba's CUDA simulator
 
 Both run a kernel on the CPU so that it can be debugged. Neither time says anything about a GPU.
+The emulator has every check on. Each runs in a process of its own, and its first launch is timed
+apart.
 """
 
-import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
+from functools import partial
 
-import _report
 import numpy as np
+from _common import in_new_process, run_page, time_once
 from numba import cuda, float32
+
+import nbops
+from nbops.benchmark.cases import Case
+from nbops.benchmark.pages import Page
+from nbops.benchmark.results import Row
 
 TILE = 16
 WANTED_RATIO = 100
@@ -39,73 +42,54 @@ def tiled_matmul(a, b, c):
         c[row, column] = total
 
 
-def seconds_of(kernel, size):
-    """One checked launch."""
-    a, b = np.random.default_rng(size).standard_normal((2, size, size), np.float32)
-    c = np.full_like(a, np.nan)
-    blocks = -(-size // TILE)
-    start = time.perf_counter()
-    kernel[(blocks, blocks), (TILE, TILE)](a, b, c)
-    seconds = time.perf_counter() - start
-    np.testing.assert_allclose(c, a.astype(np.float64) @ b, atol=1e-3)
+def launch_seconds(simulate, sizes):
+    """Time a launch at each size, and check its result."""
+    kernel = cuda.jit(tiled_matmul) if simulate else nbops.kernel(tiled_matmul, device="emulator")
+    seconds = []
+    for size in sizes:
+        a, b = np.random.default_rng(size).standard_normal((2, size, size), np.float32)
+        c, blocks = np.full_like(a, np.nan), -(-size // TILE)
+        seconds.append(time_once(partial(kernel[(blocks, blocks), (TILE, TILE)], a, b, c)))
+        np.testing.assert_allclose(c, a.astype(np.float64) @ b, atol=1e-3)
     return seconds
 
 
-def measure(runner, sizes, repeats):
-    """The first launch of all, then the best of each size."""
-    if runner == "simulator":
-        kernel = cuda.jit(tiled_matmul)
-    else:
-        import nbops
-
-        kernel = nbops.kernel(tiled_matmul, device="emulator")
-    first = seconds_of(kernel, TILE)
-    return first, [min(seconds_of(kernel, size) for _ in range(repeats)) for size in sizes]
+def launches(simulate, sizes, **environment):
+    """Numba decides as it is imported whether to simulate, so this takes a new process."""
+    environment["NUMBA_ENABLE_CUDASIM"] = str(int(simulate))
+    return in_new_process(launch_seconds, simulate, sizes, **environment)
 
 
-def in_own_process(runner, sizes, repeats, cache):
-    """Numba decides as it is imported whether to simulate."""
-    environment = os.environ | {"FLAGS_cache_dir": cache}
-    environment["NUMBA_ENABLE_CUDASIM"] = str(int(runner == "simulator"))
-    command = [sys.executable, __file__, "--child", json.dumps([runner, sizes, repeats])]
-    child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
-    return json.loads(child.stdout)
+def matmul(settings):
+    """The textbook tiled matmul in 16 x 16 blocks, best of 3"""
+
+    def run(size):
+        sizes = [TILE] + [size] * (settings.repeats or 3)
+        theirs, ours = (min(launches(simulate, sizes)[1:]) for simulate in (True, False))
+        return Row(facts={"simulator s": theirs, "emulator s": ours, "times faster": theirs / ours})
+
+    sizes = [32] if settings.quick else [32, 64, 100, 128]
+    return [Case(f"{size}x{size}", partial(run, size)) for size in sizes]
 
 
-def main():
-    parser = _report.parser(__doc__)
-    parser.add_argument("--child", type=json.loads, help="used by the script itself")
-    options = parser.parse_args()
-    if options.child:
-        print(json.dumps(measure(*options.child)))
-        return
-    sizes, repeats = ([32], 1) if options.quick else ([32, 64, 100, 128], 3)
-    with tempfile.TemporaryDirectory() as cache:
-        compiling, ours = in_own_process("emulator", sizes, repeats, cache)
-        cached, _ = in_own_process("emulator", [], repeats, cache)
-        starting, theirs = in_own_process("simulator", sizes, repeats, cache)
-    report = _report.Report(
-        "The emulator and Numba's simulator",
-        packages=["numpy", "numba", "numba-cuda"],
-        quick=options.quick,
-    )
-    ratios = [simulated / emulated for simulated, emulated in zip(theirs, ours, strict=True)]
-    report.table(
-        f"Tiled float32 matmul in {TILE} x {TILE} blocks, best of {repeats}",
-        list(zip(sizes, theirs, ours, map(round, ratios), strict=True)),
-        ["size", "simulator s", "emulator s", "times faster"],
-    )
-    report.text(
-        "The emulator has every check on. Its times leave out the first launch, which for one "
-        f"block took {compiling:.2f} s with compiling and {cached:.2f} s from the disk cache. "
-        f"The simulator's took {starting:.2f} s."
-    )
-    report.target(
-        f"at least {WANTED_RATIO} times faster at size {sizes[-1]}: {ratios[-1]:.0f}",
-        ratios[-1] >= WANTED_RATIO,
-    )
-    report.save()
+def first_launch(settings):
+    """The first launch of a process, in seconds"""
 
+    def run():
+        runs = {"emulator, compiling": False, "emulator, cached": False, "simulator": True}
+        with tempfile.TemporaryDirectory() as cache:
+            first = partial(launches, sizes=[TILE], FLAGS_cache_dir=cache)
+            return Row(facts={name: first(simulate)[0] for name, simulate in runs.items()})
+
+    yield Case("one block", run)
+
+
+def goals(matmuls, _):
+    case, ratio = matmuls[-1].case, matmuls[-1].facts["times faster"]
+    yield f"at least {WANTED_RATIO} times faster at {case}: {ratio:.0f}", ratio >= WANTED_RATIO
+
+
+PAGE = Page({"simulator": matmul, "first launch": first_launch}, goals)
 
 if __name__ == "__main__":
-    main()
+    run_page(__file__)

@@ -1,19 +1,24 @@
-"""The time that a repeated ``gemm`` on ``cuda`` spends in nbops's own Python.
+"""Launch cost
 
-CuPy and the driver are replaced by functions that return at once, so no GPU is needed. Their own
-cost, and the kernel's, come on top.
+The time that a repeated `gemm` on `cuda` spends in nbops's own Python. CuPy and the driver are
+replaced by functions that return at once, so no GPU is needed. Their own cost, and the kernel's,
+come on top.
 """
 
 import sys
-import timeit
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
-from _report import Report, parser
+from _common import in_new_process, run_page
 
 from nbops import kernels
+from nbops.benchmark.cases import Case, Settings
+from nbops.benchmark.pages import Page
+from nbops.benchmark.results import OURS, Row
 from nbops.runtime.devices import cuda_device
 
+CALLS = [(4096, 4096, 4096, False), (4096, 4096, 4096, True), (16, 4096, 4096, False)]
 H100 = {
     "name": b"H100",
     "major": 9,
@@ -58,36 +63,30 @@ def replace_cupy(launches):
     cuda_device._driver = lambda: driver
 
 
-def main():
-    quick = parser(__doc__).parse_args().quick
-    report, launches, rows = Report("Launch cost", packages=["numpy"], quick=quick), [], []
-    replace_cupy(launches)
-    for m, n, k, with_bias in [
-        (4096, 4096, 4096, False),
-        (4096, 4096, 4096, True),
-        (16, 4096, 4096, False),
-    ]:
-        a, b = Array((m, k), np.float16), Array((k, n), np.float16)
-        bias = Array((n,), np.float32) if with_bias else None
-        launches.clear()
-        kernels.gemm(a, b, bias)
-        count, number = len(launches), 100 if quick else 10_000
-        times = timeit.repeat(
-            "gemm(a, b, bias)",
-            number=number,
-            repeat=9,
-            globals={"gemm": kernels.gemm, "a": a, "b": b, "bias": bias},
-        )
-        loop = kernels.gemm_config(m, n, k, "float16", device="cuda").loop
-        rows.append([f"{m}x{n}x{k}", with_bias, loop, count, 1e6 * np.median(times) / number])
-    report.text(__doc__.replace("``", "`").strip())
-    report.table(
-        "float16 on an H100's plan", rows, ["MxNxK", "bias", "loop", "launches", "microseconds"]
-    )
-    worst = max(row[-1] for row in rows)
-    report.target(f"under 15 microseconds: at worst {worst:.1f}", worst < 15)
-    report.save()
+def repeated_gemm(settings):
+    """A repeated call, on an H100's plan"""
+    for m, n, k, with_bias in CALLS:
+        run = partial(in_new_process, measure, settings, m, n, k, with_bias)
+        yield Case(f"{m}x{n}x{k}" + " with a bias" * with_bias, run)
 
+
+def measure(settings, m, n, k, with_bias):
+    """This leaves the process with no real CuPy."""
+    replace_cupy(launches := [])
+    a, b = Array((m, k), np.float16), Array((k, n), np.float16)
+    call = partial(kernels.gemm, a, b, Array((n,), np.float32) if with_bias else None)
+    call()
+    loop = kernels.gemm_config(m, n, k, "float16", device="cuda").loop
+    facts = {"loop": loop, "launches": len(launches)}
+    return Row(timings=settings.measure({OURS: [call]}, 451), facts=facts)
+
+
+def goals(calls):
+    worst = 1e6 * max(row.timings[OURS].seconds for row in calls)
+    yield f"under 15 microseconds: at worst {worst:.1f}", worst < 15
+
+
+PAGE = Page({"launch cost": repeated_gemm}, goals, Settings("cpu", dtype_name="float16"))
 
 if __name__ == "__main__":
-    main()
+    run_page(__file__)

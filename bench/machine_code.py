@@ -1,134 +1,149 @@
-"""The GPU kernels judged by their machine code, beside Triton's. Counted, not timed."""
+"""The GPU kernels' machine code, beside Triton's
+
+Instruction and register counts. A count is not a time; nothing here ran on a GPU.
+
+- On sm_90 Triton's one loop also issues the loads, which here a producer warp does.
+- The default kernels are all those that the cost model picks for ResNet-50 at batch 256 (forward
+  and backward, fused and not) and for square and skinny GEMMs. Each is listed under the first call
+  that launches it. Bank conflicts are the emulator's count over the whole tiled kernel, epilogue
+  included, on a small problem.
+"""
 
 import itertools
-import sys
-from pathlib import Path
+import re
+from dataclasses import replace
+from functools import partial
 
 import _plans
-import _report
-from _plans import LayerPlans, configs_of, emulate
-from footprint import backward_plans
-from tqdm import tqdm
+from _common import run_page
 
+from nbops.benchmark.cases import Case, Settings
+from nbops.benchmark.pages import Page
 from nbops.benchmark.resnet50_layers import layers
-from nbops.dtypes import FLOAT16, FLOAT32, INT8, as_dtype
+from nbops.benchmark.results import Row
 from nbops.kernels.cuda.config import TileConfig
+from nbops.kernels.isa.structs import type_of
+from nbops.kernels.search.requests import LAYOUTS, ConvRequest, GemmRequest
 from nbops.runtime.devices.gpu_specs import target_spec
 from nbops.runtime.toolchain import sass
 from nbops.runtime.toolchain.code import Code
 
-sys.path.append(str(Path(__file__).parents[1]))
-from tests.emulator import triton_matmul
-
 ARCHES = ("sm_80", "sm_89", "sm_90")
+LARGE = 4096, 4096, 4096
+SHAPES = [LARGE, (1024, 1024, 1024), (256, 256, 256), (1, 4096, 4096), (64, 4096, 14336)]
 GEMMS = [
-    (4096, 4096, 4096),
-    (1024, 1024, 1024),
-    (256, 256, 256),
-    (1, 4096, 4096),
-    (64, 4096, 14336),
+    *(GemmRequest(*shape, "float16", layout) for shape in SHAPES for layout in ("nn", "nt")),
+    *(GemmRequest(*LARGE, "float16", layout) for layout in ("tn", "tt")),
+    *(GemmRequest(*LARGE, dtype, "nt") for dtype in ("bfloat16", "int8", "float32", "tf32")),
 ]
-LAYOUTS = {"NN": (False, False), "NT": (False, True), "TN": (True, False), "TT": (True, True)}
+MMA = [TileConfig((128, 128, 32), (2, 2), 4), TileConfig((128, 256, 64), (2, 4), 3)]
+WGMMA = [TileConfig((128, n, 64), (8, 1), 4, loop="wgmma") for n in (256, 128)]
+INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]{4,}\*/\s+(?!NOP)\S.*;", re.MULTILINE)
 
 
-def default_plans(spec, quick):
-    """Pairs: a real problem's plans, and a way to plan a small one with given configs."""
-    gemms = [(shape, {"tb": tb}) for shape in GEMMS for tb in (False, True)]
-    gemms += [(GEMMS[0], {"ta": True, "tb": tb}) for tb in (False, True)]
-    gemms += [
-        (GEMMS[0], {"dtype": dtype, "tb": True}) for dtype in (as_dtype("bfloat16"), INT8, FLOAT32)
-    ]
-    gemms += [(GEMMS[0], {"dtype": FLOAT32, "tb": True, "tf32": True})]
-    for (m, n, k), options in gemms[: 1 if quick else None]:
-        plan = _plans.gemm(spec, m, n, k, **options)
-        config = next(step.config for step in plan.steps if step.config)
-        yield plan, _plans.gemm(spec, min(m, 256), 256, 512, config=config, **options)
+def mma_loops(settings):
+    """SASS instructions in the float16 GEMM's main loop, sm_80"""
+    return loop_cases(settings, MMA)
 
-    calls = [
-        lambda plans: [plans.forward()],
-        lambda plans: [plans.fused_forward()],
-        lambda plans: [plans.dgrad(), plans.wgrad()],
-        lambda plans: [plans.fused_backward()] if plans.layer.mode else [],
-        lambda plans: backward_plans(plans.layer, spec, plans.choose),
-    ]
-    for layer, call in itertools.product(layers(256)[-1 if quick else 0 :], calls):
-        large = call(LayerPlans(spec, layer))
+
+def wgmma_loops(settings):
+    """SASS instructions in the consumer loop beside Triton's TMA matmul, sm_90"""
+    return loop_cases(settings, WGMMA)
+
+
+def loop_cases(settings, configs):
+    pairs = list(itertools.product(configs, LAYOUTS))
+    for config, layout in pairs[: 1 if settings.quick else None]:
+        name = f"{'x'.join(map(str, config.tile))} {layout.upper()}"
+        yield Case(name, partial(compare_loops, config, layout))
+
+
+def compare_loops(config, layout):
+    from tests.emulator.triton_matmul import compile_matmul, compile_tma_matmul  # loads Triton
+
+    arch, multiply, compile_peer = {
+        "mma": ("sm_80", "HMMA", compile_matmul),
+        "wgmma": ("sm_90", "HGMMA", compile_tma_matmul),
+    }[config.loop]
+    plan = _plans.plan(GemmRequest(*LARGE, "float16", layout), target_spec(arch), {"gemm": config})
+    code = plan.steps[0].code(plan.spec)
+    transposed, warps = [letter == "t" for letter in layout], config.warps[0] * config.warps[1]
+    peer = compile_peer("float16", config.tile, *transposed, config.stages, warps)
+    peer_code = Code(peer.name, code.arch, peer.asm["ptx"])  # so both sides get the same ptxas
+    ours, theirs = (sass.main_loop(sass.disassemble(x.cubin)) for x in (code, peer_code))
+    facts = {
+        "nbops": ours.total(),
+        f"nbops {multiply}": ours[multiply],
+        "Triton": theirs.total(),
+        f"Triton {multiply}": theirs[multiply],
+        "ratio per multiply": ours.total() / ours[multiply] / (theirs.total() / theirs[multiply]),
+    }
+    return Row(facts=facts)
+
+
+def default_kernels(settings):
+    """Default kernels"""
+    for spec in map(target_spec, ARCHES):
+        seen = set()
+        for request, small in default_requests(settings.quick):
+            plan = _plans.plan(request, spec)
+            for step in plan.steps:
+                if (kernel := (step.name, type_of(step.kernel).description)) not in seen:
+                    seen.add(kernel)
+                    run = partial(inspect_kernel, step, plan, small)
+                    yield Case(f"{spec.arch} {request}: {step.name}", run)
+
+
+def default_requests(quick):
+    """Pairs: a real call, and one like it that is small enough to emulate."""
+    for request in GEMMS[: 1 if quick else None]:
+        yield request, replace(request, m=min(request.m, 256), n=256, k=512)
+    for layer in layers(256)[-1 if quick else 0 :]:
         small = layer.resized(n=2, h=14, w=14, c=min(layer.geometry.c, 128), k=128)
-        yield from zip(large, call(LayerPlans(spec, small, choose=configs_of(large))), strict=True)
+        yield from zip(layer_requests(layer), layer_requests(small), strict=True)
 
 
-def defaults_section(report, quick):
-    rows = []
-    for arch in ARCHES:
-        spec, codes, conflicts = target_spec(arch), set(), 0
-        for large, small in tqdm(list(default_plans(spec, quick)), arch, leave=False, disable=None):
-            new = {step.code(spec) for step in large.steps} - codes
-            codes |= new
-            if new:
-                pairs = zip(small.steps, emulate(small), strict=True)
-                conflicts += sum(run.report.bank_conflicts for step, run in pairs if step.product)
-        used = [code.resources for code in codes]
-        spilling = [code for code in codes if code.flaw or code.resources.stack_bytes]
-        for code in spilling:
-            print(f"{code.name} on {arch}: {code.flaw}, {code.resources}")
-        with_float64 = sum(".f64" in code.ptx for code in codes)
-        most = max(resources.registers for resources in used)
-        rows.append([arch, len(codes), most, len(spilling), with_float64, conflicts])
-    headers = ["target", "kernels", "most registers", "with spills or a stack", "with float64"]
-    report.table("Default kernels", rows, [*headers, "bank conflicts"])
-    report.text(
-        "Every kernel that the model picks for ResNet-50 at batch 256 (forward and backward, fused "
-        "and not) and for square and skinny GEMMs. Conflicts are the emulator's count over each "
-        "whole tiled kernel, epilogue included, on a small problem."
-    )
-    clean = not any(count for row in rows for count in row[3:])
-    report.target("no spills, float64, bank conflicts or serialisation notices", clean)
+def layer_requests(layer):
+    unfused = ("conv2d", "conv2d_dgrad", "conv2d_wgrad")
+    yield from (ConvRequest(operation, layer.geometry, "float16") for operation in unfused)
+    yield layer.forward_request("float16")
+    yield from layer.backward_requests("float16") if layer.mode else ()
+    yield from _plans.backward_requests(layer)
 
 
-def loop_of(code):
-    return sass.main_loop(sass.disassemble(code.cubin))
+def inspect_kernel(step, plan, small_request):
+    code = step.code(plan.spec)
+    listing, used = sass.disassemble(code.cubin), code.resources
+    facts = {"registers": used.registers, "SASS instructions": len(INSTRUCTION.findall(listing))}
+    flaws = [code.flaw, used.stack_bytes and "a stack", ".f64" in code.ptx and "float64"]
+    if step.product:
+        small = _plans.plan(small_request, plan.spec, _plans.configs_of(plan))
+        launches = zip(small.steps, _plans.emulate(small), strict=True)
+        conflicts = sum(
+            report.bank_conflicts for each, report in launches if each.name == step.name
+        )
+        flaws.append(conflicts and f"{conflicts} bank conflicts")
+        facts["in the main loop"] = sass.main_loop(listing).total()
+    return Row(facts=facts | {"flaws": "; ".join(filter(None, flaws)) or None})
 
 
-def triton_code(compiled, arch):
-    """Through our assembler, so that both sides get the same ptxas."""
-    return Code(compiled.name, arch, compiled.asm["ptx"])
+def goals(mma, wgmma, kernels):
+    for arch, rows in (("sm_80", mma), ("sm_90", wgmma)):
+        worst = max(row.facts["ratio per multiply"] for row in rows)
+        yield f"{arch}: the loop is no longer than Triton's: at worst {worst:.2f} of it", worst <= 1
+    for arch, rows in itertools.groupby(kernels, lambda row: row.case.split()[0]):
+        found = [row.facts for row in rows]
+        most = max(facts["registers"] for facts in found)
+        figure = f"{len(found)} kernels of at most {most} registers"
+        clean = not any(facts["flaws"] for facts in found)
+        yield f"{arch}: no spills, float64, bank conflicts or serialisation in {figure}", clean
 
 
-def loop_section(report, title, arch, configs, compile_triton, multiply):
-    rows, spec = [], target_spec(arch)
-    for config, (layout, (ta, tb)) in itertools.product(configs, LAYOUTS.items()):
-        code = _plans.gemm(spec, 4096, 4096, 4096, FLOAT16, ta, tb, config).steps[0].code(spec)
-        warps = config.warps[0] * config.warps[1]
-        peer = compile_triton("float16", config.tile, ta, tb, config.stages, warps)
-        ours, theirs = loop_of(code), loop_of(triton_code(peer, code.arch))
-        ratio = ours.total() / ours[multiply] / (theirs.total() / theirs[multiply])
-        counts = [n for loop in (ours, theirs) for n in (loop.total(), loop[multiply])]
-        rows.append(["x".join(map(str, config.tile)), layout, *counts, ratio])
-    headers = ["tile", "layout", "nbops", multiply, "Triton", multiply, f"ratio per {multiply}"]
-    report.table(title, rows, headers, ".2f")
-    worst = max(row[-1] for row in rows)
-    report.target(f"no longer than Triton's: at worst {worst:.2f} of it", worst <= 1)
-
-
-def main():
-    quick = _report.parser(__doc__).parse_args().quick
-    packages = ["numba-cuda", "nvidia-nvjitlink", "triton"]
-    report = _report.Report("Machine code", packages=packages, quick=quick)
-    report.text(
-        "Instruction and register counts. A count is not a time; nothing here ran on a GPU."
-    )
-    defaults_section(report, quick)
-    mma = [TileConfig((128, 128, 32), (2, 2), 4), TileConfig((128, 256, 64), (2, 4), 3)]
-    title = "SASS instructions in the float16 GEMM's main loop, sm_80"
-    loop_section(report, title, "sm_80", mma[: 2 - quick], triton_matmul.compile_matmul, "HMMA")
-    wgmma = [TileConfig((128, n, 64), (8, 1), 4, loop="wgmma") for n in (256, 128)]
-    title = "SASS instructions in the consumer loop beside Triton's TMA matmul, sm_90"
-    loop_section(
-        report, title, "sm_90", wgmma[: 2 - quick], triton_matmul.compile_tma_matmul, "HGMMA"
-    )
-    report.text("Triton's one loop also issues the loads, which here a producer warp does.")
-    report.save()
-
+PAGE = Page(
+    {"mma loop": mma_loops, "wgmma loop": wgmma_loops, "default kernels": default_kernels},
+    goals,
+    Settings("cpu", timed=False),
+)
 
 if __name__ == "__main__":
-    main()
+    run_page(__file__)

@@ -1,32 +1,32 @@
-"""A ResNet-50 training step against PyTorch's, channels-last: speed, peak memory and saved bytes.
+"""ResNet-50 training beside PyTorch
 
-The contenders take turns on equal threads. Each peak is measured in a process of its own.
+A step is the forward, the loss, the backward and SGD with momentum, on channels-last images and
+equal threads. "swapped" is PyTorch with our fused blocks in place of its own. The first table is
+`nbops bench resnet50` with those two peers, and its peaks count arrays only. In the second, each
+contender has a process of its own, and on `cpu` the peak is resident memory, less what importing
+the library took. Saved bytes are what the forward keeps for the backward, the weights aside.
 """
 
-import multiprocessing
 import resource
-import sys
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
-import _report
+from _common import in_new_process, run_page
 
-from nbops.benchmark.contest import Settings, to_torch
-from nbops.benchmark.results import OURS
+from nbops.benchmark.cases import Case, Settings, to_torch
+from nbops.benchmark.pages import Page
+from nbops.benchmark.results import OURS, Row
 from nbops.benchmark.suites import resnet50
-from nbops.runtime import timer
 from nbops.runtime.cpu import threads
 
-sys.path.append(str(Path(__file__).parents[1]))  # for the tests' torchvision-style model
-
-UNFUSED, PYTORCH, SWAPPED = "unfused", "PyTorch", "PyTorch, blocks swapped"
-LABELS = {OURS: "nbops, fused", UNFUSED: "nbops, unfused", PYTORCH: PYTORCH, SWAPPED: SWAPPED}
+UNFUSED, PYTORCH, SWAPPED = "unfused", "PyTorch", "swapped"
 
 
 class TorchTrainer:
-    """The same weights, data and optimiser, set up as PyTorch's users would for speed."""
+    """Trains the same weights on the same data in PyTorch, set up for speed."""
 
     def __init__(self, settings, shape, swapped):
+        # Not at the top, or PyTorch would count towards the memory of nbops's processes.
         from nbops.interop.torch import fuse_residual_blocks
         from tests.nn import torch_resnet
 
@@ -64,7 +64,7 @@ class TorchTrainer:
         self.scaler.update()
 
     def saved_bytes(self):
-        """Each block of memory once, the parameters aside."""
+        """Count each block of memory that the forward saves once, the parameters aside."""
         sizes = {}
 
         def note(tensor):
@@ -77,22 +77,46 @@ class TorchTrainer:
         return sum(size for address, size in sizes.items() if address not in weights)
 
 
-def make_trainer(name, settings, shape):
-    if name in (PYTORCH, SWAPPED):
-        return TorchTrainer(settings, shape, swapped=name == SWAPPED)
-    model = resnet50.make_model(settings)
-    return resnet50.Trainer(model, name, *resnet50.make_batch(settings, shape))
+def speed(settings):
+    """A training step"""
+    shape = resnet50.batch_shape(settings)
+
+    def run():
+        peers = {x: TorchTrainer(settings, shape, x == SWAPPED).step for x in (PYTORCH, SWAPPED)}
+        return resnet50.run(settings, shape, **peers)
+
+    yield Case("x".join(map(str, shape)), run)
 
 
-def saved_bytes(name, trainer, settings, shape):
-    if isinstance(trainer, TorchTrainer):
-        return trainer.saved_bytes()
-    images, _ = resnet50.make_batch(settings, shape)
-    return resnet50.saved_bytes(resnet50.make_model(settings), name, images)
+def memory(settings):
+    """The memory of three steps"""
+    for name in (OURS, UNFUSED, PYTORCH, SWAPPED):
+        yield Case(name, partial(in_new_process, measure_memory, name, settings))
+
+
+def measure_memory(name, settings):
+    """What three steps add to a process that has loaded its library, and the whole of it."""
+    torch = settings.torch() if name in (PYTORCH, SWAPPED) else None
+    before, shape = resident_peak(), resnet50.batch_shape(settings)
+    if torch:
+        trainer = TorchTrainer(settings, shape, swapped=name == SWAPPED)
+        saved_bytes = trainer.saved_bytes
+    else:
+        model, batch = resnet50.make_model(settings), resnet50.make_batch(settings, shape)
+        trainer = resnet50.Trainer(model, name, *batch)
+        saved_bytes = partial(resnet50.saved_bytes, model, name, batch[0])
+    for _ in range(3):
+        trainer.step()
+    peak = resident_peak()
+    if settings.on_gpu:
+        before, peak = 0, settings.device.xp.get_default_memory_pool().total_bytes()
+        peak += torch.cuda.max_memory_reserved() if torch else 0
+    sizes = {"peak": peak - before, "with imports": peak, "saved": saved_bytes()}
+    return Row(facts={f"{what} MB": nbytes / 1e6 for what, nbytes in sizes.items()})
 
 
 def resident_peak():
-    """In bytes. Linux's ru_maxrss would count the parent's memory from before the exec."""
+    """Peak resident bytes. Linux's ru_maxrss would count the parent's, from before the exec."""
     status = Path("/proc/self/status")
     if not status.exists():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -100,73 +124,21 @@ def resident_peak():
     return int(line.split()[1]) * 1024
 
 
-def measure_peak(name, settings, shape):
-    """What three steps add to a process that has loaded its library, and the whole of it."""
-    torch = settings.torch() if name in (PYTORCH, SWAPPED) else None
-    before = resident_peak()
-    trainer = make_trainer(name, settings, shape)
-    for _ in range(3):
-        trainer.step()
-    if not settings.on_gpu:
-        return resident_peak() - before, resident_peak()
-    pools = settings.device.xp.get_default_memory_pool().total_bytes()
-    pools += torch.cuda.max_memory_reserved() if torch else 0
-    return pools, pools
+def goals(speed, memory):
+    fused, unfused, pytorch, _ = (row.facts for row in memory)
+    saving = 1 - fused["saved MB"] / unfused["saved MB"]
+    yield f"fused saves {saving:.1%} fewer bytes than unfused, at least 14%", saving >= 0.14
+    gap = unfused["saved MB"] / pytorch["saved MB"] - 1
+    yield f"unfused saves {gap:+.1%} beside PyTorch, within 5%", abs(gap) <= 0.05
+    ratio = speed[0].speedup(PYTORCH)
+    yield f"{ratio:.2f}x PyTorch's speed, at least 1.1x", ratio >= 1.1
+    share = fused["peak MB"] / pytorch["peak MB"]
+    yield f"{share:.2f} of PyTorch's peak memory, under 1", share < 1
 
 
-def peak_in_new_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure_peak, *arguments).result()
-
-
-def main():
-    parser = _report.parser(__doc__)
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--batch", type=int, help="16 on cpu, 128 on a GPU")
-    args = parser.parse_args()
-    settings = Settings(args.device)
-    batch, size = (2, 64) if args.quick else (128 if settings.on_gpu else 16, resnet50.IMAGE_SIZE)
-    shape = args.batch or batch, size, size, 3
-
-    trainers = {name: make_trainer(name, settings, shape) for name in LABELS}
-    saved = {name: saved_bytes(name, each, settings, shape) for name, each in trainers.items()}
-    calls = {name: [trainer.step] for name, trainer in trainers.items()}
-    repeats = 1 if args.quick else 7
-    timings = timer.measure_interleaved(args.device, calls, repeats=repeats, capture=False)
-    del trainers, calls
-    peaks = {name: peak_in_new_process(name, settings, shape) for name in LABELS}
-
-    speed = {name: timings[PYTORCH].seconds / timing.seconds for name, timing in timings.items()}
-    rows = [
-        [
-            label,
-            shape[0] / timings[name].seconds,
-            f"{timings[name].spread:.0%}",
-            speed[name],
-            *(nbytes / 1e6 for nbytes in (*peaks[name], saved[name])),
-        ]
-        for name, label in LABELS.items()
-    ]
-    headers = ["", "images/s", "spread", "vs PyTorch", "peak MB", "with imports MB", "saved MB"]
-    report = _report.Report("ResNet-50 training", packages=["numba", "torch"], quick=args.quick)
-    heading = f"Batch {shape[0]}, {size}x{size}, {settings.dtype} on {args.device}"
-    report.table(heading, rows, headers, ["", ".1f", "", ".2f", ".0f", ".0f", ".0f"])
-    report.text(
-        "A step is the forward, the loss, the backward and SGD with momentum, on "
-        f"{threads.count()} threads. On `cpu` the peak is resident memory, less what importing "
-        "the library took. Saved bytes are a count of what the forward keeps for the backward, "
-        "the weights aside."
-    )
-    saving, gap = 1 - saved[OURS] / saved[UNFUSED], saved[UNFUSED] / saved[PYTORCH] - 1
-    memory = peaks[OURS][0] / peaks[PYTORCH][0]
-    report.target(
-        f"fused saves {saving:.1%} fewer bytes than unfused, at least 14%", saving >= 0.14
-    )
-    report.target(f"unfused saves {gap:+.1%} beside PyTorch, within 5%", abs(gap) <= 0.05)
-    report.target(f"{speed[OURS]:.2f}x PyTorch's speed, at least 1.1x", speed[OURS] >= 1.1)
-    report.target(f"{memory:.2f} of PyTorch's peak memory, under 1", memory < 1)
-    report.save()
-
+PAGE = Page(
+    {"resnet50": speed, "memory": memory}, goals, Settings("cpu", repeats=7), runs_on_gpu=True
+)
 
 if __name__ == "__main__":
-    main()
+    run_page(__file__)

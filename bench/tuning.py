@@ -1,83 +1,73 @@
-"""What tuning gains over the default on this processor, and what looking a config up costs."""
+"""What tuning gains on the cpu, and what a lookup costs
 
-import functools
-import statistics
+`nbops` is the search's winner. It is timed again beside the default, as the least of many noisy
+times would flatter it. The GEMM table is `nbops bench tuning`.
+"""
+
+import itertools
 import tempfile
-import timeit
+from functools import partial
 
-from _report import Report, parser
+from _common import run_page
 
 import nbops
 from nbops import kernels
-from nbops.benchmark.contest import Settings
+from nbops.benchmark.cases import Case
+from nbops.benchmark.pages import Page
 from nbops.benchmark.resnet50_layers import distinct_layers
-from nbops.benchmark.results import OURS
+from nbops.benchmark.results import OURS, Row
 from nbops.benchmark.suites import tuning
 from nbops.kernels.search.requests import ConvRequest
 from nbops.kernels.search.tuner import Tuner
-from nbops.runtime.timer import measure_interleaved
+
+BUDGET, QUICK_BUDGET = 8, 0.5  # seconds for each layer's search
 
 
-def gemm_rows(quick):
-    for case in tuning.cases(Settings("cpu", quick=quick)):
-        row = case.run()
-        assert not row.failures, row.failures
-        ms = {name: 1e3 * timing.seconds for name, timing in row.timings.items()}
-        peer = min(time for name, time in ms.items() if name not in (OURS, "default"))
-        ours = ms[OURS]
-        yield [
-            case.name,
-            row.facts["config"],
-            ms["default"],
-            ours,
-            ms["default"] / ours,
-            peer / ours,
-        ]
+def lookups(settings):
+    """gemm_config, of an int8 GEMM on an H100"""
+
+    def run(sizes):
+        def lookup():
+            kernels.gemm_config(next(sizes), 4096, 4096, "int8", target="h100")
+
+        return Row(timings=settings.measure({OURS: [lookup]}, 63))
+
+    yield Case("cached", partial(run, itertools.repeat(16)))
+    yield Case("first for a shape, by the model", partial(run, itertools.count(17)))
 
 
-def fused_rows(quick):
-    """The winner is timed again, as the least of many noisy times would flatter it."""
-    layers = {layer.geometry: layer for layer in distinct_layers(2 if quick else 16) if layer.mode}
-    tuner = Tuner.of("cpu", None, budget=0.5 if quick else 8, afresh=True)
-    for layer in list(layers.values())[: 1 if quick else None : 2]:
-        for tuned in tuner.tune(ConvRequest("fused_backward", layer.geometry, "float32")):
-            rivals = {"default": tuned.task.candidates()[0], "tuned": tuned.result.best.settings}
-            calls = {name: tuned.task.calls(settings) for name, settings in rivals.items()}
-            timings = measure_interleaved("cpu", calls, repeats=3 if quick else 9)
-            default, best = (1e3 * timings[name].seconds for name in rivals)
-            yield [layer.shape_label, str(tuned.config), default, best, default / best]
+def gemms(settings):
+    """GEMM, tuned and by default"""
+    return [Case(name, partial(with_own_cache, run)) for name, run in tuning.cases(settings)]
 
 
-def microseconds(call, number):
-    call()
-    return 1e6 * min(timeit.repeat(call, number=number, repeat=7)) / number
+def fused_backwards(settings):
+    """The fused backward, tuned and by default"""
+    layers = {x.geometry: x for x in distinct_layers(2 if settings.quick else 16) if x.mode}
+
+    def run(geometry):
+        tuner = Tuner.of("cpu", None, QUICK_BUDGET if settings.quick else BUDGET, afresh=True)
+        (tuned,) = tuner.tune(ConvRequest("fused_backward", geometry, "float32"))
+        rivals = {OURS: tuned.result.best.settings, "default": tuned.task.candidates()[0]}
+        calls = {name: tuned.task.calls(config) for name, config in rivals.items()}
+        return Row(timings=settings.measure(calls, 9), facts={"config": str(tuned.config)})
+
+    for geometry, layer in list(layers.items())[: 1 if settings.quick else None : 2]:
+        yield Case(layer.shape_label, partial(with_own_cache, run, geometry))
 
 
-def lookups(report, quick):
-    lookup = functools.partial(kernels.gemm_config, 16, 4096, 4096, "int8", target="h100")
-    cached = microseconds(lookup, 100 if quick else 20_000)
-    sizes = iter(range(1, 10_000))
-    first = microseconds(
-        lambda: kernels.gemm_config(next(sizes), 4096, 4096, "int8", None, "h100"), 9
-    )
-    rows = [["cached", cached], ["first for a shape, by the model", first]]
-    report.table("gemm_config", rows, ["lookup", "microseconds"])
-    report.target(f"a cached lookup takes under 5 microseconds ({cached:.2f})", cached < 5)
-
-
-def main():
-    quick = parser(__doc__).parse_args().quick
-    report = Report("Tuning", packages=["numpy", "numba", "torch"], quick=quick)
-    lookups(report, quick)
-    columns = ["tuned config", "default ms", "tuned ms", "gain"]
+def with_own_cache(function, *arguments):
+    """Keep these searches out of the user's stored results."""
     with tempfile.TemporaryDirectory() as cache, nbops.flags_guard({"cache_dir": cache}):
-        gemms, layers = list(gemm_rows(quick)), list(fused_rows(quick))
-    report.table("GEMM, float32", gemms, ["MxNxK", *columns, "speed over the faster peer"])
-    report.table("Fused backward, float32", layers, ["layer", *columns])
-    gain = statistics.geometric_mean(row[4] for row in gemms + layers)
-    report.text(f"Tuning gains {gain:.2f}x in geometric mean.")
-    report.save()
+        return function(*arguments)
 
+
+def goals(lookups, *_):
+    cached = 1e6 * lookups[0].timings[OURS].seconds
+    yield f"a cached lookup takes under 5 microseconds: {cached:.2f}", cached < 5
+
+
+PAGE = Page({"lookups": lookups, "tuning": gemms, "tuned backward": fused_backwards}, goals)
 
 if __name__ == "__main__":
-    main()
+    run_page(__file__)

@@ -1,4 +1,8 @@
-"""The suites behind ``nbops bench`` and ``make gpu-check``; their timer and table are public."""
+"""The benchmark harness behind ``nbops bench``. Its timer and table are public.
+
+A suite (``suites/``) yields cases (``cases``), which ``runner`` turns into ``results``, for
+``report``, ``plot`` and ``compare``. ``pages`` and ``gpu_check/`` run several suites together.
+"""
 
 from nbops.benchmark.timing import measure, table
 

@@ -1,4 +1,4 @@
-"""Whether a run is slower than an earlier one, beyond the noise."""
+"""Find performance regressions: cases that are slower than in saved results, beyond the noise."""
 
 import math
 from typing import Any, NamedTuple

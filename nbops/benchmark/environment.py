@@ -1,4 +1,4 @@
-"""The machine and the tool versions, without which a result means little."""
+"""Describe the hardware and the tool versions of a benchmark run."""
 
 import platform
 from pathlib import Path
@@ -8,6 +8,8 @@ from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Device
 from nbops.runtime.toolchain.compiler import installed_versions
 from nbops.version import RELEASE
+
+CHECKOUT = Path(__file__).parents[2]  # has bench/, examples/ and tests/, unless nbops is a wheel
 
 _PACKAGES = (
     *("numpy", "scipy", "numba", "llvmlite", "ml_dtypes"),
@@ -42,7 +44,7 @@ def gpu(device: Any) -> dict[str, Any]:
 
 
 def hardware(environment: dict[str, Any]) -> str:
-    """What the timings depend on, in a few words."""
+    """Name the GPU, or the processor and its thread count."""
     if "gpu" in environment:
         return environment["gpu"]["name"]
     count = environment.get("threads")

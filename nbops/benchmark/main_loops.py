@@ -1,4 +1,4 @@
-"""Which main loops some launches ran, read from their PTX."""
+"""Count which main loops (wgmma, mma, fma) some launches ran, from their PTX."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Results as a picture: our speed against each peer's, and a roofline."""
+"""Plot benchmark results: the speed-up over each peer, and a roofline."""
 
 import io
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from nbops.benchmark.environment import hardware
-from nbops.benchmark.report import speedup
 from nbops.benchmark.results import OURS, Limits, Results, Table
 from nbops.errors import import_extra
 from nbops.runtime.cache.files import write_atomically
@@ -57,7 +56,7 @@ def _draw_speedups(axes: Any, table: Table, all_peers: list[str]) -> None:
         places = [place for place, row in enumerate(rows) if peer in row.timings]
         bars = axes.barh(
             np.add(places, (slot + 0.5) * thickness - 0.4),
-            [speedup(rows[place], peer) for place in places],
+            [rows[place].speedup(peer) for place in places],
             thickness,
             label=peer,
             color=f"C{all_peers.index(peer)}",

@@ -1,4 +1,4 @@
-"""Results as text."""
+"""Format benchmark results as plain text or Markdown tables."""
 
 import statistics
 from typing import Any
@@ -16,32 +16,31 @@ def heading(results: Results) -> str:
     return f"{hardware(results.environment)}\n{listed}"
 
 
-def render(results: Results, table: Table) -> str:
+def render(results: Results, table: Table, markdown: bool = False) -> str:
     limits = None if table.suite == "limits" else results.limits(table.device)
     cells = [_cells(table, row, limits) for row in table.rows]
     columns = list(dict.fromkeys(column for row in cells for column in row))
+    columns = [name for name in columns if any(row.get(name) is not None for row in cells)]
     columns.sort(key=lambda column: column == "check")
     body = tabulate(
         [[row.get(column) for column in columns] for row in cells],
-        [column.replace(" ", "\n", 1) for column in columns],
+        columns if markdown else [column.replace(" ", "\n", 1) for column in columns],
+        "github" if markdown else "simple",
         disable_numparse=True,
         colalign=["left", *["right"] * (len(columns) - 1)],
     )
-    title = f"{table.title} ({table.device}, {table.dtype})"
-    return "\n".join([title, body, *_footnotes(results, table), *failures(table.rows)])
+    title = f"{table.title} ({table.device}, {table.dtype})" if table.device else table.title
+    parts = [title, body, *_footnotes(results, table), *failures(table.rows)]
+    return "## " + "\n\n".join(parts) if markdown else "\n".join(parts)
 
 
 def failures(rows: list[Row]) -> list[str]:
-    """One line each. The JSON file has the detail."""
+    """List the rows' failures, one line each. The JSON file has the detail."""
     return [f"FAILED {row.case}: {text.splitlines()[0]}" for row in rows for text in row.failures]
 
 
-def speedup(row: Row, peer: str) -> float:
-    return row.timings[peer].seconds / row.timings[OURS].seconds
-
-
 def significant(number: float) -> str:
-    """Three digits, and no exponent for a large number."""
+    """Format a number to three digits, with no exponent if it is large."""
     return f"{number:.0f}" if number >= 100 else f"{number:#.3g}"
 
 
@@ -51,17 +50,19 @@ def _cells(table: Table, row: Row, limits: Limits | None) -> dict[str, Any]:
         unit, scale = ("TFLOP/s", 1e12) if table.device.startswith("cuda") else ("GFLOP/s", 1e9)
         cells["time ms"] = significant(ours.seconds * 1e3)
         cells["spread"] = f"{ours.spread:.0%}"
-        cells[unit] = significant(row.flops / ours.seconds / scale) if row.flops else None
-        cells["GB/s"] = significant(row.bytes / ours.seconds / 1e9)
+        for name, work in ((unit, row.flops / scale), ("GB/s", row.bytes / 1e9)):
+            cells[name] = significant(work / ours.seconds) if work else None
         if limits and (row.flops or row.bytes):
             cells["of limit"] = f"{limits.floor(row) / ours.seconds:.0%}"
         for peer in table.peers:
-            cells[f"vs {peer}"] = f"{speedup(row, peer):.2f}x" if peer in row.timings else None
+            cells[f"vs {peer}"] = f"{row.speedup(peer):.2f}x" if peer in row.timings else None
     if OURS in row.errors:
         cells["error"] = f"{row.errors[OURS]:.1e}"
     for name, fact in row.facts.items():
         cells[name] = significant(fact) if isinstance(fact, float) else fact
-    return cells | {"check": "FAILED" if row.failures else "ok"}
+    if table.device or row.failures:
+        cells["check"] = "FAILED" if row.failures else "ok"
+    return cells
 
 
 def _footnotes(results: Results, table: Table) -> list[str]:
@@ -69,7 +70,7 @@ def _footnotes(results: Results, table: Table) -> list[str]:
         return ["The GPU kernels ran on the emulator, at reduced size. Nothing was timed."]
     means = []
     for peer in table.peers:
-        ratios = [speedup(row, peer) for row in table.timed_rows if peer in row.timings]
+        ratios = [row.speedup(peer) for row in table.timed_rows if peer in row.timings]
         means.append(f"{statistics.geometric_mean(ratios):.2f}x {peer}")
     methods = sorted({row.timings[OURS].method for row in table.timed_rows})
     notes = [f"Timed by {' and '.join(methods)}."] if methods else []

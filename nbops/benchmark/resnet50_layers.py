@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.search.requests import ConvRequest
 
 Mode = Literal["plain", "shortcut", "dual"]
 
 _STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))  # width, blocks, stride
 _EXPANSION = 4
+_JOINED_BY = {"plain": (), "shortcut": ("residual", "conv_input"), "dual": ("bn2", "conv_input")}
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution. Layers that do the same work are equal, whatever their names.
+    """A convolution of ResNet-50. Layers that do the same work are equal, whatever their names.
 
     ``mode`` says how batch norms and a ReLU made its input. It is None for the stem, for the two
     convolutions fed by the max pool, and for a downsampling convolution, whose data gradient
@@ -43,9 +45,25 @@ class Layer:
         geometry = dataclasses.replace(self.geometry, **sizes)  # type: ignore[arg-type]
         return dataclasses.replace(self, geometry=geometry)
 
+    def forward_request(self, dtype: str) -> ConvRequest:
+        """The kernel call that ``passes.fuse_resunit`` makes for this layer's forward."""
+        return ConvRequest("conv_bn", self.geometry, dtype, ("prologue",) * (self.mode == "plain"))
+
+    def backward_requests(self, dtype: str, pending: bool = False) -> list[ConvRequest]:
+        """The calls for its backward. With ``pending`` they form dy as they load it."""
+        g, options = self.geometry, ("pending",) * pending
+        if self.mode is not None:
+            options += _JOINED_BY[self.mode] + ("grad_add",) * self.grad_add
+            return [ConvRequest("fused_backward", g, dtype, tuple(sorted(options)))]
+        wgrad = ConvRequest("conv2d_wgrad", g, dtype, options)
+        if g.r != 1:  # the stem: the images need no gradient
+            return [wgrad]
+        without_zeros = dataclasses.replace(g, h=g.p, w=g.q, stride=(1, 1))
+        return [wgrad, ConvRequest("conv2d_dgrad", without_zeros, dtype, options)]
+
 
 def layers(batch: int) -> list[Layer]:
-    """All 53, in forward order, for 224x224 images."""
+    """List all 53 convolutions, in forward order, for 224x224 images."""
     return list(_layers(batch))
 
 

@@ -1,4 +1,4 @@
-"""What a run found, and its JSON file."""
+"""Benchmark results, and saving and loading them as JSON."""
 
 import dataclasses
 import datetime
@@ -36,9 +36,15 @@ class Row:
     facts: dict[str, Any] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)  # a summary line, then any detail
 
+    def speedup(self, peer: str) -> float:
+        """The peer's time over ours: above 1, nbops is faster."""
+        return self.timings[peer].seconds / self.timings[OURS].seconds
+
 
 @dataclass
 class Table:
+    """One suite's rows on one device."""
+
     suite: str
     title: str
     device: str
@@ -73,6 +79,8 @@ def _now() -> str:
 
 @dataclass
 class Results:
+    """The tables of one run, with its hardware and tool versions."""
+
     environment: dict[str, Any]
     tables: list[Table] = field(default_factory=list)
     created: str = field(default_factory=_now)

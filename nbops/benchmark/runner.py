@@ -1,26 +1,20 @@
-"""Running a suite's cases in this process."""
+"""Run a suite's cases in this process."""
 
 import gc
-import importlib
 
 from tqdm import tqdm
 
-from nbops.benchmark.contest import Case, Settings, describe_failure
+from nbops.benchmark.cases import Case, Cases, Settings, describe_failure
 from nbops.benchmark.results import Row, Table
-from nbops.benchmark.suites import Suite
 
 
-def list_cases(suite: Suite, settings: Settings) -> list[Case]:
-    return list(importlib.import_module(suite.module).cases(settings))
-
-
-def empty_table(name: str, suite: Suite, settings: Settings) -> Table:
-    title = (importlib.import_module(suite.module).__doc__ or name).partition("\n")[0]
+def empty_table(name: str, suite: Cases, settings: Settings) -> Table:
+    title = (suite.__doc__ or name).partition("\n")[0]
     return Table(name, title, settings.device_name, settings.dtype.name)
 
 
 def run_case(case: Case, settings: Settings) -> Row:
-    """A case that raises gives a failed row."""
+    """Run a case on its device. One that raises gives a failed row."""
     try:
         with settings.device.activate():
             row = case.run()
@@ -31,9 +25,9 @@ def run_case(case: Case, settings: Settings) -> Row:
     return row
 
 
-def fill(table: Table, suite: Suite, settings: Settings) -> None:
+def fill(table: Table, suite: Cases, settings: Settings) -> None:
     """Add the suite's rows as they come, with a progress bar."""
-    cases = list_cases(suite, settings)
+    cases = list(suite(settings))
     description = f"{table.suite} on {table.device}"
     with tqdm(cases, description, unit="case", leave=False, disable=not cases) as progress:
         for case in progress:

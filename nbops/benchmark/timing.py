@@ -40,7 +40,7 @@ def _require_device(name: str, calls: Calls, device: str) -> None:
 
 
 def table(timings: Mapping[str, Timing], *, flops: int = 0, bytes: int = 0) -> str:
-    """A row for each contender, with its speed as a multiple of the first one's.
+    """Format timings as a table, with each speed as a multiple of the first contender's.
 
     ``flops`` and ``bytes`` are the work of one call, and add the rates.
     """

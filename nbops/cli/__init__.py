@@ -1,16 +1,15 @@
 """The ``nbops`` command.
 
-Each public module of this package is a subcommand: its docstring is the help, and it has
-``add_arguments(parser)`` and ``run(args) -> int``. It imports what is slow inside ``run``.
+Each module is a subcommand: its docstring is the help, and it has ``add_arguments(parser)`` and
+``run(args) -> int``. Importing one loads no heavy library, so ``nbops --help`` is quick.
 """
 
 import argparse
-import importlib
-import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from nbops.cli import bench, cache, doctor, tune
 from nbops.errors import NbopsError
 from nbops.version import RELEASE
 
@@ -19,7 +18,7 @@ _INTERRUPTED = 130
 _TOO_LARGE = (MemoryError, OverflowError, RecursionError)
 
 
-class _Parser(argparse.ArgumentParser):
+class _OneLineErrorParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(_USER_ERROR, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
@@ -40,18 +39,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="nbops", description="Tensor-core GPU kernels in pure Python.")
+    parser = _OneLineErrorParser(
+        prog="nbops", description="Tensor-core GPU kernels in pure Python."
+    )
     parser.add_argument("--version", action="version", version=f"nbops {RELEASE}")
     parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
     commands = parser.add_subparsers(dest="command", required=True)
-    for found in pkgutil.iter_modules(__path__):
-        if found.name.startswith("_"):
-            continue
-        module = importlib.import_module(f"{__name__}.{found.name}")
-        description = module.__doc__ or ""
-        command = commands.add_parser(
-            found.name, help=description.partition("\n")[0], description=description
-        )
+    for module in (bench, cache, doctor, tune):
+        name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
+        command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

@@ -4,6 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
+from tabulate import tabulate
+
 from nbops.runtime.cache.files import remove_abandoned
 from nbops.runtime.cache.store import cache_dir
 from nbops.tuning import results
@@ -33,8 +35,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _list(with_trials: bool) -> None:
-    from tabulate import tabulate
-
     rows = []
     stored = sorted(results.stored(), key=lambda entry: (entry[0].device, entry[0].problem))
     for key, result in stored:

@@ -10,7 +10,15 @@ import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from nbops.benchmark import environment, runner
+from nbops.benchmark.cases import Case, Settings
+from nbops.benchmark.results import OURS
+from nbops.benchmark.suites import gemm
 from nbops.errors import DeviceError, MissingExtra
+from nbops.runtime.cache.files import require_room
+from nbops.runtime.cache.store import cache_dir
+from nbops.runtime.devices import CPU, cuda_device, get_device
+from nbops.runtime.toolchain.compiler import require_toolchain
 
 _OK, _ABSENT, _BROKEN = "ok", "absent", "BROKEN"
 _EXTRAS = {
@@ -33,8 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from nbops.benchmark import environment
-
     print(", ".join(f"{name} {version}" for name, version in environment.versions().items()))
     print()
     is_broken = False
@@ -46,16 +52,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _cpu() -> Iterator[Finding]:
-    from nbops.benchmark import environment
-    from nbops.runtime.devices import CPU
-
     described = environment.hardware(environment.describe(CPU))
     yield _try_kernel("cpu", described, "reinstall numpy and numba")
 
 
 def _emulator() -> Iterator[Finding]:
-    from nbops.runtime.toolchain.compiler import require_toolchain
-
     try:
         require_toolchain()
     except MissingExtra as missing:
@@ -65,9 +66,6 @@ def _emulator() -> Iterator[Finding]:
 
 
 def _gpus() -> Iterator[Finding]:
-    from nbops.benchmark import environment
-    from nbops.runtime.devices import cuda_device, get_device
-
     if {"cupy-cuda12x", "cupy-cuda13x"} <= environment.versions().keys():
         advice = "two builds of CuPy overwrite each other: uninstall both, then install one"
         yield Finding("cuda", _BROKEN, advice)
@@ -97,11 +95,6 @@ def _no_gpu(error: Exception) -> Finding:
 
 
 def _try_kernel(device: str, described: str, advice: str) -> Finding:
-    from nbops.benchmark import runner
-    from nbops.benchmark.contest import Case, Settings
-    from nbops.benchmark.results import OURS
-    from nbops.benchmark.suites import gemm
-
     settings = Settings(device, peers=False, timed=False)
     shape = gemm.square(512 if device == "cpu" else 128)  # less would not compile anything on cpu
     row = runner.run_case(Case("", lambda: gemm.run(settings, shape)), settings)
@@ -113,9 +106,6 @@ def _try_kernel(device: str, described: str, advice: str) -> Finding:
 
 
 def _cache() -> Iterator[Finding]:
-    from nbops.runtime.cache.files import require_room
-    from nbops.runtime.cache.store import cache_dir
-
     folder = cache_dir()
     try:
         for part in _CACHE_FOLDERS:

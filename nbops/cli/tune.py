@@ -9,17 +9,17 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbops import flags
+from nbops.benchmark.resnet50_layers import layers
 from nbops.dtypes import FLOATS
-
-if TYPE_CHECKING:
-    from nbops.benchmark.resnet50_layers import Layer
-    from nbops.kernels.search.requests import ConvRequest, GemmRequest
-    from nbops.kernels.search.tuner import Tuned, Tuner
+from nbops.kernels.search import offline
+from nbops.kernels.search.requests import ConvRequest, GemmRequest, m_values
+from nbops.kernels.search.tuner import Tuned, Tuner
+from nbops.runtime.cache.files import require_room
+from nbops.tuning import results, workers
 
 _MOST_SEARCHES = 10_000
 
@@ -58,9 +58,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from nbops.kernels.search.tuner import Tuner
-    from nbops.tuning import results, workers
-
     budget = flags.value("search_budget") if args.budget is None else args.budget
     tuner = Tuner.of(args.device, args.target, budget, args.force)
     dtype = args.dtype or ("float16" if tuner.spec else "float32")
@@ -92,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _describe(tuned: "Tuned") -> str:
+def _describe(tuned: Tuned) -> str:
     if tuned.seconds is None:
         return f"{tuned.config} (modelled, not timed)"
     default = f", default {1e3 * tuned.default_seconds:.4g} ms" if tuned.default_seconds else ""
@@ -101,11 +98,8 @@ def _describe(tuned: "Tuned") -> str:
     return f"{tuned.config} (measured {1e3 * tuned.seconds:.4g} ms{default}; {trials})"
 
 
-def _check_output(path: Path, tuner: "Tuner") -> None:
+def _check_output(path: Path, tuner: Tuner) -> None:
     """Before any search, so that a bad file costs no time."""
-    from nbops.kernels.search import offline
-    from nbops.runtime.cache.files import require_room
-
     if tuner.spec is None:
         raise ValueError("the offline file is for GPUs; cpu results go to the cache: omit --output")
     path = Path(os.path.expanduser(path))
@@ -113,9 +107,7 @@ def _check_output(path: Path, tuner: "Tuner") -> None:
     require_room(Path(os.path.realpath(path)).parent)
 
 
-def _gemm_requests(args: argparse.Namespace, tuner: "Tuner", dtype: str) -> Iterator["GemmRequest"]:
-    from nbops.kernels.search.requests import GemmRequest, m_values
-
+def _gemm_requests(args: argparse.Namespace, tuner: Tuner, dtype: str) -> Iterator[GemmRequest]:
     if dtype == "tf32" and tuner.spec is None:
         raise ValueError("tf32 is for GPUs: use --dtype float32 on cpu")
     sizes = list(m_values(*args.m))
@@ -126,39 +118,17 @@ def _gemm_requests(args: argparse.Namespace, tuner: "Tuner", dtype: str) -> Iter
             yield GemmRequest(m, n, k, dtype, args.layout or tuner.usual_layout(dtype))
 
 
-def _resnet_requests(
-    args: argparse.Namespace, tuner: "Tuner", dtype: str
-) -> Iterator["ConvRequest"]:
-    from nbops.benchmark.resnet50_layers import layers
-    from nbops.kernels.search.requests import ConvRequest
-
+def _resnet_requests(args: argparse.Namespace, tuner: Tuner, dtype: str) -> Iterator[ConvRequest]:
     batch = args.batch or (256 if tuner.spec else 16)
     chosen = [layer for layer in layers(batch) if layer.name.startswith(args.layers)]
     if not chosen:
         raise ValueError(f"no layer's name starts with {args.layers!r}; one is layer1.0.conv2")
     for layer in chosen:
-        prologue = ("prologue",) if layer.mode == "plain" else ()
-        yield ConvRequest("conv_bn", layer.geometry, dtype, prologue)
-        for request in _backward_requests(layer, dtype):
-            yield request
-            # A compiled model lets a 1x1 layer form its output's gradient as it loads.
-            if layer.geometry.r == 1 and tuner.spec is not None:
-                yield replace(request, options=tuple(sorted([*request.options, "pending"])))
-
-
-def _backward_requests(layer: "Layer", dtype: str) -> Iterator["ConvRequest"]:
-    from nbops.kernels.search.requests import ConvRequest
-
-    geometry = layer.geometry
-    if layer.mode is not None:
-        joined = {"shortcut": ["residual", "conv_input"], "dual": ["bn2", "conv_input"]}
-        options = joined.get(layer.mode, []) + ["grad_add"] * layer.grad_add
-        yield ConvRequest("fused_backward", geometry, dtype, tuple(sorted(options)))
-        return
-    yield ConvRequest("conv2d_wgrad", geometry, dtype)
-    if geometry.r == 1:  # not the stem, as the images need no gradient
-        without_zeros = replace(geometry, h=geometry.p, w=geometry.q, stride=(1, 1))
-        yield ConvRequest("conv2d_dgrad", without_zeros, dtype)
+        yield layer.forward_request(dtype)
+        yield from layer.backward_requests(dtype)
+        # A compiled model lets a 1x1 layer form its output's gradient as it loads.
+        if layer.geometry.r == 1 and tuner.spec is not None:
+            yield from layer.backward_requests(dtype, pending=True)
 
 
 def _positive(text: str) -> int:

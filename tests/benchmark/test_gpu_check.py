@@ -6,11 +6,13 @@ import time
 
 import pytest
 
-from nbops.benchmark import gpu_check, gpu_tests, isolation
-from nbops.benchmark.contest import Settings
-from nbops.benchmark.isolation import NOT_RUN
+from nbops.benchmark.gpu_check import command as gpu_check
+from nbops.benchmark.cases import Settings
+from nbops.benchmark.gpu_check import gpu_tests, isolation
+from nbops.benchmark.gpu_check.isolation import NOT_RUN
+from nbops.benchmark.gpu_check.sections import NAMES
+from nbops.benchmark.environment import CHECKOUT
 from nbops.benchmark.results import Results, Row, Table
-from nbops.benchmark.sections import NAMES
 from nbops.benchmark.suites import Suite
 from nbops.runtime.devices import has_gpu
 from nbops.runtime.toolchain import compiler
@@ -21,7 +23,7 @@ NEVER = time.monotonic() + 1e6
 
 def rehearsal(folder, *arguments):
     command = [sys.executable, "-m", "nbops.benchmark.gpu_check", "--rehearse", *arguments]
-    options = {"cwd": gpu_tests.ROOT, "env": os.environ | {"OUT": str(folder)}}
+    options = {"cwd": CHECKOUT, "env": os.environ | {"OUT": str(folder)}}
     finished = subprocess.run(command, capture_output=True, text=True, **options)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     tables = Results.load(folder / "gpu-check-rehearsal.json").tables
@@ -107,24 +109,25 @@ def test_a_broken_section_is_a_row_and_the_next_still_runs(tmp_path):
 
 COMPILED_AHEAD = """
 import time
-from nbops.benchmark import precompile, runner
-from nbops.benchmark.contest import Settings
+from nbops.benchmark import runner
+from nbops.benchmark.gpu_check import precompile
+from nbops.benchmark.cases import Settings
 from nbops.benchmark.suites import SUITES
-from nbops.runtime import assembler, compiler
+from nbops.runtime.toolchain import assembler, compiler
 from nbops.tuning.workers import Pool
 
 suite, settings, pool = SUITES["loops"], Settings("emulator", quick=True, peers=False), Pool(1)
 assert precompile.compile_ahead(suite, settings, [0], pool, time.monotonic() + 600) == 1
 pool.close()
-compiler.compile_ptx = assembler.assemble = None
-assert runner.run_case(runner.list_cases(suite, settings)[0], settings).failures == []
+del compiler.compile_ptx, assembler.assemble
+assert runner.run_case(next(suite.cases(settings)), settings).failures == []
 """
 
 
 def test_after_compiling_ahead_a_case_needs_no_compiler(tmp_path):
     environment = os.environ | {"FLAGS_cache_dir": str(tmp_path)}
     command = [sys.executable, "-c", COMPILED_AHEAD]
-    subprocess.run(command, cwd=gpu_tests.ROOT, env=environment, check=True)
+    subprocess.run(command, cwd=CHECKOUT, env=environment, check=True)
 
 
 FAULTING_TESTS = """
@@ -152,8 +155,8 @@ def test_a_test_that_faults_the_gpu_fails_alone_and_finished_files_are_left(tmp_
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = cuda")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # for a quick start
     monkeypatch.setenv("PYTEST_PLUGINS", "xdist.plugin")
-    monkeypatch.setenv("PYTHONPATH", str(gpu_tests.ROOT))
-    monkeypatch.setattr(gpu_tests, "ROOT", tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
+    monkeypatch.setattr(gpu_tests, "CHECKOUT", tmp_path)
     monkeypatch.setattr(gpu_tests.threads, "count", lambda: 1)
     done = ["tests/kernels/test_done.py"]
     file, whole = gpu_tests.run(gpu_tests.Selection("not sweep"), 0, done, NEVER)

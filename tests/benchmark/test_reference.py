@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from nbops.benchmark import reference
+from nbops.benchmark.suites import reference
 from nbops.kernels.geometry import ConvGeometry
 from tests.kernels import reference as pytorch
 

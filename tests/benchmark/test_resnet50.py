@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from nbops import kernels, nn
-from nbops.benchmark.contest import Settings
+from nbops.benchmark.cases import Settings
 from nbops.benchmark.suites import resnet50
 
 SHAPE = 4, 64, 64, 3

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from nbops import kernels
-from nbops.benchmark import layer_data, runner
-from nbops.benchmark.contest import Settings, contest, deferred
+from nbops.benchmark.suites import limits
+from nbops.kernels.search import self_test
+from nbops.benchmark import runner
+from nbops.benchmark.cases import Settings, check_and_time, deferred
 from nbops.benchmark.resnet50_layers import distinct_layers
-from nbops.benchmark.suites import SUITES, gemm
+from nbops.benchmark.suites import SUITES, gemm, layer_inputs
 
 UNTIMED = Settings("cpu", timed=False)
 
@@ -18,12 +20,12 @@ UNTIMED = Settings("cpu", timed=False)
 @pytest.fixture(autouse=True)
 def small_cases(monkeypatch):
     layers = Counter(layer.resized(h=9, w=9, c=24, k=8) for layer in distinct_layers(2))
-    monkeypatch.setattr(layer_data, "sized_layers", lambda _: layers)
-    monkeypatch.setattr(gemm, "_CPU", [gemm.Shape(33, 20, 17), gemm.Shape(5, 9, 40, True)])
+    monkeypatch.setattr(layer_inputs, "sized_layers", lambda _: layers)
+    monkeypatch.setattr(gemm, "_CPU", [gemm.GemmShape(33, 20, 17), gemm.GemmShape(5, 9, 40, True)])
 
 
 def rows_of(suite, settings=UNTIMED):
-    rows = [runner.run_case(case, settings) for case in runner.list_cases(SUITES[suite], settings)]
+    rows = [runner.run_case(case, settings) for case in SUITES[suite].cases(settings)]
     assert rows
     return rows
 
@@ -34,6 +36,21 @@ def test_every_contender_agrees_with_the_reference(suite, dtype):
     for row in rows_of(suite, Settings("cpu", dtype_name=dtype, timed=False)):
         assert not row.failures
         assert {"nbops", "PyTorch"} <= row.errors.keys()
+
+
+def test_the_limits_are_a_copy_and_a_gemm(monkeypatch):
+    monkeypatch.setattr(limits, "_MIB", 64)
+    monkeypatch.setattr(gemm, "square", lambda size: gemm.GemmShape(8, 8, 8))
+    copy, product = rows_of("limits")
+    assert (copy.flops, copy.bytes, copy.errors) == (0, 2 * 128 * 64, {"nbops": 0})
+    assert (product.flops, product.failures) == (1024, [])
+
+
+def test_the_self_test_suite_has_each_loop_of_a_gpu_and_reports_a_failure(monkeypatch):
+    monkeypatch.setattr(self_test, "run", lambda _, check: "wrong" * (check.config.loop == "mma"))
+    rows = rows_of("selftest", Settings("emulator:sm_90"))
+    found = {(row.facts["loop"], *row.failures) for row in rows}
+    assert found == {("wgmma",), ("mma", "wrong"), ("fma",)}
 
 
 def spoil(monkeypatch, name, change):
@@ -92,7 +109,9 @@ def test_only_contenders_that_are_right_are_timed_and_on_rotating_buffers():
         "wrong": deferred(lambda x: 1.0),
         "raises": lambda inputs: functools.partial(divmod, 1, 0),
     }
-    row = contest(Settings("cpu"), contenders, (np.ones(3),), float, flops=1, nbytes=16 << 20)
+    row = check_and_time(
+        Settings("cpu"), contenders, (np.ones(3),), float, flops=1, nbytes=16 << 20
+    )
     assert list(row.timings) == ["nbops"]
     assert failed_contenders(row) == ["wrong", "raises"]
     assert "ZeroDivisionError" in row.failures[1]

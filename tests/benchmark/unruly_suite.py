@@ -3,7 +3,7 @@
 import os
 import time
 
-from nbops.benchmark.contest import Case
+from nbops.benchmark.cases import Case
 from nbops.benchmark.results import Row
 
 

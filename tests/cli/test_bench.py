@@ -108,6 +108,9 @@ def test_the_plot_has_the_comparison_and_the_roofline(tmp_path):
         (["--compare", "other.json"], "not a file from nbops bench"),
         (["--compare", "future.json"], "has format 2"),
         (["--compare", "z80.json"], "from Z80"),
+        (["--page", "cpu", "gemm"], "--page takes neither"),
+        (["--page", "launch_cost", "--device", "emulator"], "cannot be measured on emulator"),
+        (["--load", "z80.json", "--page", "cpu"], "--load runs nothing"),
         (["--load", "z80.json", "--quick"], "--load runs nothing"),
     ],
 )

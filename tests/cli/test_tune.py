@@ -1,11 +1,14 @@
 """``nbops tune`` and ``nbops cache``."""
 
+import re
+
 import pytest
 
 import nbops
 from nbops import kernels
-from nbops.benchmark.contest import Settings
+from nbops.benchmark.cases import Settings
 from nbops.benchmark.suites import tuning
+from nbops.benchmark.resnet50_layers import Layer
 from nbops.cli import main
 from nbops.kernels.search import offline
 from nbops.kernels.search.requests import GemmRequest
@@ -44,10 +47,35 @@ def test_a_modelled_file_comes_back_as_the_same_configs(tmp_path, capsys):
     assert (config, config.source) == (model, "file")
 
 
-def test_a_layer_of_resnet50_is_checked_at_a_size_that_the_emulator_can_run(capsys):
+@pytest.mark.parametrize("backward", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_a_layer_of_resnet50_is_checked_at_a_size_that_the_emulator_can_run(
+    backward, capsys, monkeypatch
+):
+    if not backward:
+        monkeypatch.setattr(Layer, "backward_requests", lambda *_: [])
     assert run("tune", "resnet50", "--target", "a100", "--layers", "layer1.0.conv2") == 0
     printed = capsys.readouterr().out
-    assert printed.count("256x56x56x64 3x3 to 64") == printed.count("modelled") == 3
+    assert printed.count("256x56x56x64 3x3 to 64") == printed.count("modelled") == 1 + 2 * backward
+
+
+def test_resnet50_is_tuned_for_the_calls_of_a_compiled_step(capsys, monkeypatch):
+    monkeypatch.setattr(Tuner, "tune", lambda *_: [])
+    assert run("tune", "resnet50", "--target", "a100", "--layers", "layer2.0") == 0
+    assert re.findall(r"\] (.*): always", capsys.readouterr().out.replace(" float16", "")) == [
+        "conv_bn 256x56x56x256 1x1 to 128",
+        "fused_backward 256x56x56x256 1x1 to 128 conv_input grad_add residual",
+        "fused_backward 256x56x56x256 1x1 to 128 conv_input grad_add pending residual",
+        "conv_bn 256x56x56x128 3x3 to 128 stride=2 padding=1 prologue",
+        "fused_backward 256x56x56x128 3x3 to 128 stride=2 padding=1",
+        "conv_bn 256x28x28x128 1x1 to 512 prologue",
+        "fused_backward 256x28x28x128 1x1 to 512",
+        "fused_backward 256x28x28x128 1x1 to 512 pending",
+        "conv_bn 256x56x56x256 1x1 to 512 stride=2",
+        "conv2d_wgrad 256x56x56x256 1x1 to 512 stride=2",
+        "conv2d_dgrad 256x28x28x256 1x1 to 512",
+        "conv2d_wgrad 256x56x56x256 1x1 to 512 stride=2 pending",
+        "conv2d_dgrad 256x28x28x256 1x1 to 512 pending",
+    ]
 
 
 def test_the_cpu_is_measured(capsys):

@@ -1,15 +1,25 @@
-"""The suites by name. Each is a module with ``cases(settings) -> Iterable[Case]``.
+"""The benchmark suites by name, with their inputs and float64 references.
 
-The first line of its docstring heads its table. ``make gpu-check`` runs all of them, in this order.
+Each is a module with ``cases(settings) -> Iterable[Case]``, whose docstring is its table's title.
+``make gpu-check`` runs all of them, in this order.
 """
 
+import importlib
 from typing import NamedTuple
+
+from nbops.benchmark.cases import Cases
 
 
 class Suite(NamedTuple):
+    """Where a suite is. It is imported on first use, as some load Numba or SymPy."""
+
     module: str
     is_default: bool  # whether ``nbops bench`` runs it unasked
     seconds_per_case: float = 120  # after which gpu-check takes a case for hung
+
+    @property
+    def cases(self) -> Cases:
+        return importlib.import_module(self.module).cases
 
 
 SUITES = {

@@ -1,4 +1,4 @@
-"""Compiled functions
+"""Benchmark ``nbops.compile`` beside eager nbops, eager PyTorch and ``torch.compile``.
 
 Chains are forward plus backward. The force field's step is its loss, which holds a gradient, and
 that loss's gradients; it is in float32, and needs the clone's ``examples`` folder.
@@ -10,16 +10,16 @@ import importlib.util
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import nbops
 from nbops import ops
-from nbops.benchmark import reference
-from nbops.benchmark.contest import Case, Contender, Settings, contest, to_host, to_torch
+from nbops.benchmark.cases import Case, Contender, Settings, check_and_time, to_host, to_torch
+from nbops.benchmark.environment import CHECKOUT
 from nbops.benchmark.results import OURS, Row
+from nbops.benchmark.suites import reference
 
 EAGER, TORCH, TORCH_COMPILE = "nbops eager", "PyTorch", "torch.compile"
 
@@ -29,21 +29,26 @@ CHAINS: dict[str, Callable[..., Any]] = {
     "softmax": lambda lib, x, w, b: lib.softmax(x * w + b, -1),
     "layer_norm": lambda lib, x, w, b: lib.layer_norm(x + lib.tanh(x), x.shape[-1:], w, b),
 }
-_EXAMPLE = Path(nbops.__file__).parent.parent / "examples" / "force_field.py"
+_EXAMPLE = CHECKOUT / "examples" / "force_field.py"
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    """Compiled functions"""
+    yield from chains(settings)
+    if _EXAMPLE.exists() and not (settings.on_emulator or settings.quick):
+        atoms = settings.pick(cpu=192, cuda=192, emulator=24)
+        yield Case(f"force field, {atoms} atoms", functools.partial(force_field, settings, atoms))
+
+
+def chains(settings: Settings) -> Iterator[Case]:
+    """Chains of ops, forward plus backward"""
     shapes = settings.pick(
         cpu=[(256, 1024), (4096, 1024), (32768, 100)], cuda=[(16384, 1024)], emulator=[(20, 64)]
     )
     for name in CHAINS:
         for shape in shapes[:1] if settings.quick else shapes:
-            yield Case(
-                f"{name} {shape[0]}x{shape[1]}", functools.partial(chain, settings, name, shape)
-            )
-    if _EXAMPLE.exists() and not (settings.on_emulator or settings.quick):
-        atoms = settings.pick(cpu=192, cuda=192, emulator=24)
-        yield Case(f"force field, {atoms} atoms", functools.partial(force_field, settings, atoms))
+            run = functools.partial(chain, settings, name, shape)
+            yield Case(f"{name} {shape[0]}x{shape[1]}", run)
 
 
 def torch_library(torch: Any) -> Any:
@@ -54,6 +59,8 @@ def torch_library(torch: Any) -> Any:
 
 
 def _worst_error(expected: Sequence[Any]) -> Callable[[Sequence[Any]], float]:
+    """Make the check that gives the largest relative error among several results."""
+
     def error_of(results: Sequence[Any]) -> float:
         pairs = zip(results, expected, strict=True)
         return max(reference.relative_error(to_host(x).astype(np.float64), y) for x, y in pairs)
@@ -62,6 +69,8 @@ def _worst_error(expected: Sequence[Any]) -> Callable[[Sequence[Any]], float]:
 
 
 def chain(settings: Settings, name: str, shape: tuple[int, int]) -> Row:
+    """Check and time one of ``CHAINS``, forward plus backward."""
+
     def ours(function: Callable[..., Any], dtype: Any = None) -> Contender:
         def prepare(arrays: Any) -> Callable[[], Any]:
             tensor = functools.partial(nbops.tensor, dtype=dtype, device=settings.device_name)
@@ -100,13 +109,14 @@ def chain(settings: Settings, name: str, shape: tuple[int, int]) -> Row:
         compiled = torch.compile(function, fullgraph=True, dynamic=False)
         contenders |= {TORCH: theirs(torch, function), TORCH_COMPILE: theirs(torch, compiled)}
     expected = [to_host(x) for x in ours(eager, np.float64)(inputs)()]
-    return contest(
+    return check_and_time(
         settings, contenders, inputs, _worst_error(expected), flops=0, nbytes=5 * inputs[0].nbytes
     )
 
 
 @functools.cache
 def example() -> Any:
+    """Import ``examples/force_field.py``."""
     spec = importlib.util.spec_from_file_location("force_field", _EXAMPLE)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # for torch.compile
@@ -133,16 +143,12 @@ def torch_force_field(torch: Any, model: Any, compiled: bool = False) -> Callabl
     return torch.compile(with_func, dynamic=False) if compiled else with_autograd
 
 
-def force_field(
-    settings: Settings, atoms: int, model: Any = None, torch_compile: bool = False
-) -> Row:
-    """``torch.compile`` takes minutes over this model, so it must be asked for."""
+def force_field(settings: Settings, atoms: int, torch_compile: bool = False) -> Row:
+    """Check and time the example's loss and gradients. ``torch.compile`` takes minutes on it."""
     settings, field = dataclasses.replace(settings, dtype_name="float32"), example()
-    rng, model = np.random.default_rng(0), model or field.Model()
-    initial, frame = (
-        field.initial_parameters(rng, model),
-        field.lennard_jones_frame(rng, atoms, model),
-    )
+    rng, model = np.random.default_rng(0), field.Model()
+    initial = field.initial_parameters(rng, model)
+    frame = field.lennard_jones_frame(rng, atoms, model)
 
     def unpacked(arrays: Any, convert: Callable[[Any], Any]) -> tuple[dict[str, Any], Any]:
         tensors = list(map(convert, arrays))
@@ -178,6 +184,6 @@ def force_field(
             )
     expected = [to_host(x) for x in ours(eager, np.float64)(inputs)()]
     activations = 4 * atoms * model.neighbours * model.embedding * 100  # about 100 such arrays
-    return contest(
+    return check_and_time(
         settings, contenders, inputs, _worst_error(expected), flops=0, nbytes=activations
     )

@@ -1,4 +1,4 @@
-"""ResNet-50's convolutions and their gradients, one by one"""
+"""Benchmark conv2d's forward, data gradient and weight gradient beside PyTorch."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from nbops import kernels
-from nbops.benchmark import layer_data, reference
-from nbops.benchmark.contest import Case, Contender, Settings, contest, to_host, to_torch
-from nbops.benchmark.layer_data import channels_last, conv_options, nhwc
-from nbops.benchmark.reference import project
+from nbops.benchmark.cases import Case, Contender, Settings, check_and_time, to_host, to_torch
 from nbops.benchmark.results import OURS, Row
+from nbops.benchmark.suites import layer_inputs, reference
+from nbops.benchmark.suites.layer_inputs import channels_last, conv_options, nhwc
+from nbops.benchmark.suites.reference import project
 from nbops.kernels.geometry import ConvGeometry
 from nbops.runtime.devices import Array
 
@@ -27,7 +27,8 @@ Inputs = tuple[Array, Array, Array]  # x, weight, dy
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    for layer in layer_data.sized_layers(settings):
+    """ResNet-50's convolutions and their gradients, one by one"""
+    for layer in layer_inputs.sized_layers(settings):
         if layer.name in (_QUICK if settings.quick else _LAYERS):
             for which in _PASSES:
                 run = functools.partial(_run, settings, layer.geometry, which)
@@ -37,13 +38,13 @@ def cases(settings: Settings) -> Iterator[Case]:
 def _run(settings: Settings, geometry: ConvGeometry, which: str) -> Row:
     rng = np.random.default_rng(0)
     x, dy = (settings.random(rng, shape) for shape in (geometry.input_shape, geometry.output_shape))
-    inputs = x, layer_data.random_weight(settings, rng, geometry), dy
+    inputs = x, layer_inputs.random_weight(settings, rng, geometry), dy
     contenders: dict[str, Contender] = {OURS: functools.partial(_ours, settings, geometry, which)}
     if settings.torch():
         contenders["PyTorch"] = functools.partial(_pytorch, geometry, which)
     check = _checker(geometry, which, rng, inputs)
     nbytes = sum(array.nbytes for array in inputs)
-    return contest(settings, contenders, inputs, check, flops=geometry.flops, nbytes=nbytes)
+    return check_and_time(settings, contenders, inputs, check, flops=geometry.flops, nbytes=nbytes)
 
 
 def _ours(
@@ -62,7 +63,7 @@ def _pytorch(geometry: ConvGeometry, which: str, inputs: Inputs) -> Callable[[],
     import torch
 
     x, weight, dy = channels_last(inputs[0]), to_torch(inputs[1]), channels_last(inputs[2])
-    backward = functools.partial(layer_data.torch_conv_backward, geometry, dy, x, weight)
+    backward = functools.partial(layer_inputs.torch_conv_backward, geometry, dy, x, weight)
     if which == "forward":
         return lambda: nhwc(torch.nn.functional.conv2d(x, weight, **conv_options(geometry)))
     if which == "dgrad":

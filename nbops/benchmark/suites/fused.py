@@ -1,4 +1,4 @@
-"""Fused backward of batch norm, ReLU and conv on ResNet-50's layers
+"""Benchmark ``fused_dconv_drelu_dbn`` beside the unfused backward and PyTorch.
 
 "unfused" is our own two conv gradients, with the ReLU and batch-norm backward in NumPy or CuPy.
 """
@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from nbops import kernels
-from nbops.benchmark import layer_data, reference
-from nbops.benchmark.contest import Case, Contender, Settings, contest, to_host, to_torch
-from nbops.benchmark.layer_data import UnitInputs, channels_last, conv_options, nhwc
+from nbops.benchmark.cases import Case, Contender, Settings, check_and_time, to_host, to_torch
 from nbops.benchmark.resnet50_layers import Layer
 from nbops.benchmark.results import OURS, Row
+from nbops.benchmark.suites import layer_inputs, reference
+from nbops.benchmark.suites.layer_inputs import UnitInputs, channels_last, conv_options, nhwc
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import FusedGradients, SavedBatchNorm
 from nbops.runtime.arrays import as_array
@@ -31,24 +31,25 @@ _QUICK_ON_EMULATOR = ("layer1.0.conv2",)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    """Fused backward of batch norm, ReLU and conv on ResNet-50's layers"""
     quick = _QUICK_ON_EMULATOR if settings.is_emulated else _QUICK
-    for layer, count in layer_data.sized_layers(settings).items():
+    for layer, count in layer_inputs.sized_layers(settings).items():
         if layer.mode and (layer.name in quick or not settings.quick):
             name = f"{layer.shape_label} {layer.mode_label}"
             yield Case(name, functools.partial(_run, settings, layer, count))
 
 
 def _run(settings: Settings, layer: Layer, count: int) -> Row:
-    geometry, inputs = layer.geometry, layer_data.random_unit(settings, layer)
+    geometry, inputs = layer.geometry, layer_inputs.random_unit(settings, layer)
     contenders: dict[str, Contender] = {
-        OURS: functools.partial(_fused, settings.device_name, geometry),
+        OURS: functools.partial(fused_call, settings.device_name, geometry),
         "unfused": lambda inputs: functools.partial(_unfused, settings, geometry, inputs),
     }
     if settings.torch():
         contenders["PyTorch"] = functools.partial(_pytorch, geometry)
     check = _checker(settings, geometry, inputs)
     flops, nbytes = 2 * geometry.flops, _least_elements(layer) * settings.dtype.itemsize
-    row = contest(settings, contenders, inputs, check, flops=flops, nbytes=nbytes)
+    row = check_and_time(settings, contenders, inputs, check, flops=flops, nbytes=nbytes)
     if not settings.is_emulated:
         row.facts["layers"] = count
     return row
@@ -62,7 +63,7 @@ def _least_elements(layer: Layer) -> int:
     return like_input * math.prod(geometry.input_shape) + math.prod(geometry.output_shape) + weights
 
 
-def _fused(device: str, geometry: ConvGeometry, inputs: UnitInputs) -> Backward:
+def fused_call(device: str, geometry: ConvGeometry, inputs: UnitInputs) -> Backward:
     bn, *second = inputs.norms
     is_plain = not second and inputs.residual is None
     return functools.partial(
@@ -115,7 +116,7 @@ def _pytorch(geometry: ConvGeometry, inputs: UnitInputs) -> Backward:
     norms = [_pytorch_batch_norm(bn) for bn in inputs.norms]
 
     def backward() -> FusedGradients:
-        da, dw = layer_data.torch_conv_backward(geometry, dy, activation, weight, (True, True))
+        da, dw = layer_inputs.torch_conv_backward(geometry, dy, activation, weight, (True, True))
         if grad_add is not None:
             da += grad_add
         masked = torch.ops.aten.threshold_backward(da, activation, 0)

@@ -1,14 +1,11 @@
-"""Limits of this device
-
-The best rates here are the roofs that the other suites' results are held against.
-"""
+"""Measure the device's memory bandwidth and peak FLOP/s: the roofs of the roofline."""
 
 import functools
 from collections.abc import Iterator
 
 import numpy as np
 
-from nbops.benchmark.contest import Case, Settings, contest, deferred, to_host
+from nbops.benchmark.cases import Case, Settings, check_and_time, deferred, to_host
 from nbops.benchmark.results import OURS, Row
 from nbops.benchmark.suites import gemm
 from nbops.runtime.cpu import threads
@@ -18,6 +15,7 @@ _MIB = 1 << 20
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    """Limits of this device"""
     if settings.on_emulator:
         return  # it has no speed
     mebibytes = settings.pick(cpu=128, cuda=512, emulator=1)
@@ -37,7 +35,9 @@ def _copy_rate(settings: Settings, mebibytes: int) -> Row:
 
     copy = deferred(_copy_on_gpu if settings.on_gpu else _copy_on_threads)
     buffers = source, settings.device.xp.zeros_like(source)
-    return contest(settings, {OURS: copy}, buffers, error_of, flops=0, nbytes=2 * source.nbytes)
+    return check_and_time(
+        settings, {OURS: copy}, buffers, error_of, flops=0, nbytes=2 * source.nbytes
+    )
 
 
 def _copy_on_gpu(source: Array, target: Array) -> Array:

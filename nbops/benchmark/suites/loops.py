@@ -1,9 +1,9 @@
-"""GEMM with each main loop forced"""
+"""Benchmark GEMM's ``mma.sync`` and ``wgmma`` main loops."""
 
 import functools
 from collections.abc import Iterator
 
-from nbops.benchmark.contest import Case, Settings
+from nbops.benchmark.cases import Case, Settings
 from nbops.benchmark.suites import gemm
 from nbops.kernels.cuda.config import TileConfig
 from nbops.runtime.devices.gpu import GpuDevice
@@ -14,11 +14,12 @@ _WGMMA = [
     TileConfig((128, 256, 64), (8, 1), 4, loop="wgmma"),
     TileConfig((128, 128, 64), (8, 1), 4, loop="wgmma"),
 ]
-_ON_GPU = [gemm.square(4096), gemm.square(8192), gemm.Shape(4096, 4096, 4096, True)]
+_ON_GPU = [gemm.square(4096), gemm.square(8192), gemm.GemmShape(4096, 4096, 4096, True)]
 _ON_EMULATOR = [gemm.square(256)]
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    """GEMM with each main loop forced"""
     device = settings.device
     if not isinstance(device, GpuDevice) or settings.dtype.itemsize != 2:
         return

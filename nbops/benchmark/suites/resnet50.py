@@ -1,4 +1,4 @@
-"""A ResNet-50 training step, fused against unfused
+"""Benchmark a ResNet-50 training step: speed, peak memory and saved bytes.
 
 Forward, loss, backward and SGD with momentum are one program, with and without ``fuse_resunit``.
 16-bit types train float32 weights, and float16 scales its loss. The error is the distance between
@@ -15,10 +15,11 @@ import numpy as np
 
 import nbops
 from nbops import nn, ops, passes
-from nbops.benchmark import main_loops, reference
-from nbops.benchmark.contest import Case, Settings
+from nbops.benchmark import main_loops
+from nbops.benchmark.cases import Case, Settings
 from nbops.benchmark.resnet50_layers import layers
 from nbops.benchmark.results import OURS, Row
+from nbops.benchmark.suites import reference
 from nbops.dtypes import FLOAT16, accumulator, element_type
 
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 1e-4
@@ -32,7 +33,7 @@ _LAST_GAMMA = 0.2  # at 1, an untrained network of this depth amplifies rounding
 
 
 class Trainer:
-    """Holds what one training step hands to the next."""
+    """Runs training steps, and keeps the weights and the optimiser's state between them."""
 
     def __init__(self, model: nn.Module, variant: str, images: Any, labels: Any) -> None:
         self._model, self._batch = model, (images, labels)
@@ -66,15 +67,20 @@ class Trainer:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    """A ResNet-50 training step, fused against unfused"""
     if settings.on_emulator:  # it would spend minutes compiling
         return
-    batch, size = _QUICK_SHAPE if settings.quick else (128 if settings.on_gpu else 16, IMAGE_SIZE)
-    shape = _EMULATED_SHAPE if settings.is_emulated else (settings.batch or batch, size, size, 3)
+    shape = batch_shape(settings)
     yield Case("x".join(map(str, shape)), functools.partial(run, settings, shape))
 
 
+def batch_shape(settings: Settings) -> tuple[int, ...]:
+    batch, size = _QUICK_SHAPE if settings.quick else (128 if settings.on_gpu else 16, IMAGE_SIZE)
+    return _EMULATED_SHAPE if settings.is_emulated else (settings.batch or batch, size, size, 3)
+
+
 def make_model(settings: Settings) -> nn.ResNet:
-    """An emulated GPU gets one block of each kind, and few channels."""
+    """Build ResNet-50, or for an emulated GPU one narrow block of each kind."""
     sliver = functools.partial(nn.ResNet, (2, 1), 16, bottleneck=True, width=8)
     model = (sliver if settings.is_emulated else nn.resnet50)(rng=0)
     with nbops.no_grad():
@@ -90,7 +96,8 @@ def make_batch(settings: Settings, shape: tuple[int, ...]) -> tuple[nbops.Tensor
     return images, nbops.tensor(rng.integers(0, 10, shape[0]), device=device)
 
 
-def run(settings: Settings, shape: tuple[int, ...]) -> Row:
+def run(settings: Settings, shape: tuple[int, ...], **peers: Callable[[], object]) -> Row:
+    """Check and time a step, fused and unfused, in turns with the ``peers``' steps."""
     model, batch = make_model(settings), make_batch(settings, shape)
     trainers = {variant: Trainer(model, variant, *batch) for variant in PASSES}
     row = Row(flops=_flops(shape))
@@ -104,7 +111,8 @@ def run(settings: Settings, shape: tuple[int, ...]) -> Row:
     if not error <= allowed:
         row.failures.append(f"{OURS}: error {error:.2g}, over {allowed:g}")
     else:
-        calls = {variant: [trainer.step] for variant, trainer in trainers.items()}
+        calls: dict[str, Any] = {variant: [trainer.step] for variant, trainer in trainers.items()}
+        calls |= {name: [step] for name, step in peers.items()}
         # The check of the labels waits for the GPU, so a step cannot be captured as a graph.
         row.timings = settings.measure(calls, repeats=5, capture=False)
     for variant, trainer in trainers.items():
@@ -117,7 +125,7 @@ def run(settings: Settings, shape: tuple[int, ...]) -> Row:
 
 
 def saved_bytes(model: nn.Module, variant: str, images: Any) -> int:
-    """Counted in the programs, which do not run. ``images`` may be a Spec."""
+    """Count the bytes that the forward saves for the backward. ``images`` may be a Spec."""
     static = nbops.to_static(lambda *args: nn.functional_call(model, *args)[0], PASSES[variant])
     arguments = model.parameters(), model.buffers(), images
     forward = static.program(*arguments)

@@ -1,21 +1,19 @@
-"""Known-answer checks of each main loop
-
-A call runs those that it needs by itself, once for each GPU. This runs them all, afresh.
-"""
+"""Run all of a GPU's self-tests afresh. A kernel call runs only those that it needs, once."""
 
 import functools
 from collections.abc import Iterator
 
-from nbops.benchmark.contest import Case, Settings
+from nbops.benchmark.cases import Case, Settings
 from nbops.benchmark.results import Row
 from nbops.runtime.devices.gpu import GpuDevice
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    """Known-answer checks of each main loop"""
     device = settings.device
     if not isinstance(device, GpuDevice):
         return
-    from nbops.kernels.search import self_test
+    from nbops.kernels.search import self_test  # which loads Numba
 
     def run(check: self_test.Check) -> Row:
         if not settings.timed:  # a dry run, which only asks for the kernels

@@ -1,8 +1,7 @@
-"""GEMM, tuned and by default
+"""Benchmark the autotuned GEMM beside the default config and the peers.
 
-``nbops`` is the search's winner, timed again beside the default and the peers. The rank is the
-winner's among the candidates in the order of the cost model; the correlation is Spearman's,
-between that order and the measured one.
+``nbops`` is the search's winner, timed again. The rank is the winner's among the candidates in the
+order of the cost model; the correlation is Spearman's, between that order and the measured one.
 """
 
 import functools
@@ -12,10 +11,10 @@ from typing import Any
 from scipy.stats import spearmanr
 
 from nbops import flags_guard, kernels
-from nbops.benchmark.contest import Case, Settings, deferred
+from nbops.benchmark.cases import Case, Settings, deferred
 from nbops.benchmark.results import OURS, Row
 from nbops.benchmark.suites import gemm
-from nbops.benchmark.suites.gemm import Shape, square
+from nbops.benchmark.suites.gemm import GemmShape, square
 from nbops.kernels.search.requests import GemmRequest
 from nbops.kernels.search.tuner import Tuned, Tuner
 
@@ -26,31 +25,32 @@ _FEWEST_TO_CORRELATE = 3
 # The first two of each are the quick run's.
 _CUDA = [
     square(4096),
-    Shape(16, 4096, 4096, True),
+    GemmShape(16, 4096, 4096, True),
     square(1024),
-    Shape(1, 6144, 4096, True),  # from here on, layers of Llama 3.1 8B
-    Shape(64, 4096, 14336, True),
-    Shape(512, 6144, 4096, True),
-    Shape(2048, 28672, 4096, True),
+    GemmShape(1, 6144, 4096, True),  # from here on, layers of Llama 3.1 8B
+    GemmShape(64, 4096, 14336, True),
+    GemmShape(512, 6144, 4096, True),
+    GemmShape(2048, 28672, 4096, True),
 ]
 _CPU = [
     square(512),
-    Shape(16, 4096, 1024, True),
+    GemmShape(16, 4096, 1024, True),
     square(1024),
     square(2048),
-    Shape(512, 4096, 1024, True),
-    Shape(12544, 64, 256, True),
+    GemmShape(512, 4096, 1024, True),
+    GemmShape(12544, 64, 256, True),
 ]
-_EMULATOR = [square(128), Shape(16, 256, 256, True)]
+_EMULATOR = [square(128), GemmShape(16, 256, 256, True)]
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    """GEMM, tuned and by default"""
     shapes = settings.pick(cpu=_CPU, cuda=_CUDA, emulator=_EMULATOR)
     for shape in shapes[:2] if settings.quick else shapes:
         yield Case(str(shape), functools.partial(run, settings, shape))
 
 
-def run(settings: Settings, shape: Shape) -> Row:
+def run(settings: Settings, shape: GemmShape) -> Row:
     sizes, layout = shape[:3], "nt" if shape.b_transposed else "nn"
     with flags_guard({"enable_blaslt_global_search": False, "cublaslt_device_best_config": ""}):
         default = kernels.gemm_config(*sizes, settings.dtype, layout, device=settings.device_name)
@@ -73,7 +73,7 @@ def run(settings: Settings, shape: Shape) -> Row:
 
 
 def ranking(tuned: Tuned) -> dict[str, Any]:
-    """How well the order in which candidates were offered foretold their times."""
+    """Report how well the cost model's order of the candidates predicted their times."""
     offered = filter(None, map(tuned.result.get, tuned.task.candidates()))
     seconds = [trial.seconds for trial in offered if trial.seconds is not None]
     trials = tuned.result.trials.values()

@@ -1,13 +1,13 @@
-"""ResNet-50's layers at the size of a run, and random inputs for their backward."""
+"""ResNet-50's layers at the size of a run, random inputs for them, and PyTorch's view of those."""
 
 from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbops.benchmark import reference
-from nbops.benchmark.contest import Settings, to_torch
+from nbops.benchmark.cases import Settings, to_torch
 from nbops.benchmark.resnet50_layers import Layer, distinct_layers
+from nbops.benchmark.suites import reference
 from nbops.dtypes import accumulator
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import SavedBatchNorm
@@ -30,7 +30,7 @@ class UnitInputs(NamedTuple):
 
 
 def sized_layers(settings: Settings) -> Counter[Layer]:
-    """On the emulator, images and channels shrink, and layers that become alike merge."""
+    """The distinct layers at this run's batch size. On the emulator they shrink, and some merge."""
     if not settings.is_emulated:
         full, quick = (128, 32) if settings.on_gpu else (16, 4)
         return distinct_layers(settings.batch or (quick if settings.quick else full))
@@ -43,13 +43,13 @@ def sized_layers(settings: Settings) -> Counter[Layer]:
 
 
 def conv_options(geometry: ConvGeometry) -> dict[str, Any]:
-    """In a form that nbops and PyTorch both take. ResNet pads both sides alike."""
-    padding = [before for before, _ in geometry.padding]
+    """Stride, padding and dilation, as nbops and PyTorch both take them."""
+    padding = [before for before, _ in geometry.padding]  # ResNet pads both sides alike
     return {"stride": geometry.stride, "padding": padding, "dilation": geometry.dilation}
 
 
 def random_weight(settings: Settings, rng: np.random.Generator, geometry: ConvGeometry) -> Array:
-    """Stored channels-last."""
+    """A random ``[K, C, R, S]`` weight, stored channels-last."""
     k, c, r, s = geometry.weight_shape
     return settings.random(rng, (k, r, s, c), (k * r * s) ** -0.5).transpose(0, 3, 1, 2)
 
@@ -93,7 +93,7 @@ def nhwc(tensor: Any) -> Any:
 def torch_conv_backward(
     geometry: ConvGeometry, dy: Any, x: Any, weight: Any, wanted: tuple[bool, bool]
 ) -> tuple[Any, Any]:
-    """The op that autograd calls, for the gradients of ``x`` and ``weight``."""
+    """Call ATen's ``convolution_backward``, as autograd does, for dx and dw."""
     import torch
 
     options = conv_options(geometry).values()

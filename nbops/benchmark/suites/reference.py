@@ -38,7 +38,7 @@ def project(array: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 
 def conv(geometry: ConvGeometry, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Like the two below, it takes its channel counts from the arrays."""
+    """conv2d. Like ``dgrad`` and ``wgrad``, it takes its channel counts from the arrays."""
     y = np.zeros((*geometry.output_shape[:3], len(weight)))
     for image, result in zip(x, y, strict=True):
         padded = _padded(geometry, wide(image[None]))
@@ -68,7 +68,7 @@ def wgrad(geometry: ConvGeometry, x: np.ndarray, dy: np.ndarray) -> np.ndarray:
 
 
 def before_relu(norms: Sequence[SavedBatchNorm], residual: Any) -> Any:
-    """In the precision of the vectors, on NumPy or CuPy arrays."""
+    """The ReLU's input: the batch norms plus the residual, on NumPy or CuPy arrays."""
     z = sum((bn.input - bn.mean) * (bn.inv_std * bn.gamma) + bn.beta for bn in norms)
     return z if residual is None else z + residual
 
@@ -96,7 +96,7 @@ def fused_backward(
 
 
 def gather(dw: Any, grad_residual: Any, by_norm: Sequence[Sequence[Any]]) -> FusedGradients:
-    """``by_norm`` holds the input's, gamma's and beta's gradients for each batch norm."""
+    """Build ``FusedGradients``. ``by_norm`` holds dx, dgamma and dbeta for each batch norm."""
     first, *second = by_norm
     fields = [dw, *first, grad_residual, *(second[0] if second else ())]
     return FusedGradients(*fields)

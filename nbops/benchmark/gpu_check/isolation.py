@@ -1,4 +1,4 @@
-"""Running cases in child processes, so that a fault or a hang costs only its own case.
+"""Run cases in child processes, so that a fault or a hang costs only its own case.
 
 After an illegal address a CUDA context refuses all work, and only a new process gets a new one.
 """
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 
 from nbops.benchmark import runner
-from nbops.benchmark.contest import Case, Settings
+from nbops.benchmark.cases import Case, Settings
 from nbops.benchmark.results import Row
 from nbops.benchmark.suites import Suite
 
@@ -27,11 +27,11 @@ class WorkerLost(Exception):
 
 
 class WorkerHung(WorkerLost):
-    """It gave no result in time."""
+    """The child gave no result in time."""
 
 
 class Worker:
-    """A child that runs some of a suite's cases, by index, and sends back their rows."""
+    """A child process that runs some of a suite's cases, by index, and sends back their rows."""
 
     def __init__(self, suite: Suite, settings: Settings, indices: Sequence[int], run: Run) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
@@ -67,8 +67,8 @@ def kill_group(leader: int | None) -> None:
 def isolated_rows(
     suite: Suite, settings: Settings, indices: Sequence[int], deadline: float
 ) -> Iterator[tuple[int, Row]]:
-    """These cases' rows, in order, for as long as there is time."""
-    names = [case.name for case in runner.list_cases(suite, settings)]
+    """Run these cases in child processes, and yield their rows until the deadline."""
+    names = [case.name for case in suite.cases(settings)]
     pending, hangs = list(indices), 0
     while pending and hangs < _MOST_HANGS and time.monotonic() < deadline:
         with contextlib.closing(Worker(suite, settings, pending, runner.run_case)) as worker:
@@ -89,6 +89,6 @@ def _work(
     suite: Suite, settings: Settings, indices: Sequence[int], run: Run, sender: Connection
 ) -> None:
     os.setpgrp()
-    cases = runner.list_cases(suite, settings)
+    cases = list(suite.cases(settings))
     for index in indices:
         sender.send(run(cases[index], settings))

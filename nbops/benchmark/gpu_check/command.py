@@ -1,4 +1,4 @@
-"""All that needs a GPU, in one bounded run: self-tests, tests and every benchmark suite.
+"""Run the self-tests, the tests and every benchmark suite on a GPU, in a bounded time.
 
 Run it from a checkout. It installs nothing and needs no network. If time runs out, run it again
 and it goes on from there. The exit status is 1 if anything failed or has not run.
@@ -13,11 +13,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from nbops.benchmark import environment, gpu_tests, main_loops, report
-from nbops.benchmark.contest import Settings, describe_failure
-from nbops.benchmark.isolation import NOT_RUN
+from nbops.benchmark import environment, main_loops, report
+from nbops.benchmark.cases import Settings, describe_failure
+from nbops.benchmark.environment import CHECKOUT
+from nbops.benchmark.gpu_check import gpu_tests
+from nbops.benchmark.gpu_check.isolation import NOT_RUN
+from nbops.benchmark.gpu_check.sections import NAMES, Section, is_unfinished, section_named
 from nbops.benchmark.results import Results, Row, Table
-from nbops.benchmark.sections import NAMES, Section, is_unfinished, section_named
 from nbops.errors import NbopsError
 from nbops.tuning import workers
 from nbops.version import hash_of_files, source_version
@@ -113,7 +115,7 @@ def _rendered(results: Results, table: Table) -> str:
 
 
 def _environment(settings: Settings) -> dict[str, Any]:
-    source = source_version() + hash_of_files(gpu_tests.ROOT / "tests")
+    source = source_version() + hash_of_files(CHECKOUT / "tests")
     run = {"source": source, "quick": settings.quick, "batch": settings.batch}
     return environment.describe(settings.device) | {"gpu-check": run}
 
@@ -127,19 +129,19 @@ def _loaded(path: Path) -> Results | None:
 
 def _rehearse(args: argparse.Namespace, path: Path) -> int:
     """This same program, at small sizes, on the emulated GPU of the tests."""
-    if not (gpu_tests.ROOT / "tests" / "emulated_gpu").is_dir():
+    if not (CHECKOUT / "tests" / "emulated_gpu").is_dir():
         raise ValueError("a rehearsal needs a checkout of nbops: run it from one")
     seconds = _REHEARSAL_SECONDS if args.seconds is None else args.seconds
     command = [sys.executable, "-m", "tests.emulated_gpu", args.arch]
     command += ["-m", "nbops.benchmark.gpu_check", *args.sections, "--quick"]
     command += [f"--seconds={seconds}", f"--out={path.absolute()}"]
     command += [f"--resume={args.resume.absolute()}"] if args.resume else []
-    return subprocess.run(command, cwd=gpu_tests.ROOT).returncode
+    return subprocess.run(command, cwd=CHECKOUT).returncode
 
 
 def _default_path(is_rehearsal: bool) -> Path:
     """A rehearsal never replaces results from a GPU."""
-    folder = Path(os.environ.get("OUT") or gpu_tests.ROOT / "bench" / "results")
+    folder = Path(os.environ.get("OUT") or CHECKOUT / "bench" / "results")
     return folder / ("gpu-check-rehearsal.json" if is_rehearsal else "gpu-check.json")
 
 
@@ -156,7 +158,3 @@ def _parser() -> argparse.ArgumentParser:
     add("--rehearse", action="store_true", help="with no GPU: CuPy on the emulator, at small sizes")
     add("--arch", default="sm_90", choices=("sm_80", "sm_90"), help="of the rehearsal's GPU")
     return parser
-
-
-if __name__ == "__main__":
-    sys.exit(main())

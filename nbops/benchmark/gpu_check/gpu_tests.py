@@ -1,4 +1,4 @@
-"""The repository's tests on ``cuda``, as rows of results."""
+"""Run the checkout's pytest tests on ``cuda``, and report them as rows of results."""
 
 import contextlib
 import importlib.util
@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbops.benchmark import main_loops
-from nbops.benchmark.isolation import NOT_RUN, kill_group
+from nbops.benchmark.environment import CHECKOUT
+from nbops.benchmark.gpu_check.isolation import NOT_RUN, kill_group
 from nbops.benchmark.results import Row
 from nbops.runtime.cache.store import cache_dir
 from nbops.runtime.cpu import threads
 
-ROOT = Path(__file__).parents[2]
 WHOLE = "all"  # the name of the last row
 
 # The most telling come first.
@@ -76,11 +76,11 @@ def _row(file: str, tests: dict[str, Any]) -> Row:
 
 
 def _command(selection: Selection, done: Collection[str], outcomes: Path) -> list[str]:
-    paths = [f"tests/{name}" for name in _FOLDERS if (ROOT / "tests" / name).exists()]
+    paths = [f"tests/{name}" for name in _FOLDERS if (CHECKOUT / "tests" / name).exists()]
     command = [sys.executable, "-m", "pytest", *(path for path in paths if path not in done)]
     command += [f"--ignore={file}" for file in done]
     command += ["-m", f"cuda and not network and {selection.marks}", f"--every={selection.every}"]
-    command += ["-p", "nbops.benchmark.pytest_plugin", f"--outcomes={outcomes}"]
+    command += ["-p", "nbops.benchmark.gpu_check.pytest_plugin", f"--outcomes={outcomes}"]
     command += ["-p", "no:nbops", "-p", "nbops_pytest"]  # whether or not nbops is installed
     command += ["-p", "no:cacheprovider", "--tb=short", "--continue-on-collection-errors"]
     if importlib.util.find_spec("xdist"):
@@ -96,14 +96,14 @@ def _pytest(command: list[str], gpu: int, deadline: float) -> tuple[int | None, 
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": visible.split(",")[gpu] if visible else str(gpu),
         "FLAGS_cache_dir": str(cache_dir()),  # the tests and the suites share their kernels
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(CHECKOUT)])),
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
     }
     environment.pop("NBOPS_TEST_DEVICES", None)
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+            command, cwd=CHECKOUT, env=environment, stdout=log, stderr=log, start_new_session=True
         )
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):

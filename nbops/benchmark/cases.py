@@ -1,10 +1,10 @@
-"""What suites are built from: the settings of a run, and a checked, timed contest."""
+"""What suites are built from: a run's settings, a case, and checking and timing one."""
 
 import functools
 import importlib.util
 import math
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
@@ -30,12 +30,15 @@ _RANDOM_PERIOD = 1_000_003  # a prime, so no stride or tile lines up with it
 
 @dataclass(frozen=True)
 class Settings:
+    """The device, dtype and sizes of a benchmark run."""
+
     device_name: str
     quick: bool = False
     dtype_name: str | None = None  # None: float32 on cpu, else float16
     batch: int | None = None  # None: the suite's choice
     peers: bool = True  # whether to run contenders other than ours
     timed: bool = True  # if not, each contender just runs once
+    repeats: int | None = None  # samples of each contender; None: the suite's choice
 
     @property
     def device(self) -> Device:
@@ -80,10 +83,10 @@ class Settings:
     def measure(
         self, contenders: Mapping[str, timer.Calls], repeats: int, capture: bool = True
     ) -> dict[str, timer.Timing]:
-        """Nothing if the kernels are emulated. An emulated GPU still rehearses the timer."""
+        """Time the contenders in turns. An emulated GPU runs the timer, but keeps no time."""
         if self.on_emulator or not (self.timed and contenders):
             return {}
-        repeats = 1 if self.is_emulated else repeats
+        repeats = 1 if self.is_emulated else self.repeats or repeats
         found = timer.measure_interleaved(self.device, contenders, repeats=repeats, capture=capture)
         return {} if self.is_emulated else found
 
@@ -101,15 +104,20 @@ class Settings:
 
 
 class Case(NamedTuple):
+    """One row of a benchmark's table, and the function that measures it."""
+
     name: str
     run: Callable[[], Row]
 
+
+# A suite. The first line of its docstring is its table's title.
+Cases = Callable[[Settings], Iterable[Case]]
 
 # Given one set of inputs, a contender does its set-up and returns the call to check and time.
 Contender = Callable[[Any], Callable[[], Any]]
 
 
-def contest(
+def check_and_time(
     settings: Settings,
     contenders: Mapping[str, Contender],
     inputs: Any,
@@ -150,13 +158,14 @@ def contest(
 
 
 def describe_failure(who: str, error: BaseException) -> str:
+    """Format an exception as a summary line, then its traceback."""
     summary = str(error).strip().partition("\n")[0]
     trace = "".join(traceback.format_exception(error))
     return f"{who}: {type(error).__name__}: {summary}\n{trace}"
 
 
 def deferred(function: Callable[..., Any], **options: Any) -> Contender:
-    """The contender that calls ``function(*inputs, **options)``."""
+    """Make a contender that calls ``function(*inputs, **options)``."""
     return lambda inputs: functools.partial(function, *inputs, **options)
 
 

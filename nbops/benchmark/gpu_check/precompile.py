@@ -1,4 +1,4 @@
-"""Compiling a suite's kernels on all cores, before one process times them.
+"""Compile a suite's kernels on all cores, before one process times them.
 
 A dry run of each case finds its kernels, however they are reached, and compiles none of them.
 """
@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from nbops.benchmark import runner
-from nbops.benchmark.contest import Case, Settings
-from nbops.benchmark.isolation import Worker, WorkerLost
+from nbops.benchmark.cases import Case, Settings
+from nbops.benchmark.gpu_check.isolation import Worker, WorkerLost
 from nbops.benchmark.results import Row
 from nbops.benchmark.suites import Suite
 from nbops.kernels.backend import backend_for
@@ -29,7 +29,7 @@ _MOST_DRY_RUNS = 8  # each holds a case's arrays on the GPU
 def compile_ahead(
     suite: Suite, settings: Settings, indices: Sequence[int], pool: Pool, deadline: float
 ) -> int:
-    """Returns how many kernels these cases have. What fails here fails again when it is timed."""
+    """Compile these cases' kernels, and count them. What fails here fails again when timed."""
     untimed = dataclasses.replace(settings, peers=False, timed=False)
     count = min(threads.count(), _MOST_DRY_RUNS, len(indices))
     jobs = {}
@@ -48,7 +48,7 @@ def compile_ahead(
 
 
 def dry_run(case: Case, settings: Settings) -> Row:
-    """A row that lists jobs. The case sees unwritten results, so its own verdict means nothing."""
+    """List a case's compile jobs in a row. Nothing is launched, so its checks mean nothing."""
     device, steps = cast(Any, settings.device), list[Step]()
     cast(Any, backend_for(device)).dry_run(steps.extend)
     steps += runner.run_case(case, settings).facts.get("steps", [])

@@ -1,14 +1,16 @@
-"""The sections of gpu-check. Each fills one table, and can take it up where it was left."""
+"""The sections of gpu-check. Each fills one table, and can resume it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
-from nbops.benchmark import gpu_tests, isolation, runner
-from nbops.benchmark.contest import Settings
-from nbops.benchmark.gpu_tests import WHOLE, Selection
-from nbops.benchmark.isolation import NOT_RUN
-from nbops.benchmark.precompile import compile_ahead
+from nbops.benchmark import runner
+from nbops.benchmark.cases import Settings
+from nbops.benchmark.environment import CHECKOUT
+from nbops.benchmark.gpu_check import gpu_tests, isolation
+from nbops.benchmark.gpu_check.gpu_tests import WHOLE, Selection
+from nbops.benchmark.gpu_check.isolation import NOT_RUN
+from nbops.benchmark.gpu_check.precompile import compile_ahead
 from nbops.benchmark.results import Row, Table
 from nbops.benchmark.suites import SUITES, Suite
 from nbops.tuning import workers
@@ -23,7 +25,7 @@ class Section(Protocol):
     def name(self) -> str: ...
 
     def blank_table(self) -> Table:
-        """With a row that says "not run" for each thing to do."""
+        """Make its table, with a row that says "not run" for each thing to do."""
 
     def fill(self, table: Table, deadline: float) -> Iterator[None]:
         """Replace such rows, yielding whenever there is something to save."""
@@ -38,7 +40,7 @@ def section_named(name: str, settings: Settings) -> Section:
         raise ValueError(f"a section must be one of {', '.join(NAMES)}, got {name!r}")
     if name in SUITES:
         return SuiteSection(name, SUITES[name], settings)
-    if not (gpu_tests.ROOT / "tests" / "kernels").is_dir():
+    if not (CHECKOUT / "tests" / "kernels").is_dir():
         raise ValueError(f"the {name} section needs a checkout of nbops: run it from one")
     if name == "tests":
         return TestSection(name, "The quick tests", Selection("not sweep"), settings)
@@ -53,8 +55,8 @@ class SuiteSection:
     settings: Settings
 
     def blank_table(self) -> Table:
-        table = runner.empty_table(self.name, self.suite, self.settings)
-        cases = runner.list_cases(self.suite, self.settings)
+        table = runner.empty_table(self.name, self.suite.cases, self.settings)
+        cases = self.suite.cases(self.settings)
         table.rows = [Row(case.name, failures=[NOT_RUN]) for case in cases]
         return table
 
