@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from nbops.benchmark.gpu_check import command as gpu_check
 from nbops.benchmark.cases import Settings
+from nbops.benchmark.environment import CHECKOUT
+from nbops.benchmark.gpu_check import command as gpu_check
 from nbops.benchmark.gpu_check import gpu_tests, isolation
 from nbops.benchmark.gpu_check.isolation import NOT_RUN
 from nbops.benchmark.gpu_check.sections import NAMES
-from nbops.benchmark.environment import CHECKOUT
 from nbops.benchmark.results import Results, Row, Table
 from nbops.benchmark.suites import Suite
 from nbops.runtime.devices import has_gpu

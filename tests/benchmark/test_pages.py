@@ -20,6 +20,7 @@ from nbops.benchmark.suites import compiled, layer_inputs, tuning
 from nbops.benchmark.suites.gemm import square
 from nbops.cli import main
 from nbops.kernels.search import cpu_choice
+from nbops.kernels.search.requests import GemmRequest
 from nbops.runtime import timer
 from tests.nn import torch_resnet
 
@@ -34,6 +35,7 @@ def tiny(layer):
 
 def shrink_autodiff(page, patch):
     patch(page, "FIRST_GRADIENT", dict.fromkeys(page.FIRST_GRADIENT, "pass"))
+    patch(page.gc, "collect", lambda: 0)
 
 
 def shrink_compile(page, patch):
@@ -68,17 +70,18 @@ def shrink_launch_cost(page, patch):
 
 
 def shrink_machine_code(page, patch):
-    """One GEMM in all. Its loop is compared with itself, as Triton takes seconds to compile."""
-    config, (request, small) = page.MMA[0], next(page.default_requests(quick=True))
-    plan = page._plans.plan
-    patch(page._plans, "plan", lambda request, spec, _=None: plan(request, spec, {"gemm": config}))
-    code = plan(request, page.target_spec("sm_80"), {"gemm": config}).steps[0].code
-    peer = SimpleNamespace(name="gemm", asm={"ptx": code(page.target_spec("sm_80")).ptx})
+    """One GEMM in all, which other tests compile too. It stands in for Triton's as well."""
+    spec, small = page.target_spec("sm_80"), GemmRequest(128, 128, 128, "float16")
+    (step,) = page._plans.plan(small, spec).steps
+    peer = SimpleNamespace(name=step.name, asm={"ptx": step.code(spec).ptx})
     patch("tests.emulator.triton_matmul.compile_matmul", lambda *_: peer)
-    patch(page, "WGMMA", page.MMA)
+    patch(page, "MMA", [step.config])
+    patch(page, "WGMMA", [step.config])
+    patch(page, "LARGE", (128, 128, 128))
     patch(page, "ARCHES", ["sm_80"])
-    assert len(list(page.default_requests(quick=True))) > 1
-    patch(page, "default_requests", lambda quick: [(request, small)])
+    operations = {request.operation for request, _ in page.default_requests(quick=True)}
+    assert operations >= {"gemm", "conv_bn", "fused_backward"}
+    patch(page, "default_requests", lambda quick: [(small, small)])
 
 
 def shrink_resnet50(page, patch):
@@ -89,10 +92,9 @@ def shrink_resnet50(page, patch):
 
 
 def shrink_tuning(page, patch):
-    """With no time to try a second config, each search keeps NumPy, and nothing is compiled."""
+    """Each search has only NumPy to choose, so nothing is compiled."""
+    patch("nbops.kernels.cpu.config.algorithms", lambda problem: ("blas",))
     patch(cpu_choice, "is_worth_tuning", lambda problem: True)
-    patch(page, "QUICK_BUDGET", 1e-9)
-    patch(tuning, "_QUICK_BUDGET", 1e-9)
     patch(tuning, "_CPU", [square(16)])
     patch(page, "distinct_layers", lambda batch: map(tiny, distinct_layers(batch)))
 

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from nbops import kernels
-from nbops.benchmark.suites import limits
-from nbops.kernels.search import self_test
 from nbops.benchmark import runner
 from nbops.benchmark.cases import Settings, check_and_time, deferred
 from nbops.benchmark.resnet50_layers import distinct_layers
-from nbops.benchmark.suites import SUITES, gemm, layer_inputs
+from nbops.benchmark.suites import SUITES, gemm, layer_inputs, limits
+from nbops.kernels.search import self_test
 
 UNTIMED = Settings("cpu", timed=False)
 

@@ -8,7 +8,6 @@ import nbops
 from nbops import kernels
 from nbops.benchmark.cases import Settings
 from nbops.benchmark.suites import tuning
-from nbops.benchmark.resnet50_layers import Layer
 from nbops.cli import main
 from nbops.kernels.search import offline
 from nbops.kernels.search.requests import GemmRequest
@@ -47,15 +46,11 @@ def test_a_modelled_file_comes_back_as_the_same_configs(tmp_path, capsys):
     assert (config, config.source) == (model, "file")
 
 
-@pytest.mark.parametrize("backward", [False, pytest.param(True, marks=pytest.mark.sweep)])
-def test_a_layer_of_resnet50_is_checked_at_a_size_that_the_emulator_can_run(
-    backward, capsys, monkeypatch
-):
-    if not backward:
-        monkeypatch.setattr(Layer, "backward_requests", lambda *_: [])
+@pytest.mark.sweep
+def test_a_layer_of_resnet50_is_checked_at_a_size_that_the_emulator_can_run(capsys):
     assert run("tune", "resnet50", "--target", "a100", "--layers", "layer1.0.conv2") == 0
     printed = capsys.readouterr().out
-    assert printed.count("256x56x56x64 3x3 to 64") == printed.count("modelled") == 1 + 2 * backward
+    assert printed.count("256x56x56x64 3x3 to 64") == printed.count("modelled") == 3
 
 
 def test_resnet50_is_tuned_for_the_calls_of_a_compiled_step(capsys, monkeypatch):
