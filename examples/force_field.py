@@ -76,7 +76,7 @@ def initial_parameters(rng, model, dtype=np.float32):
 
 
 def energy(parameters, positions, neighbours, model, lib=ops):
-    """``lib`` has ``where``, ``sqrt``, ``softmax`` and so on, so PyTorch can run the same model."""
+    """Predict the energy. ``lib`` is ``nbops.ops``, or PyTorch under the same names."""
 
     def dense(name, x):
         return x @ parameters[f"{name}.weight"] + parameters[f"{name}.bias"]
@@ -122,7 +122,7 @@ def loss(parameters, frame, model):
 
 
 def frame_specs(model, dtype="float32"):
-    """The number of atoms is symbolic."""
+    """Describe a frame to ``nbops.compile``, with a symbolic number of atoms."""
     vectors = Spec(("atoms", 3), dtype)
     return Frame(vectors, Spec(("atoms", model.neighbours), "int64"), Spec((), dtype), vectors)
 
@@ -140,7 +140,7 @@ def training_step(state, frame, rate, model):
 
 
 def train(model, steps, device="cpu", atoms=(20, 64), report=print):
-    """Returns the loss of every step."""
+    """Train on random frames, and return the loss of every step."""
     rng = np.random.default_rng(0)
     state = {
         name: tuple(nbops.tensor(x, device=device) for x in (value, 0 * value, 0 * value))

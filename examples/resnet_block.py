@@ -34,7 +34,7 @@ def photographs(size):
 
 
 def block_input(state, images):
-    """What the stem and the first stage make of the images."""
+    """Run the images through ResNet-50's stem and first stage."""
 
     def conv_bn(x, conv, bn, stride=1):
         weight = state[f"{conv}.weight"]
@@ -54,7 +54,7 @@ def block_input(state, images):
 
 
 def pytorch_backward(state, x, dtype):
-    """What training in ``dtype`` would hand to the backward, and the gradients in float64.
+    """Run the block in PyTorch: what ``dtype`` training saves, and the float64 gradients.
 
     Both sides start from the same rounded tensors, or ReLU masks would flip between them.
     """

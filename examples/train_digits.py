@@ -22,7 +22,7 @@ PEAK_LR = 0.1
 
 
 def load_data():
-    """Images and labels to train on, then a quarter that is held out."""
+    """Load the digits: images and labels to train on, then a quarter that is held out."""
     digits = load_digits()
     images = (digits.images[..., None] / 8 - 1).astype(np.float32)
     x, held_out_x, y, held_out_y = train_test_split(
@@ -32,7 +32,7 @@ def load_data():
 
 
 def save_checkpoint(path, model, optimizer, epochs_done):
-    """One file, so that an interruption cannot leave the model and the optimiser out of step."""
+    """Save the model and the optimiser in one file, so that they cannot get out of step."""
     arrays = {"epochs_done": np.array(epochs_done)}
     for prefix, part in (("model/", model), ("optimizer/", optimizer)):
         arrays |= {prefix + name: array for name, array in part.state_dict().items()}

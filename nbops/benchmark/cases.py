@@ -66,7 +66,7 @@ class Settings:
         return emulator if self.is_emulated else cuda if self.on_gpu else cpu
 
     def random(self, rng: np.random.Generator, shape: tuple[int, ...], scale: float = 1) -> Array:
-        """Normal data on the device. A large array repeats one block, and so is quick to make."""
+        """Make random normal data on the device. A large array repeats one block, for speed."""
         size = math.prod(shape)
         block = scale * rng.standard_normal(min(size, _RANDOM_PERIOD))
         on_device = self.device.asarray(block.astype(self.dtype))

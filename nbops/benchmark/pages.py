@@ -41,7 +41,7 @@ class Page(NamedTuple):
         return replace(settings, repeats=1) if quick else settings
 
     def empty_table(self, name: str, settings: Settings) -> Table:
-        """Make a suite's table. One of counts names no device, as they hold on any machine."""
+        """Make a suite's table. A table of counts names no device: they hold on any machine."""
         table = runner.empty_table(name, self.suites[name], settings)
         return table if settings.timed else replace(table, device="", dtype="")
 
@@ -56,7 +56,7 @@ def load(name: str) -> Page:
     """Import a page from the checkout's ``bench`` folder."""
     if not (CHECKOUT / "bench" / f"{name}.py").is_file():
         raise ValueError("--page needs a checkout of nbops: run it from one")
-    sys.path += [path for path in map(str, (CHECKOUT / "bench", CHECKOUT)) if path not in sys.path]
+    sys.path[:0] = map(str, (CHECKOUT / "bench", CHECKOUT))
     try:
         return importlib.import_module(name).PAGE
     except ModuleNotFoundError as error:

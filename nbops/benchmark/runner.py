@@ -26,7 +26,7 @@ def run_case(case: Case, settings: Settings) -> Row:
 
 
 def fill(table: Table, suite: Cases, settings: Settings) -> None:
-    """Add the suite's rows as they come, with a progress bar."""
+    """Run a suite's cases with a progress bar, and add each row to the table."""
     cases = list(suite(settings))
     description = f"{table.suite} on {table.device}"
     with tqdm(cases, description, unit="case", leave=False, disable=not cases) as progress:

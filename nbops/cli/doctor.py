@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """There are none."""
+    """The command has no options."""
 
 
 def run(args: argparse.Namespace) -> int:

@@ -360,7 +360,7 @@ def test_fused_resnet50_saves_fewer_bytes(resnet50):
 
 
 def test_on_a_gpu_resnet50_makes_the_calls_whose_footprint_is_counted(resnet50):
-    """The expectations are those of ``backward_plans`` in ``bench/footprint.py``."""
+    """The expectations are those of ``backward_requests`` in ``bench/_plans.py``."""
     program, names = resnet_program(resnet50, "emulator:sm_90", "float16")
     producers = program.producers()
     made_by = {name: producers[dw] for name, dw in zip(names, program.outputs, strict=True)}

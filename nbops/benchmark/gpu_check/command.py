@@ -54,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def resumed(earlier: Path, described: dict[str, Any], sections: list[Section]) -> Results:
-    """Results with a table for each section, in which whatever is still to run says so.
+    """Load or start the results: a table for each section, with rows marked as not run.
 
     An earlier run of the same code on the same GPU is kept. If it finished all these sections,
     they are run again.
@@ -72,7 +72,7 @@ def resumed(earlier: Path, described: dict[str, Any], sections: list[Section]) -
 
 
 def run_sections(sections: list[Section], results: Results, path: Path, deadline: float) -> None:
-    """In order, each to its end while there is time. The file is saved after every row."""
+    """Run the sections in order, until the deadline. The file is saved after every row."""
     tables = {table.suite: table for table in results.tables}
     for section in sections:
         table, start = tables[section.name], time.monotonic()

@@ -39,7 +39,7 @@ class Selection(NamedTuple):
 
 
 def run(selection: Selection, gpu: int, done: Collection[str], deadline: float) -> list[Row]:
-    """A row for each test file that is not ``done``, then one for the whole run.
+    """Run pytest. Returns a row for each test file that is not ``done``, then one for them all.
 
     A file that the time ran out on has no row, unless one of its tests failed.
     """

@@ -62,6 +62,6 @@ def dry_run(case: Case, settings: Settings) -> Row:
 
 
 def compile_kernel(pickled: str, arch: str) -> None:
-    """A worker's job: fill the caches of both PTX and machine code."""
+    """Compile a kernel in a worker process, into the caches of PTX and machine code."""
     kernel, name = pickle.loads(base64.b64decode(pickled))
     _ = kernel.code(name, arch).link_log

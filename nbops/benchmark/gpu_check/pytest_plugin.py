@@ -43,7 +43,7 @@ def pytest_runtest_call(item: Any) -> Generator[None, None, None]:
 
 @pytest.hookimpl(trylast=True)  # after the report has gone to the controller
 def pytest_runtest_logreport(report: Any) -> None:
-    """An xdist worker whose GPU has faulted makes way for a new one.
+    """End an xdist worker whose GPU has faulted, so that a new one replaces it.
 
     Otherwise it would fail every test at once, and so be handed most of those that remain.
     """

@@ -11,7 +11,7 @@ from nbops.benchmark.cases import Cases
 
 
 class Suite(NamedTuple):
-    """Where a suite is. It is imported on first use, as some load Numba or SymPy."""
+    """A suite's module, which is imported on first use, as some load Numba or SymPy."""
 
     module: str
     is_default: bool  # whether ``nbops bench`` runs it unasked

@@ -21,7 +21,7 @@ from nbops.benchmark.suites import reference
 
 
 class GemmShape(NamedTuple):
-    """A is M x K. B is K x N, or stored transposed as a linear layer's weight is."""
+    """A GEMM's sizes. A is M x K; B is K x N, or stored transposed like a linear layer's."""
 
     m: int
     n: int
