@@ -11,6 +11,7 @@ import resource
 from functools import partial
 from pathlib import Path
 
+import llvmlite.binding  # noqa: F401 (LLVM is library, as PyTorch's is, and no part of a step)
 from _common import in_new_process, run_page
 
 from nbops.benchmark.cases import Case, Settings, to_torch
