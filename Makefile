@@ -11,7 +11,7 @@ BENCH_SETUP := .venv/.installed-$(CUDA)
 .PHONY: test lint sweep bench gpu-check gpu-rehearsal
 
 test: $(TEST_SETUP)
-	$(ONE_THREAD) $(BIN)/python -m pytest -n 2 $(ARGS)
+	$(ONE_THREAD) $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(TEST_SETUP)
 	$(BIN)/ruff check .
@@ -20,9 +20,10 @@ lint: $(TEST_SETUP)
 	$(BIN)/lint-imports
 
 sweep: $(TEST_SETUP)
-	$(ONE_THREAD) $(BIN)/python -m pytest -n 2 -m sweep $(ARGS)
+	$(ONE_THREAD) $(BIN)/python -m pytest -n 2 --dist worksteal -m sweep $(ARGS)
 
-bench: $(BENCH_SETUP)
+# The pages of bench/results have peers that only the test extra installs.
+bench: $(if $(filter --page%,$(ARGS)),$(TEST_SETUP),$(BENCH_SETUP))
 	$(BIN)/python -m nbops bench $(ARGS)
 
 # Installs nothing, for a machine that has the dependencies and no network.

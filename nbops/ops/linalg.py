@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from nbops import kernels
 from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, apply_binary, call, operand
 from nbops.autodiff.tensor import Tensor
@@ -28,6 +27,8 @@ def _matmul_spec(a: Any, b: Any) -> Spec:
 
 
 def _gemm(device: Device, a: Array, b: Array) -> Array:
+    from nbops import kernels  # late, as it takes about as long to load as NumPy
+
     return kernels.gemm(a, b, device=device.name)
 
 

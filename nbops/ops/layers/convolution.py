@@ -6,7 +6,6 @@ fused ops hand them on to the kernels as keywords.
 
 from typing import Any
 
-from nbops import kernels
 from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, call, operand
 from nbops.autodiff.tensor import Tensor
@@ -19,6 +18,8 @@ from nbops.runtime.devices import Array, Device
 
 def _kernel(name: str) -> Function:
     def forward(device: Device, *arrays: Array, **attrs: Any) -> Array:
+        from nbops import kernels  # late, as it takes about as long to load as NumPy
+
         return getattr(kernels, name)(*arrays, **attrs, device=device.name)
 
     return forward
