@@ -24,11 +24,11 @@ def script_of(page):
     return script
 
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SCRIPTS = {page.stem: script_of(page.read_text(encoding="utf-8")) for page in PAGES}
 SCRIPTS = {name: script for name, script in SCRIPTS.items() if script}
 # A new user starts with the first, and the others change the process. The rest share its imports.
-OWN_PROCESS = ("README", "flags", "tuning")
+OWN_PROCESS = ("README", "CONTRIBUTING", "flags", "tuning")
 
 
 def test_code_keeps_its_lines():

@@ -20,7 +20,7 @@ _validated: dict[tuple[Any, ...], tuple[Device, Any]] = {}
 
 
 def run(operation: Operation, given: dict[str, Any]) -> Any:
-    """``given`` is every argument of the operation's public function, and is used up."""
+    """Run an operation on ``given``, all the arguments of its public function, and use that up."""
     device, config = given.pop("device"), given.pop("config", None)
     search = given.pop("exhaustive_search", False)
     device = None if device is None else get_device(device)

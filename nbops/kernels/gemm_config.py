@@ -1,4 +1,4 @@
-"""``kernels.gemm_config``."""
+"""``kernels.gemm_config``: asking which config a GEMM would run with."""
 
 import functools
 import operator

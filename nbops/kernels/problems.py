@@ -72,6 +72,6 @@ class ElementwiseProblem:
 
 
 def shape_of(axes: str, sizes: Sizes) -> tuple[int, ...]:
-    """``"nhwc"`` as numbers."""
+    """The shape that axes such as ``"nhwc"`` stand for."""
     leading = sizes["*"] if axes.startswith("*") else ()
     return (*leading, *[sizes[axis] for axis in axes.lstrip("*")])

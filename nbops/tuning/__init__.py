@@ -1,1 +1,1 @@
-"""Finding the fastest of several ways to run something, and remembering it. Knows no kernel."""
+"""Autotuning: the search and its stored results. It knows no particular kernel."""

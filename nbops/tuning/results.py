@@ -1,4 +1,4 @@
-"""What searches have found, kept in the cache with every trial so that a search can resume."""
+"""Stored tuning results, with every trial, so that a search can resume."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ _STORE = Store(FOLDER, _FORMAT)
 
 
 class Key(NamedTuple):
-    """A result holds only for one problem, on one device, with one version of the code."""
+    """The key of a result: one problem, on one device, with one version of the device code."""
 
     problem: str
     device: str
@@ -113,7 +113,7 @@ def _winners(folder: Path) -> dict[tuple[str, str], dict[str, Settings]]:
 
 
 def save(key: Key, result: Result, *, replace: bool = False) -> None:
-    """Unless it is to ``replace`` them, add to what other processes have stored meanwhile."""
+    """Store a result. Unless it is to ``replace`` them, merge it with those of other processes."""
     with _locked():
         merged = result if replace else _merged(load(key), result)
         trials = [asdict(trial) for trial in merged.trials.values()]
@@ -126,7 +126,7 @@ def save(key: Key, result: Result, *, replace: bool = False) -> None:
 
 
 def require_writable() -> None:
-    """For a command whose whole purpose is to store results. A kernel call only warns."""
+    """Raise if results cannot be stored. For ``nbops tune``: a kernel call only warns."""
     try:
         require_room(_STORE.folder)
     except OSError as error:

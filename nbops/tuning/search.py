@@ -63,7 +63,7 @@ class Task(abc.ABC):
 
 
 def timer_for(device: Device) -> Timer | None:
-    """None for the emulator, whose time is no speed."""
+    """The timer of a device's trials; None for the emulator, whose time is no speed."""
     if isinstance(device, GpuDevice) and not device.is_hardware:
         return None
     return lambda calls, repeats: measure(device, calls, repeats=repeats).seconds

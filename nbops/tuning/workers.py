@@ -1,4 +1,4 @@
-"""Processes that compile ahead of a search. All that they hand back is a warm disk cache.
+"""A pool of processes that compile kernels into the disk cache, ahead of a search.
 
 They are fresh interpreters: a fork is unsafe once CUDA is up, and ``multiprocessing`` would run
 the user's script again.
@@ -38,7 +38,7 @@ def spare_cores() -> int:
 
 
 class Pool:
-    """Starts a process only when there is a job for it."""
+    """A pool of compiling processes, each started only when there is a job for it."""
 
     def __init__(self, size: int) -> None:
         self._threads = ThreadPoolExecutor(size, "nbops-compile") if size else None

@@ -1,4 +1,4 @@
-"""How one tiled launch is cut up."""
+"""The tile config of a GEMM or convolution launch on a GPU."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ LOOPS = ("mma", "fma", "wgmma")
 
 @dataclass(frozen=True)
 class TileConfig:
-    """Every config gives the same result from run to run: split-K sums in a fixed order."""
+    """Tile, warps, stages and split-K. Split-K sums in a fixed order, so results repeat."""
 
     tile: tuple[int, int, int]  # M, N, K
     warps: tuple[int, int] = (2, 2)  # along M and N

@@ -17,7 +17,7 @@ from nbops.runtime.devices.storage import aligned, assign, is_writable, may_over
 
 
 class Call:
-    """Making one raises if any argument is wrong."""
+    """A validated call. Making one raises if any argument is wrong."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from nbops.kernels.geometry import ConvGeometry, as_pair
 from nbops.kernels.operations.schema import Arrays
 from nbops.kernels.problems import ConvProblem, ElementwiseProblem, GemmProblem
 
-_ACTIVATIONS = ("relu", "gelu")
+ACTIVATIONS = ("relu", "gelu")
 _LONGEST_INT8_SUM = (2**31 - 1) // 128**2
 
 
@@ -37,7 +37,7 @@ def gemm(
             f"a must have at most {_LONGEST_INT8_SUM} columns in int8, or the int32 sums could "
             f"overflow, got {a[-1]}"
         )
-    named = isinstance(activation, str) and activation in _ACTIVATIONS
+    named = isinstance(activation, str) and activation in ACTIVATIONS
     if not (activation is None or named or callable(activation)):
         raise ValueError(
             f"activation must be 'relu', 'gelu' or a function of one number, got {activation!r}"

@@ -15,7 +15,7 @@ Visitor = Callable[[str, "ArrayParameter", Any], Any]
 
 @dataclass(frozen=True)
 class ArrayParameter:
-    """``data`` has the call's dtype. A ``vector`` may be any float, and is widened."""
+    """An array argument. ``data`` has the call's dtype; a ``vector`` is any float, and widened."""
 
     axes: str | None  # a letter for each, from the problem's ``sizes``; None if that checks them
     kind: Literal["data", "vector", "out"] = "data"
@@ -42,10 +42,10 @@ class ArrayParameter:
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """A kernel function takes the problem, and the arrays by name.
+    """One kernel operation. Its ``cpu`` function and its planner take the arrays by name.
 
-    It may assume that shapes and dtypes agree, that every array is on its device, and that no size
-    is zero. It may assume nothing about strides or alignment, and writes to no array but ``out``.
+    They may assume that shapes and dtypes agree, that every array is on the device, and that no
+    size is zero. They assume nothing about strides or alignment, and write to no array but ``out``.
     """
 
     name: str  # in tuning results

@@ -1,4 +1,4 @@
-"""A model of a config's run time. It ranks configs; it is not a measurement.
+"""The cost model of a GPU config's run time. It ranks configs; it is not a measurement.
 
 All candidates are scored at once, so most quantities below are arrays with one entry for each.
 """

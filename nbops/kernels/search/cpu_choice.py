@@ -73,7 +73,7 @@ class CpuTask(search.Task):
 def for_call(
     operation: Operation, problem: Problem, arrays: Arrays, asked: bool, epoch: policy.Epoch
 ) -> CpuConfig | None:
-    """One result serves all the modes of a fused kernel, which share their blocking."""
+    """The tuned config of a call, if any. One result serves all the modes of a fused kernel."""
     if not isinstance(problem, GemmProblem):
         request = ConvRequest(operation.name, problem.geometry, problem.dtype.name)
         return choose(request, asked, epoch)

@@ -34,7 +34,7 @@ def chooser(
     exhaustive_search: bool = False,
     compiles: bool = False,
 ) -> Chooser:
-    """A plan's ``choose``. A GEMM's request is read from its product, once repacked.
+    """The function by which a plan picks configs. A GEMM's request is read from its product.
 
     If it ``compiles``, a config whose machine code is flawed gives way to the next.
     """
@@ -158,7 +158,7 @@ def _from_row(row: OfflineRow, place: str, product: Product, spec: GpuSpec) -> T
 
 
 def nearest_config(wanted: PartialConfig, product: Product, spec: GpuSpec) -> TileConfig:
-    """The tile matters most, then its depth, then the stages. The model breaks ties."""
+    """The legal config nearest to an offline row: by tile, then depth, stages and the model."""
 
     def octaves(have: int, want: int | None) -> float:
         return abs(math.log2(have / want)) if want else 0.0

@@ -65,7 +65,7 @@ def hints(request: Request, product: Product, spec: GpuSpec) -> list[TileConfig]
 
 
 def compile_ahead(request: Any, spec: Any, product: str, settings: Settings) -> None:
-    """A worker's job. Asking for the resources links the code, and so caches that too."""
+    """Compile and link a candidate into the disk cache, in a worker process."""
     gpu, forced = GpuSpec(**with_tuples(spec)), {product: config_of(settings, "model")}
     plan, _ = plan_of(requests.from_json(request), gpu, forced)
     for step in _steps_of(plan, product):
@@ -73,7 +73,7 @@ def compile_ahead(request: Any, spec: Any, product: str, settings: Settings) -> 
 
 
 class GpuTask(Task):
-    """Times the whole call, so that repacking and the effect on other launches both count."""
+    """Tunes one launch. It times the whole call, so repacking and the other launches count."""
 
     device: GpuDevice
 

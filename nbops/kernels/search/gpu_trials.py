@@ -20,7 +20,7 @@ _POISON = 0x7F  # repeated, a NaN or a number that no sum of the scratch data co
 def planned(
     request: Request, spec: GpuSpec, choose: Chooser, patience: int = 0
 ) -> tuple[Plan, Any]:
-    """The plan, and the result with views in place of arrays."""
+    """Plan a request. Returns the plan, and the result with views in place of arrays."""
     plan = Plan(spec, choose, patience)
     views = request.arrays(lambda shape, dtype: plan.input("scratch", shape, dtype))
     return plan, OPERATIONS[request.operation].planner(plan, request.problem, **views)
@@ -29,7 +29,7 @@ def planned(
 def plan_of(
     request: Request, spec: GpuSpec, forced: dict[str, TileConfig] | None = None
 ) -> tuple[Plan, Any]:
-    """With the model's config for each product but the ``forced`` ones."""
+    """Plan a request with the model's config for each product but the ``forced`` ones."""
 
     def choose(product: Product, spec: GpuSpec) -> TileConfig:
         return (forced or {}).get(product.name) or cost.best_by_model(product, spec)

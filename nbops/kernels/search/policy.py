@@ -1,4 +1,4 @@
-"""What the flags ask of the search."""
+"""The flags that control tuning: its switch, its budget and the offline file."""
 
 import warnings
 
@@ -21,7 +21,7 @@ def epoch(asked: bool = False) -> Epoch | None:
 
 
 def is_on(asked: bool = False) -> bool:
-    """``asked`` is a call's own ``exhaustive_search``."""
+    """Whether the search is on. ``asked`` is a call's own ``exhaustive_search``."""
     return asked or flags.value(_SWITCH)
 
 

@@ -1,4 +1,4 @@
-"""Calls as the search sees them: sizes and options, from which it makes arguments of its own."""
+"""Tuning requests: a call's sizes and options, from which the search makes its own arrays."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -47,7 +47,7 @@ def precision_of(dtype: np.dtype, tf32: bool) -> str:
 
 @dataclass(frozen=True)
 class GemmRequest:
-    """A plain product. One result serves every epilogue."""
+    """A GEMM to tune. One result serves every epilogue."""
 
     m: int
     n: int

@@ -1,4 +1,4 @@
-"""Random arguments for a request, and what the result of any correct kernel must then be.
+"""Scratch data for tuning: random arguments, and the reference that results are checked against.
 
 The reference is NumPy's, on the host. It stays cheap at any size by covering a sample: of a GEMM's
 rows and columns, or of the channels that a convolution's results do not sum over.

@@ -1,4 +1,4 @@
-"""A kernel becomes a default on a GPU only after known-answer checks of its mechanisms there.
+"""Self-tests: known-answer checks that a kernel must pass on a GPU before it is a default there.
 
 The kernels are developed on an emulator. If a GPU disagrees with it, calls fall back to the next
 main loop down instead of returning wrong results. Verdicts are stored per GPU, driver and version
@@ -60,7 +60,7 @@ class Check:
 
 
 def checks(loop: str) -> Iterator[Check]:
-    """Between them, they use every mechanism that any config of this loop can."""
+    """A main loop's self-tests, which between them use every mechanism that it can."""
 
     def check(
         name: str, request: Request, tile: tuple[int, int], warps: tuple[int, int], split_k: int = 1
@@ -145,7 +145,7 @@ def checked(device: GpuDevice, choose: Chooser) -> Chooser:
 
 
 def failure_of(device: GpuDevice, product: Product, config: TileConfig) -> str | None:
-    """Runs only the checks that this kernel needs, and that this GPU has not yet had."""
+    """Why this kernel fails its self-tests on this GPU, or None. Each runs only once."""
     failures = (_verdict(device, check) for check in checks_for(product, config, device.spec))
     return next(filter(None, failures), None)
 
@@ -164,7 +164,7 @@ def _verdict(device: GpuDevice, check: Check) -> str | None:
 
 
 def run(device: GpuDevice, check: Check) -> str | None:
-    """What went wrong, if anything. The verdict is stored."""
+    """Run one self-test and store its verdict: what went wrong, or None."""
     attempt = functools.partial(contextvars.Context().run, _attempt, device, check)  # unprofiled
     try:
         # Twice: another process taking the GPU for a while can outlast a wait's patience.

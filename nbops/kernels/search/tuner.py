@@ -67,7 +67,7 @@ class Tuner:
             )
 
     def tune(self, request: Request) -> Iterator[Tuned]:
-        """One for each tiled launch; none if the ``cpu`` device has no choice to make."""
+        """Tune each tiled launch of a request; none if the ``cpu`` device has no choice to make."""
         timer = search.timer_for(self.device) if self.budget else None
         for task in self._tasks(request):
             result = search.search(task, self.budget, timer, afresh=self.afresh)
@@ -78,7 +78,7 @@ class Tuner:
             yield Tuned(task, result, config, best.seconds, default.seconds if default else None)
 
     def write_row(self, path: Path, request: GemmRequest, tuned: Tuned) -> bool:
-        """False if the file keeps a timed row in preference to a modelled one."""
+        """Add a result to an offline file. False if that keeps a timed row over a modelled one."""
         from nbops.kernels.search.gpu_choice import origin_of
         from nbops.kernels.search.gpu_trials import plan_of
 

@@ -1,4 +1,4 @@
-"""Reading and writing whole files."""
+"""Reading files with a size limit, and writing them atomically."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ def parse_json(data: bytes) -> Any:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, even if this process is killed.
+    """Write a file so that readers see the old one or the new, even if this process is killed.
 
     A link is followed, a file keeps its mode and owner, and a pipe or a device is just written to.
     """
@@ -73,7 +73,7 @@ def _temporary_in(folder: Path) -> Iterator[Path]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """The temporary files of writers that were killed."""
+    """Delete the temporary files of writers that were killed."""
     from filelock import FileLock
 
     for lock in folder.glob(_LOCK.format("*")):

@@ -32,7 +32,7 @@ _first_seen: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
-    """Works on bytecode, so a function typed at the prompt has one too."""
+    """Hash a function by its bytecode, so that one typed at the prompt has a hash too."""
     hashed = hashlib.sha256(sys.implementation.cache_tag.encode())
     for part in _Walk(function).parts:
         hashed.update(part.encode(errors="backslashreplace") + b"\0")
@@ -45,7 +45,7 @@ def callees(function: Callable[..., Any]) -> list[Any]:
 
 
 def compiled_fingerprint(function: Callable[..., Any]) -> str:
-    """Of the code that Numba makes of ``function`` in this process.
+    """Hash the code that Numba makes of ``function`` in this process.
 
     Numba keeps the code of an ``njit`` or overloaded helper even when its globals change. Such
     code must not reach another process under the key of the new values.

@@ -1,4 +1,4 @@
-"""What ``cuda`` and ``emulator`` have in common: a launch is described once for both."""
+"""The interface that ``cuda`` and ``emulator`` share, and the description of a kernel launch."""
 
 import abc
 import contextlib

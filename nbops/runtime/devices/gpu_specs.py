@@ -1,4 +1,4 @@
-"""What planning and the cost model need to know about a GPU."""
+"""The table of GPUs: multiprocessors, shared memory, bandwidth and peak rates."""
 
 from dataclasses import dataclass, replace
 
@@ -82,7 +82,7 @@ def nearest_spec(capability: int, name: str) -> GpuSpec:
 
 
 def is_emulated(name: str) -> bool:
-    """Such a GPU gets small problems, and has no speed."""
+    """Whether the emulator is behind the driver. Such a GPU gets small problems, untimed."""
     return name.startswith(EMULATED)
 
 

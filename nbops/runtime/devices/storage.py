@@ -1,4 +1,4 @@
-"""Where an array's elements lie and whether they may be written, alike for NumPy and CuPy."""
+"""Array memory, alike for NumPy and CuPy: addresses, alignment, overlap and read-only views."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ def is_cupy(array: Any) -> bool:
 
 
 def address_of(array: Array) -> int:
-    """Of the first element."""
+    """The address of the first element."""
     return array.data.ptr if is_cupy(array) else array.__array_interface__["data"][0]
 
 
@@ -31,7 +31,7 @@ def byte_bounds(array: Array) -> tuple[int, int]:
 
 
 def may_overlap(a: Array, b: Array) -> bool:
-    """By their bounds. CuPy's own test takes two imports of the same memory for strangers."""
+    """Whether their bounds overlap. CuPy's own test misses two imports of the same memory."""
     if not is_cupy(a):
         return not is_cupy(b) and np.may_share_memory(a, b)
     if not (is_cupy(b) and a.size and b.size):

@@ -1,4 +1,4 @@
-"""The one module that calls numba.cuda's compiler. It needs no driver."""
+"""Compiling Python to PTX with numba.cuda. It needs no driver."""
 
 import contextlib
 import functools

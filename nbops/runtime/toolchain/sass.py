@@ -1,4 +1,4 @@
-"""Reading machine code, by which GPU kernels are judged where none can be timed."""
+"""Disassembling cubins to SASS, and counting the instructions of a main loop."""
 
 import importlib.util
 import re

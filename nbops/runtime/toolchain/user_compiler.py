@@ -41,7 +41,7 @@ def compile_user_kernel(
     arch: str,
     options: Mapping[str, Any],
 ) -> str:
-    """``options`` are those of ``cuda.jit``."""
+    """Compile a user's kernel to PTX. ``options`` are those of ``cuda.jit``."""
     passed_on = {"fastmath": bool(options.get("fastmath")), "debug": False, "opt": True}
     passed_on["launch_bounds"] = options.get("launch_bounds")  # type: ignore[assignment]
     with compiling(name, arch) as capability, contextlib.ExitStack() as adjusted:

@@ -1,4 +1,4 @@
-"""Division by a number that is fixed for the launch, without the GPU's slow divide."""
+"""Fast integer division by a number that is fixed for the launch."""
 
 from nbops.kernels.isa import Index, Struct, device_function, multiply_high
 

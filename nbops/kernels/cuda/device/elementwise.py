@@ -1,4 +1,4 @@
-"""The kernels with no product in them: a transform on its own, and a change of layout."""
+"""Elementwise kernels: a transform on its own, and repacking to another layout."""
 
 import numpy as np
 
@@ -29,7 +29,7 @@ ROWS_PER_THREAD = 4
 
 
 class FlatKernel(Kernel):
-    """``count`` independent threads."""
+    """A kernel of ``count`` independent threads."""
 
     count: Index
     lanes: int
@@ -43,7 +43,7 @@ class FlatKernel(Kernel):
 
 
 class ChannelMap(FlatKernel):
-    """A thread keeps to one chunk of channels, so it loads their coefficients once for all rows.
+    """Applies a transform. A thread keeps to one chunk of channels, and loads its vectors once.
 
     An output may be one of the inputs.
     """
@@ -86,7 +86,7 @@ class ChannelMap(FlatKernel):
 
 
 class RepackAxis(Struct):
-    """Counted in elements, or along the last axis in chunks."""
+    """One axis of a repack, counted in elements, or along the last axis in chunks."""
 
     packed_size: Divisor
     packed_stride: Index
@@ -96,7 +96,7 @@ class RepackAxis(Struct):
 
 
 class Repack(FlatKernel):
-    """Between an array with any strides and a dense one that is aligned and padded with zeros.
+    """Copies between an array with any strides and a dense, aligned, zero-padded one.
 
     A thread moves one chunk of the dense array. The axes come in the order of the loose array's
     strides, so neighbouring threads touch neighbouring elements even when this transposes.

@@ -1,4 +1,4 @@
-"""What becomes of the sums: each thread sees a run of adjacent columns of one row at a time."""
+"""Epilogues: bias, activations and batch-norm sums, on a few adjacent accumulators at a time."""
 
 import math
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def lanes_of(dtype: np.dtype) -> int:
 
 
 class Place(Struct):
-    """Row and column are clamped into the result, so they always index a per-channel vector."""
+    """Where some accumulators go. Row and column are clamped, so they always index a vector."""
 
     row: Index
     column: Index

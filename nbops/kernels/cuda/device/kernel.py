@@ -6,7 +6,7 @@ from nbops.kernels import isa
 
 
 class Kernel(isa.Struct):
-    """Also has ``blocks``, ``threads``, ``shared_bytes``, and a device function ``run``."""
+    """A GPU kernel, with ``blocks``, ``threads``, ``shared_bytes`` and a device method ``run``."""
 
     arch_suffix = ""  # "a" for instructions that only this architecture has
 

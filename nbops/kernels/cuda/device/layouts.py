@@ -1,4 +1,4 @@
-"""How a GEMM's rows and columns find their place in memory. Convolution is nothing more.
+"""Layouts: from a GEMM's row and column to an address. A convolution is an implicit GEMM.
 
 A layout presents an array as a matrix whose columns are contiguous for at least one chunk.
 ``select(batch)`` gives the matrix of one batch entry, whose ``locate(row, column)`` gives an

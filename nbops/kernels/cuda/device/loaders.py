@@ -1,4 +1,4 @@
-"""Bringing an operand's tile from global to shared memory."""
+"""Loaders: copying an operand's tile from global to shared memory, by cp.async or TMA."""
 
 from nbops.kernels.cuda.device.layouts import Layout
 from nbops.kernels.cuda.device.shared_tile import SharedTile
@@ -28,7 +28,7 @@ from nbops.kernels.isa import (
 
 
 class Loader(Struct):
-    """Each thread copies one chunk per panel from every few rows, so a warp reads whole lines.
+    """Copies by cp.async: a chunk per thread from every few rows, so a warp reads whole lines.
 
     Nothing is kept from step to step: the compiler hoists what does not depend on ``k``.
     """
@@ -107,7 +107,7 @@ def copy(target: Index, source: Pointer, valid: bool, tile: SharedTile) -> None:
 
 
 class TransformingLoader(Loader):
-    """Each thread rewrites the chunks that it copied, so no extra barrier is needed.
+    """A loader with a fused prologue. Each thread rewrites its own chunks, so needs no barrier.
 
     Padding is left alone: it is zero after the transform, not before.
     """
@@ -130,7 +130,7 @@ class TransformingLoader(Loader):
 
 
 class TmaLoader(Struct):
-    """One thread has the copy engine fetch a plain matrix. It fills with zeros past the edges."""
+    """Copies a plain matrix by TMA, from one thread. It fills with zeros past the edges."""
 
     layout: Layout
     tile: SharedTile

@@ -1,4 +1,4 @@
-"""Ways to combine per-column partial results. A state is a tuple of vectors; zeros are neutral."""
+"""Column reductions: sums, and mean and variance. A state is vectors; zeros are neutral."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""A warp's share of the product, one thin slice of K at a time, from shared memory to registers."""
+"""A warp's multiply-accumulate, a slice of K at a time, by mma.sync or plain FMAs."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The main loop for every GPU: a ring of shared-memory stages, filled a few steps ahead."""
+"""The multistage main loop: a pipeline of shared-memory stages, filled by cp.async."""
 
 from nbops.kernels.cuda.device.kernel import Kernel
 from nbops.kernels.cuda.device.loaders import Loader, TmaLoader

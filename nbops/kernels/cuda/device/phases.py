@@ -1,4 +1,4 @@
-"""The layouts of a data gradient.
+"""The layouts of a convolution's data gradient (dgrad), with one phase for each stride offset.
 
 With a stride, only some filter taps ever meet a given input pixel: which ones depends on the
 pixel's *phase*, its position modulo the stride. Each phase is a dense stride-1 convolution of its

@@ -1,4 +1,4 @@
-"""The second launch of a reduction: combine partial results in a fixed order, then use them."""
+"""The reduction kernel: combines split-K parts or batch-norm sums, in a fixed order."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Finisher(Struct):
 
 
 class Reduce(Kernel):
-    """A block is ``height`` rows of threads: each row takes every ``height``-th partial."""
+    """Combines partial results. Each of ``height`` rows of threads takes every ``height``-th."""
 
     monoid: Sums
     partials: Pointer  # [count, parts, size]

@@ -1,4 +1,4 @@
-"""An operand's tile in shared memory, in the one layout that ldmatrix, wgmma and TMA all accept."""
+"""An operand's swizzled tile in shared memory, which ldmatrix, wgmma and TMA all accept."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ WIDEST_SWIZZLE = 128
 
 
 class SharedTile(Struct):
-    """Rows run as they do in global memory, and are cut into panels at most 128 bytes wide.
+    """A swizzled tile. Rows run as in global memory, cut into panels at most 128 bytes wide.
 
     Within a panel, a chunk's position is XORed with its row, so that eight rows of one column fall
     into eight different groups of banks.

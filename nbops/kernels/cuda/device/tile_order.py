@@ -1,4 +1,4 @@
-"""Which tile of the result, and which part of the reduction, each unit of work covers."""
+"""Tile scheduling: which tile of the result, and which split of K, each unit of work covers."""
 
 from nbops.kernels.cuda.device.divisor import Divisor
 from nbops.kernels.isa import Index, Struct, device_function
@@ -22,7 +22,7 @@ class Work(Struct):
 
 
 class TileOrder(Struct):
-    """Down a band of a few tile rows, then across: blocks that run together share rows in L2."""
+    """Visits tiles down a band of rows, then across, so that concurrent blocks share L2."""
 
     tile_m: int
     tile_n: int

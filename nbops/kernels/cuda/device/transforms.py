@@ -1,4 +1,4 @@
-"""Per-channel functions of one or more activations.
+"""Batch norm, ReLU and batch norm's backward, as per-channel functions of activations.
 
 Each can run in an operand's loader, in an epilogue, or as a kernel of its own, with one expression
 for all three: a ReLU's mask and its recomputed output never disagree about a sign.

@@ -1,4 +1,4 @@
-"""Hopper's main loop: one warpgroup fills the ring while two multiply out of it with wgmma.
+"""Hopper's warp-specialised main loop: one producer warpgroup, and two consumers using wgmma.
 
 Blocks are persistent and the ring runs on from tile to tile, so the next tile's loads overlap this
 one's epilogue. Each stage has a ``full`` barrier for consumers and an ``empty`` one for producers.

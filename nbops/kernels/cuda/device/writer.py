@@ -1,4 +1,4 @@
-"""From the tensor cores' scattered sums to whole chunks of a row, through the epilogue."""
+"""Writing a tile: accumulators pass through shared memory and the epilogue to coalesced stores."""
 
 from typing import Any
 
@@ -52,7 +52,7 @@ class Destination(Struct):
 
 
 class TileWriter(Struct):
-    """Each warp turns one slab of 16 rows at a time over in its own patch of shared memory."""
+    """Stores a tile. Each warp rearranges 16 rows at a time in its own patch of shared memory."""
 
     warps: WarpTiling
     epilogue: Epilogue

@@ -15,7 +15,7 @@ from nbops.kernels.cuda.host.views import View, padded
 from nbops.kernels.isa import device_function
 from nbops.kernels.problems import GemmProblem
 
-_ACTIVATIONS = {"relu": epilogues.Relu, "gelu": epilogues.Gelu}
+ACTIVATIONS = {"relu": epilogues.Relu, "gelu": epilogues.Gelu}
 
 
 def plan_gemm(
@@ -45,7 +45,7 @@ def plan_gemm(
     if callable(problem.activation):
         steps = epilogues.UserFunction(steps, device_function(problem.activation))
     elif problem.activation:
-        steps = _ACTIVATIONS[problem.activation](steps)
+        steps = ACTIVATIONS[problem.activation](steps)
 
     # ldmatrix and wgmma transpose only 16-bit elements.
     needs_k_major = problem.dtype == INT8 or problem.tf32

@@ -1,4 +1,4 @@
-"""A call worked out once from shapes and strides: what to allocate, and what to launch."""
+"""The launch plan of a call: its allocations and kernels, worked out from shapes and strides."""
 
 import math
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class Step:
 
 @dataclass
 class Plan:
-    """Built up by a planning function, with no arrays and no device."""
+    """Allocations and launches, which a planner builds up with no arrays and no device."""
 
     spec: GpuSpec
     choose: Chooser

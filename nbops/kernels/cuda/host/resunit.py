@@ -39,7 +39,7 @@ def plan_fused_backward(
     grad_add: View | None,
     conv_input: View | None,
 ) -> FusedGradients:
-    """The data gradient with mask and sums; their totals; dx; the weight gradient; its total."""
+    """Plan dgrad with the ReLU mask and batch-norm sums, their totals, dx, and then wgrad."""
     conv, geometry, defer = Convolution(plan, problem), problem.geometry, problem.defer
     channels, lanes = conv.padded.c, lanes_of(weight.dtype)
     saved = [SavedBatchNorm(*map(conv.like_input, norm)) for norm in (bn, bn2) if norm]

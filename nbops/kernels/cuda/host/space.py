@@ -1,4 +1,4 @@
-"""The configs worth trying for a product, and why a config cannot be used."""
+"""The search space of tile configs for a product, and why a config cannot be used."""
 
 import itertools
 from collections.abc import Iterator
@@ -67,7 +67,7 @@ def loops_for(product: Product, spec: GpuSpec) -> tuple[str, ...]:
 
 
 def candidates(product: Product, spec: GpuSpec) -> Iterator[TileConfig]:
-    """Not all are legal: ask ``rejection``."""
+    """The configs worth trying. Not all are legal: ask ``rejection``."""
     for loop in loops_for(product, spec):
         for (tile, warps), depth_bytes in itertools.product(_SHAPES[loop], _DEPTH_BYTES[loop]):
             depth = depth_bytes // product.dtype.itemsize

@@ -1,4 +1,4 @@
-"""Arrays as planning sees them: everything but the address."""
+"""Stand-ins for arrays during planning: shape, strides and dtype, but no address."""
 
 import math
 from dataclasses import dataclass, replace

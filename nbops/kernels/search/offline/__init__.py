@@ -1,4 +1,4 @@
-"""The offline file: looking a product up in it, and adding rows while others do too."""
+"""The offline tuning file: looking up a GEMM, and adding rows under a lock."""
 
 import functools
 import itertools
@@ -50,7 +50,7 @@ def _distance(origin: Origin | None, here: Origin) -> tuple[bool, bool, bool]:
 
 
 def read(path: str | os.PathLike[str]) -> OfflineFile:
-    """Parsed again only when the file has changed."""
+    """Read an offline file. It is parsed again only when it has changed."""
     path = Path(os.path.expanduser(path)).absolute()
     status = path.stat()
     return _read_once(path, (status.st_ino, status.st_mtime_ns, status.st_size))

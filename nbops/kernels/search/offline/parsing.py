@@ -1,4 +1,4 @@
-"""Reading the offline file as tuners, people and spreadsheets write it."""
+"""Parsing the offline file's CSV, as tuners, people and spreadsheets write it."""
 
 import codecs
 import csv
