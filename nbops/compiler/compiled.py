@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbops import flags, passes
-from nbops.compiler import epilogues
 from nbops.compiler.execution.executor import Executor
 from nbops.compiler.execution.memory import MemoryPlan
+from nbops.compiler.fusion import epilogues
 from nbops.compiler.fusion.fusing import group
 from nbops.compiler.recompute import recomputed
 from nbops.compiler.staging import Pipeline

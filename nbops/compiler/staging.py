@@ -38,7 +38,7 @@ class Pipeline(NamedTuple):
     recompute: Recompute = lambda forward, kept, read: ()
 
 
-class Step:
+class LazyProgram:
     """A transformed program, built when it first runs."""
 
     def __init__(self, program: Program, pipeline: Pipeline) -> None:
@@ -59,8 +59,8 @@ class Training(NamedTuple):
     then the cotangents of the outputs in ``given``, and gives the wanted gradients.
     """
 
-    forward: Step
-    backward: Step
+    forward: LazyProgram
+    backward: LazyProgram
     differentiable: Mask
     given: Mask
 
@@ -78,8 +78,8 @@ class Staged:
         self._last_given: Mask = (True,) * len(program.outputs)
 
     @cached_property
-    def inference(self) -> Step:
-        return Step(self.pipeline.transform(self.program), self.pipeline)
+    def inference(self) -> LazyProgram:
+        return LazyProgram(self.pipeline.transform(self.program), self.pipeline)
 
     def joint(self, wanted: Mask) -> tuple[Program, Mask, Mask]:
         return _joint(self.program, wanted, self._last_given)
@@ -89,7 +89,7 @@ class Staged:
         if key not in self._trainings:
             joint, differentiable, given = self.joint(wanted)
             halves = _split(self.pipeline.transform(joint), self.program, self.pipeline.recompute)
-            forward, backward = (Step(half, self.pipeline) for half in halves)
+            forward, backward = (LazyProgram(half, self.pipeline) for half in halves)
             self._trainings[key] = Training(forward, backward, differentiable, given)
             self._trainings.setdefault((wanted, given), self._trainings[key])
         return self._trainings[key]

@@ -12,7 +12,7 @@ from nbops.autodiff.rules import Mask
 from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
 from nbops.compiler.guards import Guards
-from nbops.compiler.staging import Pipeline, Staged, Step
+from nbops.compiler.staging import LazyProgram, Pipeline, Staged
 from nbops.dtypes import is_float
 from nbops.ir import Program, Spec, Value, trees
 from nbops.ir.execution import input_array, is_dynamic
@@ -82,7 +82,7 @@ class StaticFunction:
         """
         return self._step(*self._lookup(args, kwargs), backward)[0].program
 
-    def _step(self, leaves: list[Any], trace: Trace, backward: bool) -> tuple[Step, Mask]:
+    def _step(self, leaves: list[Any], trace: Trace, backward: bool) -> tuple[LazyProgram, Mask]:
         """What would run, and which of the inputs' gradients are wanted."""
         operands = leaves + trace.captured
         wanted = tuple(type(x) is Tensor and bool(x._levels()) for x in operands)

@@ -14,7 +14,7 @@ import numpy as np
 import scipy.special
 
 from nbops.compiler.codegen.product import BLOCK_ROWS
-from nbops.compiler.codegen.table import DTYPES, Place, axis_entry, operand_entry
+from nbops.compiler.codegen.table import DTYPES, BufferRef, axis_entry, operand_entry
 from nbops.compiler.execution import cpu_runner, tile_shapes
 from nbops.dtypes import as_dtype, wide
 
@@ -47,7 +47,7 @@ class Buffer:
         return elements, np.ndarray(shape, bool, self.written, start, strides)
 
 
-class Window(NamedTuple):
+class TileView(NamedTuple):
     buffer: Buffer
     offset: int
     row_stride: int
@@ -71,10 +71,10 @@ def extent(table, at, axis):
 
 
 def strided_window(table, at, operand, dtype, lanes):
-    first, fields = operand_entry(len(at), operand), len(Place._fields)
+    first, fields = operand_entry(len(at), operand), len(BufferRef._fields)
     buffer, offset, row_stride, column_stride = table[first : first + fields]
     offset += sum(k * stride for k, stride in zip(at, table[first + fields :], strict=False))
-    return Window(buffer, offset, row_stride, column_stride, dtype, lanes)
+    return TileView(buffer, offset, row_stride, column_stride, dtype, lanes)
 
 
 def window(table, at, operand, dtype, lanes):
@@ -84,7 +84,7 @@ def window(table, at, operand, dtype, lanes):
 
 def spare(scratch, start, dtype, lanes):
     size = STORED[dtype].itemsize
-    return Window(scratch, start, lanes * size, size, dtype, lanes)
+    return TileView(scratch, start, lanes * size, size, dtype, lanes)
 
 
 def number(table, at, operand, dtype):
@@ -156,11 +156,11 @@ class Runner:
         plan = self.plan
         outputs = [Buffer(math.prod(shape) * dtype.itemsize) for shape, dtype, _ in plan.outputs]
         buffers = [*map(Buffer.holding, inputs), *outputs, *map(Buffer, plan.workspace)]
-        for task in plan.tasks:
-            table = task.table()
-            for entry, buffer in task.buffers():
+        for call in plan.calls:
+            table = call.table()
+            for entry, buffer in call.buffers():
                 table[entry] = buffers[buffer]
-            kernel(task.source)(table, 0, task.tiles, Buffer(task.scratch_bytes))
+            kernel(call.source)(table, 0, call.tiles, Buffer(call.scratch_bytes))
         results = []
         for buffer, (shape, dtype, axes) in zip(outputs, plan.outputs, strict=True):
             assert buffer.written[:: dtype.itemsize].all(), "part of a result was never written"

@@ -12,7 +12,7 @@ HUGE = (1 << 23,)
 
 @pytest.fixture(autouse=True)
 def new_pool(monkeypatch):
-    monkeypatch.setattr(host_memory, "_pool", host_memory._Pool())
+    monkeypatch.setattr(host_memory, "_pool", host_memory._BlockPool())
 
 
 def test_addresses_are_numpys():

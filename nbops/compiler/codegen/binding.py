@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from nbops.compiler.codegen.dialect import Dialect, Form, Window
+from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView
 from nbops.compiler.codegen.table import DTYPES
 from nbops.compiler.codegen.vectors import LONG, Builder, Vector
 from nbops.runtime.cache.store import digest
@@ -83,7 +83,7 @@ class Binding:
             return value
         if kind.form is None:
             return Vector(builder, value)
-        return Window(kind.form, *(builder.extract_value(value, k) for k in range(3)))
+        return TileView(kind.form, *(builder.extract_value(value, k) for k in range(3)))
 
     def _result_type(self, emit: Callable[..., Any], kinds: Sequence[Any]) -> Any:
         """Found by emitting the call into a function that is then thrown away."""
@@ -94,7 +94,7 @@ class Binding:
         result = emit(builder, *self._operands(builder, kinds, function.args))
         if isinstance(result, Vector):
             return self._held(result.value.type, None)
-        if isinstance(result, Window):
+        if isinstance(result, TileView):
             return self._held(_WINDOW, result.form)
         if isinstance(result, tuple):
             return numba_types.UniTuple(numba_types.int64, len(result))
@@ -105,7 +105,7 @@ def _held_type(toolkit: Toolkit) -> Any:
     class Held(toolkit.types.Type):  # type: ignore[name-defined]
         """A vector or a window."""
 
-        def __init__(self, llvm: ir.Type, form: Form | None) -> None:
+        def __init__(self, llvm: ir.Type, form: TileFormat | None) -> None:
             super().__init__(f"{toolkit.name} {form or llvm}")
             self.llvm, self.form = llvm, form
 
@@ -130,7 +130,7 @@ def _packed(builder: Builder, result: Any) -> ir.Value:
         return result.value
     if not isinstance(result, tuple):
         return result
-    is_window = isinstance(result, Window)
+    is_window = isinstance(result, TileView)
     packed = (_WINDOW if is_window else ir.ArrayType(LONG, len(result)))(ir.Undefined)
     for position, member in enumerate(result[1:] if is_window else result):
         packed = builder.insert_value(packed, member, position)

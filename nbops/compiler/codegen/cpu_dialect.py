@@ -12,9 +12,17 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
-from nbops.compiler.codegen import circular, elementary
+from nbops.compiler.codegen import elementary, trigonometry
 from nbops.compiler.codegen.binding import Binding, Toolkit
-from nbops.compiler.codegen.dialect import Dialect, Form, Window, choose, live_lanes, long, smaller
+from nbops.compiler.codegen.dialect import (
+    Dialect,
+    TileFormat,
+    TileView,
+    choose,
+    live_lanes,
+    long,
+    smaller,
+)
 from nbops.compiler.codegen.product import BLOCK_ROWS
 from nbops.compiler.codegen.table import DTYPES
 from nbops.compiler.codegen.vectors import (
@@ -33,7 +41,7 @@ def _pointer(builder: Builder, address: ir.Value, kind: ir.Type) -> ir.Value:
     return builder.inttoptr(address, kind.as_pointer())
 
 
-def _masked(action: str, form: Form) -> str:
+def _masked(action: str, form: TileFormat) -> str:
     return f"llvm.masked.{action}.v{form.lanes}{form.dtype[0]}{8 * form.itemsize}.p0"
 
 
@@ -45,7 +53,7 @@ class CpuDialect(Dialect):
         found = {name: getattr(elementary, name) for name in own}
         for name in ("sqrt", "floor", "sin", "cos"):
             found[name] = operator.methodcaller("intrinsic", name)
-        found |= circular.functions(lambda a, b, c: a.intrinsic("fma", b, c), dict(found))
+        found |= trigonometry.functions(lambda a, b, c: a.intrinsic("fma", b, c), dict(found))
         return found | {
             "multiply": operator.mul,
             "elementwise_pow": lambda x, y: x.intrinsic("pow", y),
@@ -54,7 +62,7 @@ class CpuDialect(Dialect):
     def entry(self, builder: Builder, table: Any, position: int) -> ir.Value:
         return builder.load(builder.gep(table, [LONG(position)]))
 
-    def read(self, builder: Builder, window: Window, address: ir.Value, live: Any) -> Vector:
+    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> Vector:
         form = window.form
         pointer = _pointer(builder, address, form.stored)
 
@@ -84,7 +92,7 @@ class CpuDialect(Dialect):
             return whole()
         return choose(builder, builder.icmp_signed(">=", live, LONG(form.lanes)), whole, part)
 
-    def write(self, window: Window, address: ir.Value, live: Any, stored: Vector) -> None:
+    def write(self, window: TileView, address: ir.Value, live: Any, stored: Vector) -> None:
         builder, form = stored.builder, window.form
         pointer = _pointer(builder, address, form.stored)
 
@@ -125,14 +133,14 @@ class CpuDialect(Dialect):
 
     def spare(
         self, builder: Builder, scratch: ir.Value, start: Any, dtype: int, lanes: int
-    ) -> Window:
+    ) -> TileView:
         """This thread's scratch memory from byte ``start`` on. A row is one vector."""
-        form = Form(DTYPES[dtype], lanes)
+        form = TileFormat(DTYPES[dtype], lanes)
         address = builder.add(scratch, long(start))
-        return Window(form, address, LONG(lanes * form.itemsize), LONG(form.itemsize))
+        return TileView(form, address, LONG(lanes * form.itemsize), LONG(form.itemsize))
 
     def multiply_block(
-        self, builder: Builder, a: Window, panel: Window, c: Window, *bounds: Any
+        self, builder: Builder, a: TileView, panel: TileView, c: TileView, *bounds: Any
     ) -> None:
         """Add the product of some rows of ``a`` and a panel to ``c``, or start it there."""
         row, height, column, live, start, steps = bounds

@@ -1,7 +1,7 @@
 """The functions that generated source calls, as far as they are the same on a CPU and a GPU.
 
 Each takes an ``IRBuilder`` and then its operands: a Python int for a literal, a ``Vector``, a
-``Window``, a tuple, or an LLVM scalar. ``binding`` makes them callable from Numba code.
+``TileView``, a tuple, or an LLVM scalar. ``binding`` makes them callable from Numba code.
 """
 
 import abc
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from nbops.compiler.codegen import vectors
-from nbops.compiler.codegen.table import DTYPES, Place, axis_entry, operand_entry
+from nbops.compiler.codegen.table import DTYPES, BufferRef, axis_entry, operand_entry
 from nbops.compiler.codegen.vectors import (
     BIT,
     BYTE,
@@ -53,7 +53,7 @@ _ELEMENTWISE: dict[str, Callable[..., Vector]] = {
 }
 
 
-class Form(NamedTuple):
+class TileFormat(NamedTuple):
     """What is known of a window when it is compiled."""
 
     dtype: str
@@ -69,10 +69,10 @@ class Form(NamedTuple):
         return ir.VectorType(_STORED[self.dtype], self.lanes)
 
 
-class Window(NamedTuple):
+class TileView(NamedTuple):
     """One operand's part of a tile, as rows and columns."""
 
-    form: Form
+    form: TileFormat
     address: ir.Value
     row_stride: ir.Value
     column_stride: ir.Value
@@ -152,11 +152,11 @@ class Dialect(abc.ABC):
     def entry(self, builder: Builder, table: Any, position: int) -> ir.Value: ...
 
     @abc.abstractmethod
-    def read(self, builder: Builder, window: Window, address: ir.Value, live: Any) -> Vector:
+    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> Vector:
         """The first ``live`` elements as they are stored, or all if that is None."""
 
     @abc.abstractmethod
-    def write(self, window: Window, address: ir.Value, live: Any, stored: Vector) -> None: ...
+    def write(self, window: TileView, address: ir.Value, live: Any, stored: Vector) -> None: ...
 
     @abc.abstractmethod
     def widen(self, stored: Vector, dtype: str) -> Vector:
@@ -190,15 +190,15 @@ class Dialect(abc.ABC):
 
     def window(
         self, builder: Builder, table: Any, at: tuple, operand: int, dtype: int, lanes: int
-    ) -> Window:
-        first, fields = operand_entry(len(at), operand), len(Place._fields)
+    ) -> TileView:
+        first, fields = operand_entry(len(at), operand), len(BufferRef._fields)
         entries = [self.entry(builder, table, first + k) for k in range(fields + len(at))]
         address = builder.add(entries[0], entries[1])
         for coordinate, stride in zip(at, entries[fields:], strict=True):
             address = builder.add(address, builder.mul(coordinate, stride))
-        return Window(Form(DTYPES[dtype], lanes), address, *entries[2:fields])
+        return TileView(TileFormat(DTYPES[dtype], lanes), address, *entries[2:fields])
 
-    def strided_window(self, builder: Builder, *arguments: Any) -> Window:
+    def strided_window(self, builder: Builder, *arguments: Any) -> TileView:
         window = self.window(builder, *arguments)
         return window._replace(form=window.form._replace(strided=True))
 
@@ -225,7 +225,7 @@ class Dialect(abc.ABC):
         return where(live_lanes(builder, live, rest.lanes), x, rest)
 
     def load(
-        self, builder: Builder, window: Window, row: Any, column: Any = 0, live: Any = None
+        self, builder: Builder, window: TileView, row: Any, column: Any = 0, live: Any = None
     ) -> Vector:
         stored = self.read(builder, window, window.at(builder, row, column), live)
         if window.form.itemsize == 2:
@@ -236,7 +236,7 @@ class Dialect(abc.ABC):
         self,
         builder: Builder,
         x: Vector,
-        window: Window,
+        window: TileView,
         row: Any,
         column: Any = 0,
         live: Any = None,

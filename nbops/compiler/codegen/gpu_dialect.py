@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from nbops.compiler.codegen import circular
+from nbops.compiler.codegen import trigonometry
 from nbops.compiler.codegen.binding import Binding, Toolkit
-from nbops.compiler.codegen.dialect import Dialect, Form, Window, choose, long
+from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView, choose, long
 from nbops.compiler.codegen.vectors import (
     DOUBLE,
     HALF_WORD,
@@ -48,7 +48,7 @@ def _multiply(a: Vector, b: Vector) -> Vector:
     return _lanewise("__nv_fmul_rn", "__nv_dmul_rn")(a, b) if a.is_float else a * b
 
 
-def _piece(form: Form) -> tuple[int, ir.VectorType]:
+def _piece(form: TileFormat) -> tuple[int, ir.VectorType]:
     """The size and the type of the widest access to a window."""
     size = min(form.lanes * form.itemsize, isa.CHUNK)
     if form.itemsize >= 4:
@@ -61,7 +61,7 @@ class GpuDialect(Dialect):
 
     def mathematics(self) -> dict[str, Callable[..., Vector]]:
         found = {name: _lanewise(f"__nv_{name}f", f"__nv_{name}") for name in _LIBDEVICE}
-        found |= circular.functions(_lanewise("llvm.fma.f32", "llvm.fma.f64"), dict(found))
+        found |= trigonometry.functions(_lanewise("llvm.fma.f32", "llvm.fma.f64"), dict(found))
         return found | {
             "multiply": _multiply,
             "elementwise_pow": _lanewise("__nv_powf", "__nv_pow"),
@@ -79,7 +79,9 @@ class GpuDialect(Dialect):
     def team_member(self, builder: Builder, team: int) -> ir.Value:
         return builder.zext(builder.and_(isa.thread_index(builder), WORD(team - 1)), LONG)
 
-    def _is_wide(self, builder: Builder, window: Window, address: ir.Value, live: Any) -> ir.Value:
+    def _is_wide(
+        self, builder: Builder, window: TileView, address: ir.Value, live: Any
+    ) -> ir.Value:
         """Asked at run time, so that one kernel serves every size and every offset."""
         form = window.form
         misalignment = builder.and_(address, LONG(_piece(form)[0] - 1))
@@ -89,14 +91,14 @@ class GpuDialect(Dialect):
             return found
         return builder.and_(found, builder.icmp_signed(">=", live, LONG(form.lanes)))
 
-    def _each_lane(self, builder: Builder, window: Window, address: ir.Value, live: Any) -> Any:
+    def _each_lane(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> Any:
         for lane in range(window.form.lanes):
             place = builder.add(address, builder.mul(LONG(lane), window.step()))
             limit = window.form.lanes if live is None else live
             is_live = builder.icmp_signed("<", LONG(lane), long(limit))
             yield _pointer(builder, place, window.form.stored.element), is_live
 
-    def read(self, builder: Builder, window: Window, address: ir.Value, live: Any) -> Vector:
+    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> Vector:
         form = window.form
         size, kind = _piece(form)
 
@@ -124,7 +126,7 @@ class GpuDialect(Dialect):
             return one_by_one()
         return choose(builder, self._is_wide(builder, window, address, live), wide, one_by_one)
 
-    def write(self, window: Window, address: ir.Value, live: Any, stored: Vector) -> None:
+    def write(self, window: TileView, address: ir.Value, live: Any, stored: Vector) -> None:
         builder, form = stored.builder, window.form
         size, kind = _piece(form)
         scalars = stored.scalars()

@@ -4,15 +4,17 @@ import functools
 
 import numpy as np
 
-from nbops.compiler.codegen.text import Lines, Source, dtype_name, expression
-from nbops.compiler.fusion.kernel import Kernel
+from nbops.compiler.codegen.text import KernelSource, Lines, dtype_name, expression
+from nbops.compiler.fusion.kernel import FusedKernel
 
 BLOCK_ROWS = 6  # with two vectors to a row, that fills 12 of 16 registers
 PANEL_DEPTH = 128  # so that a panel and a transposed operand share the first cache
 
 
 @functools.cache
-def product_source(dtype: np.dtype, lanes: int, rank: int, epilogue: Kernel | None) -> Source:
+def product_source(
+    dtype: np.dtype, lanes: int, rank: int, epilogue: FusedKernel | None
+) -> KernelSource:
     """Its operands are ``a``, ``b``, ``c`` and any bias. The epilogue reads the last two."""
     lines, kind = Lines(), dtype_name(dtype)
     with lines.cpu_kernel("gemm", rank):
@@ -35,10 +37,10 @@ def product_source(dtype: np.dtype, lanes: int, rank: int, epilogue: Kernel | No
             )
             if epilogue is not None:
                 _write_epilogue(lines, epilogue, kind, lanes)
-    return Source("gemm", str(lines))
+    return KernelSource("gemm", str(lines))
 
 
-def _write_epilogue(lines: Lines, epilogue: Kernel, kind: str, lanes: int) -> None:
+def _write_epilogue(lines: Lines, epilogue: FusedKernel, kind: str, lanes: int) -> None:
     if any(read.position for read in epilogue.reads):
         lines.add(f"bias = load(strided_window(table, at, 3, {kind}, {lanes}), 0, column, live)")
     with lines.block("for row in range(height):"):

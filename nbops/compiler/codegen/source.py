@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.compiler.codegen.text import Lines, Source, dtype_name, expression
+from nbops.compiler.codegen.text import KernelSource, Lines, dtype_name, expression
 from nbops.compiler.fusion import rules
-from nbops.compiler.fusion.kernel import REDUCTIONS, Instruction
+from nbops.compiler.fusion.kernel import REDUCTIONS, KernelOp
 from nbops.dtypes import FLOAT32, FLOAT64, is_float
 
 _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -21,26 +21,26 @@ _WORTH_STASHING = 8  # the cost above which a later sweep loads a value instead 
 _PLAIN = ("load", "constant", "number", "round", "cast")
 
 
-class Operand(NamedTuple):
+class OperandForm(NamedTuple):
     dtype: np.dtype
     columns: str  # "adjacent", "strided", or "same" if it does not vary along them
     has_rows: bool
 
 
-class Result(NamedTuple):
+class StoredValue(NamedTuple):
     """For a reduction that is not folded, the operand lacks those of the two axes that it sums."""
 
     instruction: int
-    operand: Operand
+    operand: OperandForm
 
 
 class Nest(NamedTuple):
     """A kernel's description with its loops chosen. Equal nests give equal source."""
 
-    instructions: tuple[Instruction, ...]
+    instructions: tuple[KernelOp, ...]
     folds: frozenset[int]  # the reductions over the swept axis that finish in the kernel
-    reads: tuple[Operand, ...]
-    results: tuple[Result, ...]
+    reads: tuple[OperandForm, ...]
+    results: tuple[StoredValue, ...]
     rank: int  # of a tile's coordinates
     lanes: int
     team: int  # the threads that share a tile, or 0 on the CPU
@@ -59,7 +59,7 @@ def _neutral(op: str, dtype: np.dtype) -> str:
 
 
 @functools.lru_cache(4096)
-def fused_source(nest: Nest) -> Source:
+def fused_source(nest: Nest) -> KernelSource:
     ops = [each.op for each in nest.instructions if each.op not in _PLAIN]
     notable = sorted(dict.fromkeys(ops), key=lambda op: -rules.cost(op) - 8 * (op in REDUCTIONS))
     name = "_".join(["fused", *(notable[:3] or ["copy"])])
@@ -72,7 +72,7 @@ def fused_source(nest: Nest) -> Source:
     ):
         writer.write_tile()
     teams = threads // max(nest.team, 1)
-    return Source(name, str(writer.lines), threads, teams, len(writer.stashes))
+    return KernelSource(name, str(writer.lines), threads, teams, len(writer.stashes))
 
 
 _TILE, _OUTER, _SWEEP = range(3)  # how deep in the loops a value must be computed
@@ -86,7 +86,7 @@ class _Total(NamedTuple):
     instruction: int
     name: str
     window: str = ""
-    operand: Operand | None = None  # of a partial result
+    operand: OperandForm | None = None  # of a partial result
 
     @property
     def lasts_one_row(self) -> bool:
@@ -117,7 +117,7 @@ class _Writer:
         self._costs: dict[int, tuple[int, int]] = {}  # the first sweep to compute each; its cost
         self.computed = [self._plan_sweep(stage) for stage in range(self.sweeps)]
 
-    def _classify(self, index: int, instruction: Instruction) -> None:
+    def _classify(self, index: int, instruction: KernelOp) -> None:
         level = max([_TILE, *(self.levels[each] for each in instruction.arguments)])
         if instruction.op == "load":
             level = self._level_of(self.nest.reads[instruction.detail])
@@ -127,7 +127,7 @@ class _Writer:
         self.levels.append(_OUTER if is_fold else level)
         self.stages.append(max([0, *(self.stages[x] for x in instruction.arguments)]) + is_fold)
 
-    def _level_of(self, operand: Operand) -> int:
+    def _level_of(self, operand: OperandForm) -> int:
         varies = operand.has_rows, operand.columns != "same"
         outer, swept = varies[::-1] if self.nest.by_columns else varies
         return _SWEEP if swept else _OUTER if outer else _TILE
@@ -218,7 +218,7 @@ class _Writer:
             self._count_live()
             yield
 
-    def _place(self, operand: Operand, storing: bool = False) -> str:
+    def _place(self, operand: OperandForm, storing: bool = False) -> str:
         row = "row" if operand.has_rows else "0"
         if operand.columns != "same":
             return f"{row}, column{self.live}"
@@ -310,7 +310,7 @@ class _Writer:
 
     def _accumulate(self, total: _Total) -> None:
         op, dtype, *_ = self.instructions[total.instruction]
-        term, combiner = self.names[self._term(total)], Instruction(_COMBINERS[op], dtype)
+        term, combiner = self.names[self._term(total)], KernelOp(_COMBINERS[op], dtype)
         if self._is_in_memory(total):
             place = self._destination(total)
             self.lines.add(f"store({expression(combiner, [f'load({place})', term])}, {place})")

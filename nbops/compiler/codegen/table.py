@@ -1,7 +1,7 @@
 """The table of 64-bit integers that is all a generated kernel is told.
 
-It holds the number of tiles; then an ``Axis`` for each coordinate of a tile; then for each operand
-a ``Place`` and its stride along each coordinate. Distances are in bytes.
+It holds the number of tiles; then an ``TiledAxis`` for each coordinate of a tile; then for each operand
+a ``BufferRef`` and its stride along each coordinate. Distances are in bytes.
 """
 
 from typing import NamedTuple
@@ -10,22 +10,22 @@ from typing import NamedTuple
 DTYPES = ("bool", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
-class Axis(NamedTuple):
+class TiledAxis(NamedTuple):
     tiles: int
     size: int
     per_tile: int
 
     @classmethod
-    def cut(cls, size: int, per_tile: int) -> "Axis":
+    def cut(cls, size: int, per_tile: int) -> "TiledAxis":
         return cls(-(-size // per_tile), size, per_tile)
 
     @classmethod
-    def whole(cls, size: int) -> "Axis":
+    def whole(cls, size: int) -> "TiledAxis":
         """One tile, even if it is empty."""
         return cls(1, size, size)
 
 
-class Place(NamedTuple):
+class BufferRef(NamedTuple):
     buffer: int  # replaced by its address before each launch; negative for a number
     offset: int  # or a number's bits
     row_stride: int
@@ -33,8 +33,8 @@ class Place(NamedTuple):
 
 
 def axis_entry(axis: int, field: str) -> int:
-    return 1 + axis * len(Axis._fields) + Axis._fields.index(field)
+    return 1 + axis * len(TiledAxis._fields) + TiledAxis._fields.index(field)
 
 
 def operand_entry(rank: int, operand: int) -> int:
-    return axis_entry(rank, "tiles") + operand * (len(Place._fields) + rank)
+    return axis_entry(rank, "tiles") + operand * (len(BufferRef._fields) + rank)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.compiler.fusion.kernel import Instruction
+from nbops.compiler.fusion.kernel import KernelOp
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     name: str
     text: str
     threads: int = 0  # in a GPU's block
@@ -23,7 +23,7 @@ def dtype_name(dtype: np.dtype) -> str:
     return dtype.name.upper()
 
 
-def expression(instruction: Instruction, arguments: Sequence[str]) -> str:
+def expression(instruction: KernelOp, arguments: Sequence[str]) -> str:
     op, dtype, _, detail = instruction
     if op == "constant":
         literal = int(detail == "True") if dtype.kind == "b" else detail

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nbops.compiler.codegen.text import Source
-from nbops.compiler.execution.planning import Plan
+from nbops.compiler.codegen.text import KernelSource
+from nbops.compiler.execution.planning import SegmentPlan
 from nbops.runtime import profiling
 from nbops.runtime.cpu import cpu_jit, host_memory, threads
 
@@ -21,7 +21,7 @@ LINE = 8  # counters in a cache line
 
 
 @functools.cache
-def _kernel(source: Source) -> cpu_jit.Function:
+def _kernel(source: KernelSource) -> cpu_jit.NativeFunction:
     def define() -> Callable[..., None]:
         from nbops.compiler.codegen.cpu_dialect import binding
 
@@ -32,7 +32,7 @@ def _kernel(source: Source) -> cpu_jit.Function:
 
 
 @functools.cache
-def _scheduler() -> cpu_jit.Function:
+def _scheduler() -> cpu_jit.NativeFunction:
     def define() -> Callable[..., None]:
         from nbops.compiler.execution.cpu_scheduler import schedule
 
@@ -42,29 +42,29 @@ def _scheduler() -> cpu_jit.Function:
 
 
 class CpuRunner:
-    def __init__(self, plan: Plan, input_count: int) -> None:
+    def __init__(self, plan: SegmentPlan, input_count: int) -> None:
         self._outputs = plan.outputs
-        self._names = [task.source.name for task in plan.tasks if task.tiles]
-        self._work = sum(task.work for task in plan.tasks)
+        self._names = [call.source.name for call in plan.calls if call.tiles]
+        self._work = sum(call.work for call in plan.calls)
         # Pooled with the workspace, as it grows with a row and a thread's own is kept for good.
-        self._scratch = host_memory.skewed(max(task.scratch_bytes for task in plan.tasks))
+        self._scratch = host_memory.skewed(max(call.scratch_bytes for call in plan.calls))
         starts = [
             *itertools.accumulate(plan.workspace, lambda a, b: host_memory.skewed(a + b), initial=0)
         ]
         self._workspace = starts.pop()
-        self._count = len(plan.tasks)
+        self._count = len(plan.calls)
         # Held, as they own the code: when threads race to load one, the cache keeps just one copy.
-        self._kernels = [_kernel(task.source) for task in plan.tasks]
+        self._kernels = [_kernel(call.source) for call in plan.calls]
 
         directory: list[int] = []
         tables: list[int] = []
         named = []
-        for task, kernel in zip(plan.tasks, self._kernels, strict=True):
+        for call, kernel in zip(plan.calls, self._kernels, strict=True):
             start = HEADER + 4 * self._count + len(tables)
-            grain = max(1, _WORK_PER_CLAIM * task.tiles // max(task.work, 1))
-            directory += [kernel.address, start, task.tiles, grain]
-            tables += task.table()
-            named += [(start + entry, buffer) for entry, buffer in task.buffers()]
+            grain = max(1, _WORK_PER_CLAIM * call.tiles // max(call.work, 1))
+            directory += [kernel.address, start, call.tiles, grain]
+            tables += call.table()
+            named += [(start + entry, buffer) for entry, buffer in call.buffers()]
         self._table = np.array([0] * HEADER + directory + tables, np.int64)
         self._entries, buffers = np.array(named, np.intp).T
         # All of the workspace is one more array, after the outputs.

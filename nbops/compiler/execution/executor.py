@@ -8,8 +8,8 @@ import numpy as np
 
 from nbops import flags
 from nbops.compiler.execution.layouts import keeps_axes
-from nbops.compiler.execution.memory import MemoryPlan, Segment
-from nbops.compiler.execution.planning import Plan
+from nbops.compiler.execution.memory import KernelSegment, MemoryPlan
+from nbops.compiler.execution.planning import SegmentPlan
 from nbops.compiler.fusion import rules
 from nbops.ir import Node, Program, Value, dims
 from nbops.ir.execution import check_results, device_of_node, resolve_attrs, run_op
@@ -24,7 +24,7 @@ _WAITING = ("gather", "index_add", "take_along_axis", "scatter_add", "to_device"
 Run = Callable[[Sequence[Array], dims.Sizes], Sequence[Array]]
 
 
-class _Step(NamedTuple):
+class _Runnable(NamedTuple):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     run: Run
@@ -60,14 +60,14 @@ class Executor:
             return self._run(arrays, sizes)
 
     def source(self, sizes: dims.Sizes) -> str:
-        segments = [step for step in self._plan.steps if isinstance(step, Segment)]
-        tasks = [task for segment in segments for task in Plan(segment, sizes, None).tasks]
-        return "\n\n".join(dict.fromkeys(task.source.text for task in tasks))
+        segments = [step for step in self._plan.steps if isinstance(step, KernelSegment)]
+        calls = [call for segment in segments for call in SegmentPlan(segment, sizes, None).calls]
+        return "\n\n".join(dict.fromkeys(call.source.text for call in calls))
 
 
 def _sequence(
     inputs: Sequence[Value],
-    steps: Sequence[_Step],
+    steps: Sequence[_Runnable],
     outputs: Sequence[Value],
     constants: Mapping[Value, Array],
 ) -> Run:
@@ -92,16 +92,16 @@ def _sequence(
     return run
 
 
-def _step(part: Segment | Node, checked: bool) -> _Step:
-    nodes = part.nodes if isinstance(part, Segment) else (part,)
+def _step(part: KernelSegment | Node, checked: bool) -> _Runnable:
+    nodes = part.nodes if isinstance(part, KernelSegment) else (part,)
     device = device_of_node(nodes[0])
-    run = _SegmentRun(part) if isinstance(part, Segment) else _op_run(part, device)
+    run = _SegmentRun(part) if isinstance(part, KernelSegment) else _op_run(part, device)
     if checked or not nodes[0].op.builtin:
         run = _checking(nodes[0], run)
     may_capture = getattr(device, "is_hardware", False) and not checked
     may_capture &= all(node.op.builtin and not node.name.startswith(_WAITING) for node in nodes)
     launches = sum(node.name not in rules.VIEWS for node in nodes)
-    return _Step(part.inputs, part.outputs, run, launches, device if may_capture else None)
+    return _Runnable(part.inputs, part.outputs, run, launches, device if may_capture else None)
 
 
 def _op_run(node: Node, device: Device) -> Run:
@@ -128,7 +128,7 @@ def _checking(node: Node, run: Run) -> Run:
 class _SegmentRun:
     """Plans once for each set of sizes and strides. A new plan rarely needs new code."""
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: KernelSegment) -> None:
         self._segment = segment
         self._runners: dict[Any, Any] = {}
         reshaped = {n.inputs[0] for n in segment.nodes if n.name == "reshape" and not keeps_axes(n)}
@@ -143,7 +143,7 @@ class _SegmentRun:
         return _remembered(self._runners, key, lambda: self._runner(arrays, sizes))(arrays)
 
     def _addressable(self, array: Array, is_reshaped: bool) -> Array:
-        """Native code is handed the array's address. ``Plan`` checks its shape and dtype."""
+        """Native code is handed the array's address. ``SegmentPlan`` checks its shape and dtype."""
         device = self._segment.device
         if not isinstance(array, device.xp.ndarray):
             found = f"{type(array).__module__}.{type(array).__name__}"
@@ -155,7 +155,7 @@ class _SegmentRun:
             return array.copy(order="C")
 
     def _runner(self, arrays: Sequence[Array], sizes: dims.Sizes) -> Any:
-        plan, device = Plan(self._segment, sizes, arrays), self._segment.device
+        plan, device = SegmentPlan(self._segment, sizes, arrays), self._segment.device
         if device is CPU:
             from nbops.compiler.execution.cpu_runner import CpuRunner
 
@@ -166,7 +166,7 @@ class _SegmentRun:
         return GpuRunner(plan, device)
 
 
-def _with_graphs(steps: Sequence[_Step], program: Program) -> list[_Step]:
+def _with_graphs(steps: Sequence[_Runnable], program: Program) -> list[_Runnable]:
     """With each run of steps that can be captured as one step, which replays a graph."""
     last_read = {value: position for position, step in enumerate(steps) for value in step.inputs}
     last_read |= dict.fromkeys(program.outputs, len(steps))
@@ -183,5 +183,5 @@ def _with_graphs(steps: Sequence[_Step], program: Program) -> list[_Step]:
         outputs = tuple(value for value in made if last_read.get(value, 0) >= end)
         function = _sequence(inputs, run, outputs, program.constants)
         launches = sum(step.launches for step in run)
-        joined.append(_Step(inputs, outputs, Replayer(device, function, launches)))
+        joined.append(_Runnable(inputs, outputs, Replayer(device, function, launches)))
     return joined

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbops.compiler.codegen.text import Source
-from nbops.compiler.execution.planning import Plan
-from nbops.compiler.execution.tasks import Task
+from nbops.compiler.codegen.text import KernelSource
+from nbops.compiler.execution.calls import KernelCall
+from nbops.compiler.execution.planning import SegmentPlan
 from nbops.runtime.devices import Array
 from nbops.runtime.devices.gpu import Address, Argument, GpuDevice, Launch, Launcher
 from nbops.runtime.toolchain import compiler
@@ -17,7 +17,7 @@ _WARP = 32
 
 
 @functools.cache
-def _code(source: Source, entries: int, arch: str) -> Code:
+def _code(source: KernelSource, entries: int, arch: str) -> Code:
     def generate() -> str:
         from numba.cuda import types
 
@@ -33,24 +33,24 @@ def _code(source: Source, entries: int, arch: str) -> Code:
     return cached_code(source.name, arch, identity, generate)
 
 
-def _prepare(device: GpuDevice, task: Task) -> Launcher | None:
-    source = task.source
-    arguments: list[Argument] = [*task.table()]
-    for position, (entry, buffer) in enumerate(task.buffers()):
+def _prepare(device: GpuDevice, call: KernelCall) -> Launcher | None:
+    source = call.source
+    arguments: list[Argument] = [*call.table()]
+    for position, (entry, buffer) in enumerate(call.buffers()):
         arguments[entry] = Address(buffer, f"operand {position}")
     code = _code(source, len(arguments), device.spec.arch)
-    if not task.tiles:
+    if not call.tiles:
         return None
-    grid, shared_bytes = (-(-task.tiles // source.teams),), 8 * (source.threads // _WARP)
+    grid, shared_bytes = (-(-call.tiles // source.teams),), 8 * (source.threads // _WARP)
     return device.prepare(Launch(code, grid, (source.threads,), shared_bytes, tuple(arguments)))
 
 
 class GpuRunner:
     """CuPy's pool hands the same memory out again from call to call."""
 
-    def __init__(self, plan: Plan, device: GpuDevice) -> None:
+    def __init__(self, plan: SegmentPlan, device: GpuDevice) -> None:
         self._device, self._outputs, self._workspace = device, plan.outputs, plan.workspace
-        self._launchers = [each for task in plan.tasks if (each := _prepare(device, task))]
+        self._launchers = [each for call in plan.calls if (each := _prepare(device, call))]
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         device = self._device

@@ -14,7 +14,7 @@ from nbops.ops.shapes.slicing import Index
 Sizes = tuple[int, ...]
 
 
-class Layout(NamedTuple):
+class StridedView(NamedTuple):
     buffer: int
     offset: int  # in bytes, like the strides
     shape: Sizes
@@ -22,20 +22,20 @@ class Layout(NamedTuple):
     dtype: np.dtype
 
     @classmethod
-    def dense(cls, buffer: int, shape: Sizes, dtype: np.dtype) -> "Layout":
+    def dense(cls, buffer: int, shape: Sizes, dtype: np.dtype) -> "StridedView":
         return cls(buffer, 0, shape, dense_strides(shape, dtype.itemsize), dtype)
 
-    def transposed(self, axes: Sequence[int]) -> "Layout":
+    def transposed(self, axes: Sequence[int]) -> "StridedView":
         shape, strides = (tuple([part[k] for k in axes]) for part in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
 
-    def broadcast(self, shape: Sizes) -> "Layout":
+    def broadcast(self, shape: Sizes) -> "StridedView":
         new = len(shape) - len(self.shape)
         kept = zip(self.shape, self.strides, shape[new:], strict=True)
         strides = [0] * new + [stride if size == goal else 0 for size, stride, goal in kept]
         return self._replace(shape=shape, strides=tuple(strides))
 
-    def sliced(self, index: Index) -> "Layout":
+    def sliced(self, index: Index) -> "StridedView":
         offset, shape, strides = self.offset, [], []
         for size, stride, entry in zip(self.shape, self.strides, index, strict=True):
             chosen = range(size)[slice(*entry) if type(entry) is tuple else entry]
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
             offset += stride * (chosen.start if isinstance(chosen, range) else chosen)
         return self._replace(offset=offset, shape=tuple(shape), strides=tuple(strides))
 
-    def pieces(self, axis: int, sizes: Sizes) -> list["Layout"]:
+    def pieces(self, axis: int, sizes: Sizes) -> list["StridedView"]:
         starts = itertools.accumulate(sizes, initial=0)
         return [
             self._replace(
@@ -71,7 +71,7 @@ def keeps_axes(reshape: Node) -> bool:
     return before == after
 
 
-def viewed(node: Node, attrs: Attrs, layout: Layout) -> list[Layout]:
+def viewed(node: Node, attrs: Attrs, layout: StridedView) -> list[StridedView]:
     """The results of a view node, whose attributes have been resolved."""
     if node.name == "transpose":
         return [layout.transposed(attrs["axes"])]

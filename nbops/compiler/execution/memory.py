@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from nbops.compiler.epilogues import is_thin_product
 from nbops.compiler.fusion import rules
+from nbops.compiler.fusion.epilogues import is_thin_product
 from nbops.compiler.fusion.fusing import FUSED
 from nbops.ir import Node, Program, Value
 from nbops.ir.execution import device_of_node
@@ -23,7 +23,7 @@ ASSEMBLIES = ("concatenate", "unslice", "pad")
 _MOST_PLANS = 8  # of one view
 
 
-class Segment(NamedTuple):
+class KernelSegment(NamedTuple):
     device: Device
     nodes: tuple[Node, ...]  # with the views that they read
     inputs: tuple[Value, ...]
@@ -41,7 +41,7 @@ class MemoryPlan:
 
     def __init__(self, program: Program, apart: bool = False) -> None:
         self.program = program
-        self.steps: list[Segment | Node] = []
+        self.steps: list[KernelSegment | Node] = []
         self._views = {
             x: n for n in program.nodes if rules.is_view(n) and not apart for x in n.outputs
         }
@@ -67,7 +67,7 @@ class MemoryPlan:
 
     def __str__(self) -> str:
         notes: dict[Value, str] = {}
-        segments = [step for step in self.steps if isinstance(step, Segment)]
+        segments = [step for step in self.steps if isinstance(step, KernelSegment)]
         for number, segment in enumerate(segments):
             notes |= {x: f"in buffer {number}.{buffer}" for x, buffer in segment.buffers.items()}
         return format_program(self.program, notes)
@@ -99,12 +99,14 @@ class MemoryPlan:
                 for value in view.outputs:
                     del self._views[value]
 
-    def _segment(self, run: Sequence[Node], outputs: tuple[Value, ...]) -> Segment:
+    def _segment(self, run: Sequence[Node], outputs: tuple[Value, ...]) -> KernelSegment:
         views: set[int] = set()
         nodes = tuple(x for node in run for x in (*self._views_of(node.inputs, views), node))
         made = {value for node in nodes for value in node.outputs}
         inputs = tuple(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
-        return Segment(device_of_node(run[0]), nodes, inputs, outputs, self._buffers(run, outputs))
+        return KernelSegment(
+            device_of_node(run[0]), nodes, inputs, outputs, self._buffers(run, outputs)
+        )
 
     def _buffers(self, run: Sequence[Node], outputs: tuple[Value, ...]) -> dict[Value, int]:
         """The buffer freed last is taken first, as it is the likeliest to be in a cache."""

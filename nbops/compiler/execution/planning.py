@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbops.compiler.execution import layouts
-from nbops.compiler.execution.layouts import Layout, Sizes
-from nbops.compiler.execution.memory import ASSEMBLIES, Segment
-from nbops.compiler.execution.products import product_tasks
-from nbops.compiler.execution.tasks import Task
+from nbops.compiler.execution.calls import KernelCall
+from nbops.compiler.execution.layouts import Sizes, StridedView
+from nbops.compiler.execution.memory import ASSEMBLIES, KernelSegment
+from nbops.compiler.execution.products import product_calls
 from nbops.compiler.execution.tiling import Tiler
 from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.fusing import FUSED
-from nbops.compiler.fusion.kernel import Kernel
+from nbops.compiler.fusion.kernel import FusedKernel
 from nbops.ir import Node, Value, dims
 from nbops.ir.execution import resolve_attrs
 from nbops.ir.values import describe
@@ -31,12 +31,14 @@ class Allocation(NamedTuple):
     axes: Sizes | None = None
 
 
-class Plan:
+class SegmentPlan:
     """Buffers are numbered: the inputs, the outputs, and then those in ``workspace``."""
 
-    def __init__(self, segment: Segment, sizes: dims.Sizes, inputs: Sequence[Any] | None) -> None:
+    def __init__(
+        self, segment: KernelSegment, sizes: dims.Sizes, inputs: Sequence[Any] | None
+    ) -> None:
         """Without ``inputs``, they are taken to be dense."""
-        self.tasks: list[Task] = []
+        self.calls: list[KernelCall] = []
         self.outputs: list[Allocation] = []
         self.workspace = [0] * (1 + max(segment.buffers.values(), default=-1))  # bytes
         self._segment, self._sizes = segment, sizes
@@ -52,7 +54,7 @@ class Plan:
         for node in segment.nodes:
             self._next_temporary = self._first_temporary
             self._add(node, [self._layouts[value] for value in node.inputs])
-        if any(task.tiles >= _TILE_LIMIT for task in self.tasks):
+        if any(call.tiles >= _TILE_LIMIT for call in self.calls):
             raise ValueError("a fused op must have fewer than 2**31 rows; split it")
 
     def _shape(self, shape: dims.Shape) -> Sizes:
@@ -66,8 +68,8 @@ class Plan:
             self._known[size] = size.evaluate(self._sizes)
         return self._known[size]
 
-    def _input(self, buffer: int, value: Value, array: Any) -> Layout:
-        dense = Layout.dense(buffer, self._shape(value.shape), value.dtype)
+    def _input(self, buffer: int, value: Value, array: Any) -> StridedView:
+        dense = StridedView.dense(buffer, self._shape(value.shape), value.dtype)
         if array is None:
             return dense
         if (array.shape, array.dtype) != (dense.shape, dense.dtype):
@@ -76,16 +78,16 @@ class Plan:
             )
         return dense if array.flags.c_contiguous else dense._replace(strides=array.strides)
 
-    def _reserve(self, number: int, shape: Sizes, dtype: np.dtype) -> Layout:
+    def _reserve(self, number: int, shape: Sizes, dtype: np.dtype) -> StridedView:
         self.workspace += [0] * (number + 1 - len(self.workspace))
         self.workspace[number] = max(self.workspace[number], math.prod(shape) * dtype.itemsize)
-        return Layout.dense(self._first_buffer + number, shape, dtype)
+        return StridedView.dense(self._first_buffer + number, shape, dtype)
 
-    def _temporary(self, shape: Sizes, dtype: np.dtype) -> Layout:
+    def _temporary(self, shape: Sizes, dtype: np.dtype) -> StridedView:
         self._next_temporary += 1
         return self._reserve(self._next_temporary - 1, shape, dtype)
 
-    def _result(self, value: Value, order: Sizes | None = None) -> Layout:
+    def _result(self, value: Value, order: Sizes | None = None) -> StridedView:
         """``order`` is that of its axes in memory, outermost first."""
         shape = self._shape(value.shape)
         if value in self._segment.buffers:
@@ -95,11 +97,13 @@ class Plan:
             axes = None if order is None else tuple(np.argsort(order).tolist())
             shape = shape if order is None else tuple(shape[axis] for axis in order)
             self.outputs.append(Allocation(shape, value.dtype, axes))
-            layout = Layout.dense(buffer, shape, value.dtype).transposed(axes or range(len(shape)))
+            layout = StridedView.dense(buffer, shape, value.dtype).transposed(
+                axes or range(len(shape))
+            )
         self._layouts[value] = layout
         return layout
 
-    def _add(self, node: Node, inputs: list[Layout]) -> None:
+    def _add(self, node: Node, inputs: list[StridedView]) -> None:
         if node.op is FUSED:
             self._add_fused(node, inputs)
         elif node.name in rules.VIEWS:
@@ -108,14 +112,14 @@ class Plan:
         elif node.name in ASSEMBLIES:
             self._add_assembly(node, inputs)
         else:
-            self.tasks += product_tasks(self._tiler, node, inputs, self._result(node.outputs[0]))
+            self.calls += product_calls(self._tiler, node, inputs, self._result(node.outputs[0]))
 
     def _attrs(self, node: Node) -> Any:
         if node.attrs.keys() == {"shape"}:
             return {"shape": self._shape(node.attrs["shape"])}
         return resolve_attrs(node.attrs, self._sizes)
 
-    def _add_fused(self, node: Node, inputs: list[Layout]) -> None:
+    def _add_fused(self, node: Node, inputs: list[StridedView]) -> None:
         kernel = node.attrs["kernel"]
         order = _memory_order(kernel, inputs) if self._read.isdisjoint(node.outputs) else None
         outputs = [
@@ -124,26 +128,26 @@ class Plan:
         ]
         numbers = [dims.evaluate(number, self._sizes) for number in node.attrs["numbers"]]
         sizes = self._shape(node.attrs["over"])
-        self.tasks += self._tiler.tasks(kernel, sizes, inputs, outputs, numbers, order)
+        self.calls += self._tiler.calls(kernel, sizes, inputs, outputs, numbers, order)
 
-    def _add_assembly(self, node: Node, inputs: list[Layout]) -> None:
+    def _add_assembly(self, node: Node, inputs: list[StridedView]) -> None:
         attrs, result = self._attrs(node), self._result(node.outputs[0])
         if node.name == "concatenate":
             axis = attrs["axis"]
             targets = result.pieces(axis, tuple(part.shape[axis] for part in inputs))
         else:
-            self.tasks += self._tiler.fill(attrs.get("value", 0), result, _static(node.outputs[0]))
+            self.calls += self._tiler.fill(attrs.get("value", 0), result, _static(node.outputs[0]))
             interior = [(before, -after or None, 1) for before, after in attrs.get("widths", ())]
             targets = [result.sliced(attrs.get("index", interior))]
         for value, part, target in zip(node.inputs, inputs, targets, strict=True):
-            self.tasks += self._tiler.copy(part, target, _static(value))
+            self.calls += self._tiler.copy(part, target, _static(value))
 
 
 def _static(value: Value) -> tuple[bool, ...]:
     return tuple(type(size) is int for size in value.shape)
 
 
-def _memory_order(kernel: Kernel, inputs: Sequence[Layout]) -> Sizes | None:
+def _memory_order(kernel: FusedKernel, inputs: Sequence[StridedView]) -> Sizes | None:
     """The order of the loop's axes in memory, if all full operands agree on an unusual one.
 
     Results then follow it, as NumPy's do, so channels-last weights stay channels-last.

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from nbops.compiler.codegen.product import BLOCK_ROWS, PANEL_DEPTH, product_source
-from nbops.compiler.codegen.table import Axis, Place
-from nbops.compiler.epilogues import epilogue_kernel
-from nbops.compiler.execution.layouts import Layout
-from nbops.compiler.execution.tasks import Operand, Task
+from nbops.compiler.codegen.table import BufferRef, TiledAxis
+from nbops.compiler.execution.calls import KernelCall, TiledOperand
+from nbops.compiler.execution.layouts import StridedView
 from nbops.compiler.execution.tile_shapes import cpu_lanes
 from nbops.compiler.execution.tiling import Tiler
+from nbops.compiler.fusion.epilogues import epilogue_kernel
 from nbops.ir import Node, dims
 
 _TILE_ROWS = 16 * BLOCK_ROWS  # over which the packing of a panel is spread
@@ -21,16 +21,18 @@ _MOST_PARTS = 64
 _LANES_PER_WORK = 2  # a multiply-add costs less than an elementwise op
 
 
-def product_tasks(tiler: Tiler, node: Node, inputs: Sequence[Layout], c: Layout) -> list[Task]:
+def product_calls(
+    tiler: Tiler, node: Node, inputs: Sequence[StridedView], c: StridedView
+) -> list[KernelCall]:
     a, b, *bias = inputs
     batch, (rows, columns), depth = c.shape[:-2], c.shape[-2:], a.shape[-1]
     if a.shape[-2] != rows or b.shape[-2:] != (depth, columns):
         raise ValueError(f"a product of shape {c.shape} was given {a.shape} and {b.shape}")
     a, b = a.broadcast((*batch, rows, depth)), b.broadcast((*batch, depth, columns))
-    result, parts, after = c, Axis.whole(depth), []
+    result, parts, after = c, TiledAxis.whole(depth), []
     if _is_summed_in_parts(node):
         panels = max(_SHALLOWEST_PART, -(-depth // (PANEL_DEPTH * _MOST_PARTS)))
-        parts = Axis.cut(depth, panels * PANEL_DEPTH)
+        parts = TiledAxis.cut(depth, panels * PANEL_DEPTH)
         partials = tiler.temporary((parts.tiles, math.prod(c.shape)), c.dtype)
         result, after = c._replace(buffer=partials.buffer), tiler.finish("sum", partials, c, False)
     between_parts = math.prod(c.shape) * c.dtype.itemsize
@@ -41,12 +43,14 @@ def product_tasks(tiler: Tiler, node: Node, inputs: Sequence[Layout], c: Layout)
     loops = _merged([*loops, (rows, a.strides[-2], 0, c.strides[-2])])
     rows, a_row, _, c_row = loops.pop()
     loops = [*[(1, 0, 0, 0)] * (2 - len(loops)), *loops]  # so that most products share one kernel
-    axes = [Axis.cut(loop[0], 1) for loop in loops]
-    axes += [parts, Axis.cut(rows, _TILE_ROWS), Axis.cut(columns, _TILE_COLUMNS)]
+    axes = [TiledAxis.cut(loop[0], 1) for loop in loops]
+    axes += [parts, TiledAxis.cut(rows, _TILE_ROWS), TiledAxis.cut(columns, _TILE_COLUMNS)]
 
-    def operand(layout: Layout, which: int, within: Sequence[int], tile: Sequence[int]) -> Operand:
+    def operand(
+        layout: StridedView, which: int, within: Sequence[int], tile: Sequence[int]
+    ) -> TiledOperand:
         strides = [loop[which] if which else 0 for loop in loops]
-        return Operand(Place(layout.buffer, layout.offset, *within), [*strides, *tile])
+        return TiledOperand(BufferRef(layout.buffer, layout.offset, *within), [*strides, *tile])
 
     a_step, (b_row, b_step), c_step = a.strides[-1], b.strides[-2:], c.dtype.itemsize
     operands = [
@@ -63,7 +67,7 @@ def product_tasks(tiler: Tiler, node: Node, inputs: Sequence[Layout], c: Layout)
     )
     code = product_source(c.dtype, lanes, len(axes), epilogue)
     work = math.prod(c.shape) * depth // _LANES_PER_WORK
-    return [Task(code, axes, operands, work, PANEL_DEPTH * lanes * c.dtype.itemsize), *after]
+    return [KernelCall(code, axes, operands, work, PANEL_DEPTH * lanes * c.dtype.itemsize), *after]
 
 
 def _lanes(node: Node) -> int:

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbops.compiler.codegen import source
-from nbops.compiler.codegen.table import Axis, Place
+from nbops.compiler.codegen.table import BufferRef, TiledAxis
 from nbops.compiler.execution import tile_shapes
-from nbops.compiler.execution.layouts import Layout, Sizes, dense_strides
-from nbops.compiler.execution.tasks import Operand, Task, Temporary
+from nbops.compiler.execution.calls import KernelCall, Temporary, TiledOperand
+from nbops.compiler.execution.layouts import Sizes, StridedView, dense_strides
 from nbops.compiler.fusion import rules
-from nbops.compiler.fusion.kernel import REDUCTIONS, Access, Instruction, Kernel
+from nbops.compiler.fusion.kernel import REDUCTIONS, ArrayAccess, FusedKernel, KernelOp
 from nbops.dtypes import is_float, wide
 
 _MEMORY_WORK = 4  # of an operand, in additions
@@ -44,49 +44,60 @@ class Tiler:
     on_gpu: bool
     temporary: Temporary
 
-    def tasks(
+    def calls(
         self,
-        kernel: Kernel,
+        kernel: FusedKernel,
         sizes: Sizes,
-        inputs: Sequence[Layout],
-        outputs: Sequence[Layout],
+        inputs: Sequence[StridedView],
+        outputs: Sequence[StridedView],
         numbers: Sequence[float] = (),
         order: Sequence[int] | None = None,
-    ) -> list[Task]:
+    ) -> list[KernelCall]:
         """``order`` is that of the loop's axes, outermost first."""
-        before: list[Task] = []
+        before: list[KernelCall] = []
         reads = [self._prepared(kernel, sizes, x, inputs[x.position], before) for x in kernel.reads]
         accesses = [*reads, *zip(kernel.writes, outputs, strict=True)]
         loops = _loops(kernel, sizes, accesses)
         loops = _merged([loops[axis] for axis in order or range(len(loops))])
         layouts = [layout for _, layout in accesses]
-        return before + _Tiling(self, kernel, _arranged(loops, layouts), layouts).tasks(numbers)
+        return before + _Tiling(self, kernel, _arranged(loops, layouts), layouts).calls(numbers)
 
-    def copy(self, source: Layout, target: Layout, static: tuple[bool, ...]) -> list[Task]:
+    def copy(
+        self, source: StridedView, target: StridedView, static: tuple[bool, ...]
+    ) -> list[KernelCall]:
         axes, shape = _non_unit(static, target.shape)
         kernel = _copy_kernel(source.dtype, axes, tuple(static[k] for k in _present(axes)))
-        return self.tasks(kernel, shape, [source], [target])
+        return self.calls(kernel, shape, [source], [target])
 
-    def fill(self, number: float, target: Layout, static: tuple[bool, ...]) -> list[Task]:
+    def fill(
+        self, number: float, target: StridedView, static: tuple[bool, ...]
+    ) -> list[KernelCall]:
         axes, shape = _non_unit(static, target.shape)
-        instruction = Instruction("number", wide(target.dtype), detail=0)
+        instruction = KernelOp("number", wide(target.dtype), detail=0)
         known = tuple(static[k] for k in _present(axes))
-        kernel = Kernel(known, (), (instruction,), (), (Access(0, axes),))
-        return self.tasks(kernel, shape, [], [target], [np.full((), number, target.dtype).item()])
+        kernel = FusedKernel(known, (), (instruction,), (), (ArrayAccess(0, axes),))
+        return self.calls(kernel, shape, [], [target], [np.full((), number, target.dtype).item()])
 
-    def finish(self, op: str, partials: Layout, target: Layout, static: bool) -> list[Task]:
+    def finish(
+        self, op: str, partials: StridedView, target: StridedView, static: bool
+    ) -> list[KernelCall]:
         """Reduce dense ``[parts, elements]`` to a target, whose shape may be ``static``."""
-        flat = Layout.dense(target.buffer, partials.shape[1:], target.dtype)
+        flat = StridedView.dense(target.buffer, partials.shape[1:], target.dtype)
         if self.on_gpu:  # a team for each element
             kernel = _finish_kernel(op, partials.dtype, (False, False), 1)
             partials = partials.transposed((1, 0))
         else:
             kernel = _finish_kernel(op, partials.dtype, (False, static and flat.shape == (1,)), 0)
-        return self.tasks(kernel, partials.shape, [partials], [flat])
+        return self.calls(kernel, partials.shape, [partials], [flat])
 
     def _prepared(
-        self, kernel: Kernel, sizes: Sizes, read: Access, layout: Layout, tasks: list[Task]
-    ) -> tuple[Access, Layout]:
+        self,
+        kernel: FusedKernel,
+        sizes: Sizes,
+        read: ArrayAccess,
+        layout: StridedView,
+        calls: list[KernelCall],
+    ) -> tuple[ArrayAccess, StridedView]:
         """A row of several axes must have one stride. If it has not, read a dense copy."""
         strides = _strides(read, layout, sizes)
         row = kernel.folded
@@ -98,8 +109,8 @@ class Tiler:
             shape=tuple(sizes[k] for k in axes), strides=tuple(strides[k] for k in axes)
         )
         dense = self.temporary(spread.shape, layout.dtype)
-        tasks += self.copy(spread, dense, tuple(kernel.static[k] for k in axes))
-        return Access(read.position, axes), dense
+        calls += self.copy(spread, dense, tuple(kernel.static[k] for k in axes))
+        return ArrayAccess(read.position, axes), dense
 
 
 def _non_unit(static: Sequence[bool], shape: Sizes) -> tuple[tuple[int | None, ...], Sizes]:
@@ -112,17 +123,21 @@ def _present(axes: Sequence[int | None]) -> list[int]:
     return [position for position, axis in enumerate(axes) if axis is not None]
 
 
-def _copy_kernel(dtype: np.dtype, axes: tuple[int | None, ...], static: tuple[bool, ...]) -> Kernel:
-    access = (Access(0, axes),)
-    return Kernel(static, (), (Instruction("load", wide(dtype), detail=0),), access, access)
+def _copy_kernel(
+    dtype: np.dtype, axes: tuple[int | None, ...], static: tuple[bool, ...]
+) -> FusedKernel:
+    access = (ArrayAccess(0, axes),)
+    return FusedKernel(static, (), (KernelOp("load", wide(dtype), detail=0),), access, access)
 
 
-def _finish_kernel(op: str, dtype: np.dtype, static: tuple[bool, ...], axis: int) -> Kernel:
-    instructions = Instruction("load", dtype, detail=0), Instruction(op, dtype, (0,), (axis,))
-    return Kernel(static, (axis,), instructions, (Access(0, (0, 1)),), (Access(1, (1 - axis,)),))
+def _finish_kernel(op: str, dtype: np.dtype, static: tuple[bool, ...], axis: int) -> FusedKernel:
+    instructions = KernelOp("load", dtype, detail=0), KernelOp(op, dtype, (0,), (axis,))
+    return FusedKernel(
+        static, (axis,), instructions, (ArrayAccess(0, (0, 1)),), (ArrayAccess(1, (1 - axis,)),)
+    )
 
 
-def _strides(access: Access, layout: Layout, sizes: Sizes) -> list[int]:
+def _strides(access: ArrayAccess, layout: StridedView, sizes: Sizes) -> list[int]:
     strides = [0] * len(sizes)
     for axis, size, stride in zip(access.axes, layout.shape, layout.strides, strict=True):
         if axis is not None and size == sizes[axis]:
@@ -132,7 +147,9 @@ def _strides(access: Access, layout: Layout, sizes: Sizes) -> list[int]:
     return strides
 
 
-def _loops(kernel: Kernel, sizes: Sizes, accesses: Sequence[tuple[Access, Layout]]) -> list[_Loop]:
+def _loops(
+    kernel: FusedKernel, sizes: Sizes, accesses: Sequence[tuple[ArrayAccess, StridedView]]
+) -> list[_Loop]:
     strides = [_strides(access, layout, sizes) for access, layout in accesses]
     writes = list(enumerate(kernel.writes, len(kernel.reads)))
     return [
@@ -158,7 +175,7 @@ def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
     return merged
 
 
-def _arranged(loops: list[_Loop], layouts: Sequence[Layout]) -> list[_Loop]:
+def _arranged(loops: list[_Loop], layouts: Sequence[StridedView]) -> list[_Loop]:
     """The batch, then the rows, then the columns."""
     if not loops:
         loops = [_Loop(1, True, [layout.dtype.itemsize for layout in layouts], frozenset())]
@@ -172,7 +189,7 @@ def _arranged(loops: list[_Loop], layouts: Sequence[Layout]) -> list[_Loop]:
 
 
 @functools.lru_cache(4096)
-def _traits(kernel: Kernel) -> tuple[frozenset[int], int, int]:
+def _traits(kernel: FusedKernel) -> tuple[frozenset[int], int, int]:
     """Its folds, its cost, and the size of the widest number that it computes with."""
     instructions = kernel.instructions
     folds = [
@@ -185,7 +202,7 @@ def _traits(kernel: Kernel) -> tuple[frozenset[int], int, int]:
 
 class _Tiling:
     def __init__(
-        self, tiler: Tiler, kernel: Kernel, loops: list[_Loop], layouts: list[Layout]
+        self, tiler: Tiler, kernel: FusedKernel, loops: list[_Loop], layouts: list[StridedView]
     ) -> None:
         self.tiler, self.kernel, self.loops, self.layouts = tiler, kernel, loops, layouts
         self.rows, self.columns = loops[-2:]
@@ -199,7 +216,7 @@ class _Tiling:
         }
         self.forms = [self._form(position) for position in range(len(layouts))]
 
-    def tasks(self, numbers: Sequence[float]) -> list[Task]:
+    def calls(self, numbers: Sequence[float]) -> list[KernelCall]:
         on_gpu, needs = self.tiler.on_gpu, self._needs()
         vectors = (tile_shapes.gpu_vectors if on_gpu else tile_shapes.cpu_vectors)(needs)
         tile = tile_shapes.gpu_tile if on_gpu else tile_shapes.cpu_tile
@@ -207,22 +224,22 @@ class _Tiling:
             *tile(needs, vectors, self.rows.size, self.columns.size)
         ]
         axes = [
-            Axis.whole(loop.size) if loop.folded else Axis.cut(loop.size, per_tile)
+            TiledAxis.whole(loop.size) if loop.folded else TiledAxis.cut(loop.size, per_tile)
             for loop, per_tile in zip(self.loops, shape, strict=True)
         ]
-        after: list[Task] = []
+        after: list[KernelCall] = []
         operands = [self._operand(position, axes, after) for position in range(len(self.layouts))]
         for op, dtype, _, detail in self.kernel.instructions:
             if op == "number":
-                operands.append(Operand.number(numbers[detail], dtype, len(axes)))
+                operands.append(TiledOperand.number(numbers[detail], dtype, len(axes)))
         code = source.fused_source(self._nest(vectors))
         work = math.prod(loop.size for loop in self.loops) * (
             self.cost + _MEMORY_WORK * len(operands)
         )
         scratch = code.stashes * 8 * (self.columns.size + vectors.lanes)
-        return [Task(code, axes, operands, work, scratch), *after]
+        return [KernelCall(code, axes, operands, work, scratch), *after]
 
-    def _form(self, position: int) -> source.Operand:
+    def _form(self, position: int) -> source.OperandForm:
         dtype, stride = self.layouts[position].dtype, self.columns.strides[position]
         if position in self.columns.loose:
             columns = "strided"
@@ -233,7 +250,7 @@ class _Tiling:
         if position in self.partials and stride:
             columns = "adjacent"
         has_rows = bool(self.rows.strides[position]) or position in self.rows.loose
-        return source.Operand(dtype, columns, has_rows)
+        return source.OperandForm(dtype, columns, has_rows)
 
     def _needs(self) -> tile_shapes.Needs:
         outer = self.loops[:-1]
@@ -255,12 +272,14 @@ class _Tiling:
             strided=any(form.columns == "strided" for form in self.forms),
         )
 
-    def _operand(self, position: int, axes: Sequence[Axis], after: list[Task]) -> Operand:
+    def _operand(
+        self, position: int, axes: Sequence[TiledAxis], after: list[KernelCall]
+    ) -> TiledOperand:
         layout = self.layouts[position]
         strides = [loop.strides[position] for loop in self.loops]
         between = [stride * axis.per_tile for stride, axis in zip(strides, axes, strict=True)]
         if position not in self.partials:
-            return Operand(Place(layout.buffer, layout.offset, *strides[-2:]), between)
+            return TiledOperand(BufferRef(layout.buffer, layout.offset, *strides[-2:]), between)
         summed = [k for k, loop in enumerate(self.loops) if position in loop.reduced]
         counts = [axes[k].tiles for k in summed]
         is_fixed = all(loop.static for loop in self.loops)
@@ -275,7 +294,7 @@ class _Tiling:
                 between[k] = stride
             static = all(loop.static for loop in self.loops if position not in loop.reduced)
             after += self.tiler.finish(self.partials[position], layout, target, static)
-        return Operand(Place(layout.buffer, layout.offset, *strides[-2:]), between)
+        return TiledOperand(BufferRef(layout.buffer, layout.offset, *strides[-2:]), between)
 
     def _nest(self, vectors: tile_shapes.Vectors) -> source.Nest:
         count = len(self.kernel.reads)
@@ -292,7 +311,7 @@ class _Tiling:
             ),
             self.folds,
             tuple(self.forms[:count]),
-            tuple(source.Result(write.position, form) for write, form in results),
+            tuple(source.StoredValue(write.position, form) for write, form in results),
             rank=len(self.loops),
             by_columns=by_columns,
             precise=swept.folded and is_long and not self.tiler.on_gpu,

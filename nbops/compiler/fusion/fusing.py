@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from nbops.compiler.fusion.groups import Grouping, Unit
+from nbops.compiler.fusion.groups import FusionGroup, Grouping
 from nbops.compiler.fusion.kernel import KernelBuilder
 from nbops.compiler.fusion.roots import Roots, with_dense_reshapes, with_narrow_reductions
 from nbops.ir import Node, Op, Program, Spec, Value
@@ -39,7 +39,7 @@ def group(program: Program) -> Program:
     return replace(program, nodes=nodes, source=program.source or program).pruned()
 
 
-def _fused(program: Program, roots: Roots, unit: Unit, read: set[Value]) -> Node:
+def _fused(program: Program, roots: Roots, unit: FusionGroup, read: set[Value]) -> Node:
     results = tuple(value for value in unit.members if value in read)
     builder = KernelBuilder(program, roots, unit.domain, unit.members)
     attrs = {

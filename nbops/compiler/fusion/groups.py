@@ -32,7 +32,7 @@ _MOST_SIBLINGS = 16
 
 
 @dataclass(eq=False)
-class Unit:
+class FusionGroup:
     """A group, or else one node that stays as it is."""
 
     position: int
@@ -49,19 +49,19 @@ class Unit:
 class Grouping:
     def __init__(self, program: Program, roots: Roots) -> None:
         self.roots = roots
-        self.units: dict[Unit, None] = {}
-        self.home: dict[Value, Unit] = {}
+        self.units: dict[FusionGroup, None] = {}
+        self.home: dict[Value, FusionGroup] = {}
         self._siblings: dict[Value, deque[Value]] = {}  # the roots that last read each
         for position, node in enumerate(program.nodes):
             if node.outputs[0] in roots.roots:
                 self._add_root(position, node)
             elif node.outputs[0] in roots.arrays or not roots.is_inlined(node.outputs[0]):
-                self._add(Unit(position, node, inputs=dict.fromkeys(node.inputs)), node)
+                self._add(FusionGroup(position, node, inputs=dict.fromkeys(node.inputs)), node)
 
-    def in_order(self) -> list[Unit]:
+    def in_order(self) -> list[FusionGroup]:
         """As written, as far as can be. Transfers go first, or they would cut a graph in two."""
         waiting = {unit: len(self._parents(unit)) for unit in self.units}
-        children: dict[Unit, list[Unit]] = {unit: [] for unit in self.units}
+        children: dict[FusionGroup, list[FusionGroup]] = {unit: [] for unit in self.units}
         for unit in self.units:
             for parent in self._parents(unit):
                 children[parent].append(unit)
@@ -75,10 +75,10 @@ class Grouping:
                     heapq.heappush(ready, (_urgency(child), child))
         return order
 
-    def _parents(self, unit: Unit) -> dict[Unit, None]:
+    def _parents(self, unit: FusionGroup) -> dict[FusionGroup, None]:
         return {self.home[value]: None for value in unit.inputs if value in self.home}
 
-    def _add(self, unit: Unit, node: Node) -> None:
+    def _add(self, unit: FusionGroup, node: Node) -> None:
         for parent in self._parents(unit):
             parent.readers.append(node.outputs[0])
         self.units[unit] = None
@@ -88,7 +88,7 @@ class Grouping:
         root = node.outputs[0]
         expression = self.roots.roots[root]
         domain = core(rules.loop_shape(node))
-        unit = Unit(position, None, domain, (), {root: tuple(range(len(domain)))})
+        unit = FusionGroup(position, None, domain, (), {root: tuple(range(len(domain)))})
         unit.inputs, unit.cost = {value: None for value, _ in expression.leaves}, expression.cost
         self._add(unit, node)
         large = [value for value, axes in expression.leaves if len(axes) == len(domain)]
@@ -101,7 +101,7 @@ class Grouping:
         for value in large:
             self._siblings.setdefault(value, deque(maxlen=_MOST_SIBLINGS)).appendleft(root)
 
-    def _try_merging(self, a: Unit, b: Unit) -> None:
+    def _try_merging(self, a: FusionGroup, b: FusionGroup) -> None:
         if len(a.domain) < len(b.domain):
             a, b = b, a
         operands = len({*a.inputs, *b.inputs, *a.members, *b.members})
@@ -114,7 +114,7 @@ class Grouping:
                     self._merge(a, b, joining, folded)
                 return
 
-    def _has_detour(self, first: Unit, last: Unit) -> bool:
+    def _has_detour(self, first: FusionGroup, last: FusionGroup) -> bool:
         """Whether ``last`` may depend on ``first`` through another unit. Either end can tell."""
         verdict = self._reaches(first, last, operator.attrgetter("readers"))
         if verdict is None:
@@ -122,7 +122,7 @@ class Grouping:
         return verdict is not False
 
     def _reaches(
-        self, start: Unit, goal: Unit, edges: Callable[[Unit], Iterable[Value]]
+        self, start: FusionGroup, goal: FusionGroup, edges: Callable[[FusionGroup], Iterable[Value]]
     ) -> bool | None:
         """Whether two or more edges lead to ``goal``, or None if that is not soon found out."""
         found, seen, steps = [start], {start, goal}, 0
@@ -138,7 +138,7 @@ class Grouping:
                     found.append(following)
         return False
 
-    def _foldings(self, a: Unit, b: Unit) -> Iterator[Axes]:
+    def _foldings(self, a: FusionGroup, b: FusionGroup) -> Iterator[Axes]:
         """The rows that the merged group might have. ``a`` has at least the rank of ``b``."""
         if a.folded or b.folded:
             if not b.folded or (a.domain == b.domain and a.folded in ((), b.folded)):
@@ -164,7 +164,7 @@ class Grouping:
         is_short = math.prod(sizes) <= _LONGEST_COLUMN if dims.is_concrete(sizes) else axes[0] > 0
         return is_short and domain in self.roots.spreads.get(reduction, ())
 
-    def _placed(self, unit: Unit, domain: Shape, folded: Axes) -> dict[Value, Axes] | None:
+    def _placed(self, unit: FusionGroup, domain: Shape, folded: Axes) -> dict[Value, Axes] | None:
         if unit.domain == domain:
             return unit.members
         kept = others(folded, len(domain))
@@ -196,7 +196,9 @@ class Grouping:
             if value in places
         )
 
-    def _merge(self, a: Unit, b: Unit, joining: dict[Value, Axes], folded: Axes) -> None:
+    def _merge(
+        self, a: FusionGroup, b: FusionGroup, joining: dict[Value, Axes], folded: Axes
+    ) -> None:
         a.members.update(joining)
         a.inputs = {value: None for value in a.inputs | b.inputs if value not in a.members}
         a.folded, a.cost, a.position = folded, a.cost + b.cost, max(a.position, b.position)
@@ -213,7 +215,7 @@ def _fits_in_a_row(domain: Shape, axes: Axes) -> bool:
     return many or math.prod(row) <= _LONGEST_LONE_ROW
 
 
-def _urgency(unit: Unit) -> tuple[bool, int]:
+def _urgency(unit: FusionGroup) -> tuple[bool, int]:
     node = unit.node
     is_transfer = node is not None and (
         node.name == "to_device" or all(x.device is CPU and not x.shape for x in node.inputs)

@@ -25,7 +25,7 @@ _EXACT = ("where", "maximum", "minimum", "negative", "abs", "sign", "floor")
 _UNLISTED = ("load", "constant", "number", "round")
 
 
-class Instruction(NamedTuple):
+class KernelOp(NamedTuple):
     """``detail`` is a load's read, a number's position, a constant's text, a reduction's axes, or
     the dtype to round to. 16-bit floats are held in float32.
     """
@@ -36,7 +36,7 @@ class Instruction(NamedTuple):
     detail: Any = None
 
 
-class Access(NamedTuple):
+class ArrayAccess(NamedTuple):
     """An array that is read or written. ``axes`` has the loop's axis for each of its own."""
 
     position: int  # of the node's input that is read, or of the instruction that is written
@@ -45,12 +45,12 @@ class Access(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Kernel:
+class FusedKernel:
     static: tuple[bool, ...]  # for each axis of the loop, whether its size is a fixed number
     folded: Axes
-    instructions: tuple[Instruction, ...]
-    reads: tuple[Access, ...]
-    writes: tuple[Access, ...]
+    instructions: tuple[KernelOp, ...]
+    reads: tuple[ArrayAccess, ...]
+    writes: tuple[ArrayAccess, ...]
 
     def __repr__(self) -> str:
         return f"<{' '.join(each.op for each in self.instructions if each.op not in _UNLISTED)}>"
@@ -70,11 +70,11 @@ class KernelBuilder:
         self.program, self.roots, self.domain, self.members = program, roots, domain, members
         self.inputs: dict[Value, int] = {}
         self.numbers: list[dims.Sym] = []
-        self._instructions: dict[Instruction, int] = {}
-        self._reads: list[Access] = []
+        self._instructions: dict[KernelOp, int] = {}
+        self._reads: list[ArrayAccess] = []
         self._done: dict[Leaf, int] = {}
 
-    def kernel(self, results: Sequence[Value], folded: Axes) -> Kernel:
+    def kernel(self, results: Sequence[Value], folded: Axes) -> FusedKernel:
         writes = []
         for value in results:
             reduced = rules.reduced_axes(self.roots.roots[value].node)
@@ -83,9 +83,11 @@ class KernelBuilder:
             last = list(self._instructions)[index]
             if last.op == "round" and last.detail == value.dtype:  # the store rounds
                 index = last.arguments[0]
-            writes.append(Access(index, _all_axes(value, axes)))
+            writes.append(ArrayAccess(index, _all_axes(value, axes)))
         static = tuple(type(size) is int for size in self.domain)
-        return Kernel(static, folded, tuple(self._instructions), tuple(self._reads), tuple(writes))
+        return FusedKernel(
+            static, folded, tuple(self._instructions), tuple(self._reads), tuple(writes)
+        )
 
     def _compute(self, goal: Leaf) -> int:
         stack = [goal]
@@ -106,7 +108,7 @@ class KernelBuilder:
         return self._done[goal]
 
     def _emit(self, op: str, dtype: np.dtype, *arguments: int, detail: Any = None) -> int:
-        instruction = Instruction(op, wide(dtype), arguments, detail)
+        instruction = KernelOp(op, wide(dtype), arguments, detail)
         return self._instructions.setdefault(instruction, len(self._instructions))
 
     def _constant(self, number: Any, dtype: np.dtype) -> int:
@@ -120,7 +122,7 @@ class KernelBuilder:
         sizes = zip(axes, core(value.shape), strict=True)
         loose = tuple(axis for axis, size in sizes if size != self.domain[axis])
         position = self.inputs.setdefault(value, len(self.inputs))
-        self._reads.append(Access(position, _all_axes(value, axes), loose))
+        self._reads.append(ArrayAccess(position, _all_axes(value, axes), loose))
         return self._emit("load", value.dtype, detail=len(self._reads) - 1)
 
     def _apply(self, node: Node, *arguments: int) -> int:

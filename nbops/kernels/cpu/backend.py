@@ -17,7 +17,7 @@ from nbops.kernels.cpu import blas_conv, blas_gemm, tiled_gemm
 from nbops.kernels.cpu import config as configs
 from nbops.kernels.cpu.config import ConvProblem, CpuConfig, Problem
 from nbops.kernels.cpu.native_conv import NativeConv
-from nbops.kernels.cpu.operands import Activation, Moments, Operand, quietly
+from nbops.kernels.cpu.operands import ChannelMoments, ConvOperand, FusedRelu, quietly
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import (
     Affine,
@@ -77,7 +77,7 @@ class CpuBackend:
     def conv2d_dgrad(
         self,
         geometry: ConvGeometry,
-        grad_output: Operand,
+        grad_output: ConvOperand,
         weight: Array,
         search: bool,
         config: CpuConfig | None = None,
@@ -89,7 +89,7 @@ class CpuBackend:
         self,
         geometry: ConvGeometry,
         x: Array,
-        grad_output: Operand,
+        grad_output: ConvOperand,
         search: bool,
         config: CpuConfig | None = None,
     ) -> Array:
@@ -122,7 +122,7 @@ class CpuBackend:
             grad_add[:, ::rows, ::columns] = values
         with _engine("fused_dconv_drelu_dbn", geometry, dtype, config, search) as engine:
             second = (residual, None) if bn2 is None else (bn2.input, _affine(bn2))
-            activation = Activation(bn.input, _affine(bn), *second)
+            activation = FusedRelu(bn.input, _affine(bn), *second)
             x = activation if conv_input is None else conv_input
             dw = _as_weight(engine.wgrad(geometry, x, grad_output), dtype)
             masked, sums = engine.masked_dgrad(geometry, grad_output, weight, activation, grad_add)
@@ -141,7 +141,7 @@ class CpuBackend:
         search: bool,
         config: CpuConfig | None = None,
     ) -> ConvBatchNorm:
-        operand = x if prologue is None else Activation(x, prologue)
+        operand = x if prologue is None else FusedRelu(x, prologue)
         with _engine("fused_scale_bias_relu_conv_bn", geometry, x.dtype, config, search) as engine:
             output, moments = engine.forward_with_moments(geometry, operand, weight)
             return ConvBatchNorm(output, *_statistics(moments, norm))
@@ -151,7 +151,7 @@ class CpuBackend:
         self, x1: Array, affine1: Affine, x2: Array | None, affine2: Affine | None
     ) -> Array:
         record_launch("fused_scale_bias_add_relu", "cpu")
-        activation = Activation(x1, affine1, x2, affine2)
+        activation = FusedRelu(x1, affine1, x2, affine2)
         if x1.size < configs.SMALL_ELEMENTS or x1.dtype not in configs.NATIVE_DTYPES:
             return blas_conv.evaluate(activation, None)
         return NativeConv.evaluate(activation, None)
@@ -209,7 +209,7 @@ def _norm_gradients(
     return dgamma.astype(dtype), total.astype(dtype), np.array(rows, dtype)
 
 
-def _statistics(moments: Moments, norm: BatchNormSettings) -> list[np.ndarray]:
+def _statistics(moments: ChannelMoments, norm: BatchNormSettings) -> list[np.ndarray]:
     """The fields of ``ConvBatchNorm`` after its output."""
     dtype = norm.gamma.dtype
     var = moments.squared_deviations / moments.size

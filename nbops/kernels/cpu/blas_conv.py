@@ -6,14 +6,20 @@ import numpy as np
 
 from nbops.dtypes import FLOAT64, accumulator
 from nbops.kernels.cpu.blocking import blocks
-from nbops.kernels.cpu.operands import Activation, MaskedGradient, Moments, Operand, leading_array
+from nbops.kernels.cpu.operands import (
+    ChannelMoments,
+    ConvOperand,
+    FusedRelu,
+    MaskedGradient,
+    leading_array,
+)
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import Affine, PendingGradient
 
 Index = tuple[slice, ...]
 
 
-def forward(geometry: ConvGeometry, x: Operand, weight: np.ndarray) -> np.ndarray:
+def forward(geometry: ConvGeometry, x: ConvOperand, weight: np.ndarray) -> np.ndarray:
     filters = _as_matrix(weight).T
     y = np.empty(geometry.output_shape, weight.dtype)
     for block in _output_blocks(geometry):
@@ -22,14 +28,14 @@ def forward(geometry: ConvGeometry, x: Operand, weight: np.ndarray) -> np.ndarra
 
 
 def forward_with_moments(
-    geometry: ConvGeometry, x: Operand, weight: np.ndarray
-) -> tuple[np.ndarray, Moments]:
+    geometry: ConvGeometry, x: ConvOperand, weight: np.ndarray
+) -> tuple[np.ndarray, ChannelMoments]:
     y = forward(geometry, x, weight)
     parts = [_moments(y[block]) for block in _pixel_blocks(y)]
-    return y, Moments.merged(*map(np.array, zip(*parts, strict=True)))
+    return y, ChannelMoments.merged(*map(np.array, zip(*parts, strict=True)))
 
 
-def dgrad(geometry: ConvGeometry, grad_output: Operand, weight: np.ndarray) -> np.ndarray:
+def dgrad(geometry: ConvGeometry, grad_output: ConvOperand, weight: np.ndarray) -> np.ndarray:
     """In the accumulator's dtype."""
     filters = _as_matrix(weight)
     dx = np.zeros(geometry.input_shape, filters.dtype)
@@ -44,9 +50,9 @@ def dgrad(geometry: ConvGeometry, grad_output: Operand, weight: np.ndarray) -> n
 
 def masked_dgrad(
     geometry: ConvGeometry,
-    grad_output: Operand,
+    grad_output: ConvOperand,
     weight: np.ndarray,
-    activation: Activation,
+    activation: FusedRelu,
     grad_add: np.ndarray | None,
 ) -> MaskedGradient:
     gradient = dgrad(geometry, grad_output, weight)
@@ -64,7 +70,7 @@ def masked_dgrad(
     return MaskedGradient(gradient, sums)
 
 
-def wgrad(geometry: ConvGeometry, x: Operand, grad_output: Operand) -> np.ndarray:
+def wgrad(geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand) -> np.ndarray:
     """As ``[K, R, S, C]``, in the accumulator's dtype."""
     dtype = accumulator(leading_array(x).dtype)
     dw = np.zeros((geometry.k, geometry.r * geometry.s * geometry.c), dtype)
@@ -73,7 +79,7 @@ def wgrad(geometry: ConvGeometry, x: Operand, grad_output: Operand) -> np.ndarra
     return dw.reshape(geometry.k, geometry.r, geometry.s, geometry.c)
 
 
-def evaluate(operand: Activation | PendingGradient, out: np.ndarray | None) -> np.ndarray:
+def evaluate(operand: FusedRelu | PendingGradient, out: np.ndarray | None) -> np.ndarray:
     """Fill ``out``, which may be one of the operand's own arrays."""
     like = leading_array(operand)
     out = np.empty(like.shape, like.dtype) if out is None else out
@@ -97,12 +103,12 @@ def _as_matrix(weight: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(channels_last, accumulator(weight.dtype)).reshape(len(weight), -1)
 
 
-def _load(operand: Operand, block: Index) -> np.ndarray:
+def _load(operand: ConvOperand, block: Index) -> np.ndarray:
     """A block of pixels in the accumulator's dtype. It may be a view, so leave it unchanged."""
     dtype = leading_array(operand).dtype
     if isinstance(operand, np.ndarray):
         values = operand[block]
-    elif isinstance(operand, Activation):
+    elif isinstance(operand, FusedRelu):
         values = np.maximum(_before_relu(operand, block), 0).astype(dtype, copy=False)
     else:
         scale, average, mean, slope = operand.coefficients
@@ -111,7 +117,7 @@ def _load(operand: Operand, block: Index) -> np.ndarray:
     return values.astype(accumulator(dtype), copy=False)
 
 
-def _before_relu(activation: Activation, block: Index) -> np.ndarray:
+def _before_relu(activation: FusedRelu, block: Index) -> np.ndarray:
     z = _normalise(_load(activation.x1, block), activation.affine1)
     if activation.x2 is not None:
         z += _normalise(_load(activation.x2, block), activation.affine2)
@@ -122,16 +128,16 @@ def _normalise(x: np.ndarray, affine: Affine | None) -> np.ndarray:
     return x if affine is None else (x - affine.mean) * affine.scale + affine.bias
 
 
-def _moments(y: np.ndarray) -> Moments:
+def _moments(y: np.ndarray) -> ChannelMoments:
     rows = y.reshape(-1, y.shape[-1]).astype(FLOAT64)
     first = rows[0].copy()
     rows -= first  # makes the mean of a constant channel exact
     offset = rows.mean(0)
     rows -= offset
-    return Moments(len(rows), first + offset, np.einsum("ij,ij->j", rows, rows))
+    return ChannelMoments(len(rows), first + offset, np.einsum("ij,ij->j", rows, rows))
 
 
-def _unfold(geometry: ConvGeometry, x: Operand, block: Index) -> np.ndarray:
+def _unfold(geometry: ConvGeometry, x: ConvOperand, block: Index) -> np.ndarray:
     """One row for each output pixel of the block, holding its window."""
     if geometry.is_pointwise:
         return _load(x, block).reshape(-1, geometry.c)

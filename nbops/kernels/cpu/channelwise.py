@@ -10,10 +10,10 @@ from collections.abc import Callable
 import numpy as np
 
 from nbops.dtypes import FLOAT64
-from nbops.kernels.cpu import channel_loops
+from nbops.kernels.cpu.host.matrices import dense
+from nbops.kernels.cpu.native import channel_loops
 from nbops.kernels.cpu.native_conv import NativeConv
-from nbops.kernels.cpu.operands import Moments
-from nbops.kernels.cpu.sources import dense
+from nbops.kernels.cpu.operands import ChannelMoments
 from nbops.kernels.geometry import Padding, Shape4
 from nbops.kernels.records import PendingGradient
 from nbops.runtime.cpu import cpu_jit, host_memory, threads
@@ -31,7 +31,7 @@ def statistics(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     parts = np.zeros((len(blocks), 2, x.shape[1]), FLOAT64)
     _run("moments", [(x[rows], parts[i], *x[rows].shape) for i, rows in enumerate(blocks)])
     sizes = np.array([rows.stop - rows.start for rows in blocks])
-    _, mean, squared_deviations = Moments.merged(sizes, parts[:, 0], parts[:, 1])
+    _, mean, squared_deviations = ChannelMoments.merged(sizes, parts[:, 0], parts[:, 1])
     return mean.astype(x.dtype), (squared_deviations / len(x)).astype(x.dtype)
 
 

@@ -10,14 +10,15 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from nbops.dtypes import FLOAT64
-from nbops.kernels.cpu import blas_conv, direct, launch, planning, sources, winograd
+from nbops.kernels.cpu import blas_conv
 from nbops.kernels.cpu.config import CpuConfig
-from nbops.kernels.cpu.jobs import Epilogue, Job, Product, Values
+from nbops.kernels.cpu.descriptors import EpilogueKind, Matmul, SizedMatmul, Values
+from nbops.kernels.cpu.host import implicit_gemm, launch, matrices, planning, winograd
 from nbops.kernels.cpu.operands import (
-    Activation,
+    ChannelMoments,
+    ConvOperand,
+    FusedRelu,
     MaskedGradient,
-    Moments,
-    Operand,
     leading_array,
 )
 from nbops.kernels.geometry import ConvGeometry
@@ -49,96 +50,104 @@ def _redone_if_spoilt(method: _Method) -> _Method:
 class NativeConv:
     def __init__(self, config: CpuConfig) -> None:
         self._config = config
-        self._jobs: ModuleType = winograd if config.algorithm == "winograd" else direct
+        self._algorithm: ModuleType = winograd if config.algorithm == "winograd" else implicit_gemm
 
     @_redone_if_spoilt
-    def forward(self, geometry: ConvGeometry, x: Operand, weight: np.ndarray) -> np.ndarray:
+    def forward(self, geometry: ConvGeometry, x: ConvOperand, weight: np.ndarray) -> np.ndarray:
         y = host_memory.empty(geometry.output_shape, weight.dtype)
-        self._run(self._jobs.forward(geometry, x, _filters(weight), sources.image_output(y)), y)
+        self._run(
+            self._algorithm.forward(geometry, x, _filters(weight), matrices.image_output(y)), y
+        )
         return y
 
     @_redone_if_spoilt
     def forward_with_moments(
-        self, geometry: ConvGeometry, x: Operand, weight: np.ndarray
-    ) -> tuple[np.ndarray, Moments]:
+        self, geometry: ConvGeometry, x: ConvOperand, weight: np.ndarray
+    ) -> tuple[np.ndarray, ChannelMoments]:
         y = host_memory.empty(geometry.output_shape, weight.dtype)
         values = Values(pitch=planning.vector_pitch(geometry.k))
-        output = sources.image_output(y)._replace(epilogue=Epilogue.MOMENTS, values=values)
-        sums = self._run(self._jobs.forward(geometry, x, _filters(weight), output), y)
+        output = matrices.image_output(y)._replace(epilogue=EpilogueKind.MOMENTS, values=values)
+        sums = self._run(self._algorithm.forward(geometry, x, _filters(weight), output), y)
         counts, origins, means, deviations = sums.astype(FLOAT64).transpose(1, 0, 2)
-        return y, Moments.merged(counts[:, 0], origins + means, deviations)
+        return y, ChannelMoments.merged(counts[:, 0], origins + means, deviations)
 
     @_redone_if_spoilt
-    def dgrad(self, geometry: ConvGeometry, grad_output: Operand, weight: np.ndarray) -> np.ndarray:
+    def dgrad(
+        self, geometry: ConvGeometry, grad_output: ConvOperand, weight: np.ndarray
+    ) -> np.ndarray:
         dx = host_memory.empty(geometry.input_shape, weight.dtype)
         dy = _dense(grad_output)
-        self._run(self._jobs.dgrad(geometry, dy, _filters(weight), sources.image_output(dx)), dx)
+        self._run(
+            self._algorithm.dgrad(geometry, dy, _filters(weight), matrices.image_output(dx)), dx
+        )
         return dx
 
     @_redone_if_spoilt
     def masked_dgrad(
         self,
         geometry: ConvGeometry,
-        grad_output: Operand,
+        grad_output: ConvOperand,
         weight: np.ndarray,
-        activation: Activation,
+        activation: FusedRelu,
         grad_add: np.ndarray | None,
     ) -> MaskedGradient:
         dx = host_memory.empty(geometry.input_shape, weight.dtype)
         dy = _dense(grad_output)
-        output = sources.image_output(dx)._replace(
-            epilogue=Epilogue.MASK,
-            values=sources.values(activation),
-            addend=None if grad_add is None else sources.dense(grad_add),
+        output = matrices.image_output(dx)._replace(
+            epilogue=EpilogueKind.MASK,
+            values=matrices.values(activation),
+            addend=None if grad_add is None else matrices.dense(grad_add),
         )
-        sums = self._run(self._jobs.dgrad(geometry, dy, _filters(weight), output), dx)
+        sums = self._run(self._algorithm.dgrad(geometry, dy, _filters(weight), output), dx)
         return MaskedGradient(dx, sums[:, :3].sum(0, FLOAT64))
 
     @_redone_if_spoilt
-    def wgrad(self, geometry: ConvGeometry, x: Operand, grad_output: Operand) -> np.ndarray:
+    def wgrad(self, geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand) -> np.ndarray:
         dtype = leading_array(x).dtype
         shape = geometry.k, geometry.r, geometry.s, geometry.c
-        m, n, k = self._jobs.wgrad_sizes(geometry)
+        m, n, k = self._algorithm.wgrad_sizes(geometry)
         plan = planning.plan(self._config, dtype, m, n, k, threads.count(), math.prod(shape))
         parts = host_memory.empty((plan.splits, *shape), dtype)
-        job = self._jobs.wgrad(geometry, x, grad_output, parts[0])
-        self._launch(dtype, [(job, plan, None)])
+        matmul = self._algorithm.wgrad(geometry, x, grad_output, parts[0])
+        self._launch(dtype, [(matmul, plan, None)])
         return parts[0] if plan.splits == 1 else parts.sum(0)
 
     @staticmethod
-    def evaluate(operand: Activation | PendingGradient, out: np.ndarray | None) -> np.ndarray:
+    def evaluate(operand: FusedRelu | PendingGradient, out: np.ndarray | None) -> np.ndarray:
         like = leading_array(operand)
         out = host_memory.empty(like.shape, like.dtype) if out is None else out
         rows = out.reshape(-1, out.shape[-1])
-        source = sources.pixels(operand)
-        job = Job(source, source, sources.matrix_output(rows, rows.shape[1]))
+        source = matrices.pixels(operand)
+        matmul = Matmul(source, source, matrices.matrix_output(rows, rows.shape[1]))
         plan = planning.plan_rows(*rows.shape, max(_ELEMENTS_PER_TASK // rows.shape[1], 1))
-        launch.run("evaluate", out.dtype, [(job, plan, None)])
+        launch.run("evaluate", out.dtype, [(matmul, plan, None)])
         return out
 
-    def _run(self, products: list[Product], output: np.ndarray) -> np.ndarray:
+    def _run(self, products: list[SizedMatmul], output: np.ndarray) -> np.ndarray:
         """The epilogue's sums: ``[blocks of rows, 4, channels]``."""
         channels, dtype = output.shape[-1], output.dtype
         work = []
-        for job, m, n, k in products:
+        for matmul, m, n, k in products:
             plan = planning.plan(self._config, dtype, m, n, k, threads.count())
-            blocks = 0 if job.output.epilogue == Epilogue.NONE else plan.row_blocks
-            work.append((job, plan, np.zeros((blocks, 4, planning.vector_pitch(channels)), dtype)))
+            blocks = 0 if matmul.output.epilogue == EpilogueKind.NONE else plan.row_blocks
+            work.append(
+                (matmul, plan, np.zeros((blocks, 4, planning.vector_pitch(channels)), dtype))
+            )
         self._launch(dtype, work)
         return np.concatenate([sums[..., :channels] for _, _, sums in work])
 
     def _launch(self, dtype: np.dtype, work: launch.Work) -> None:
         launch.run(self._config.algorithm, dtype, work)
-        if any(job.transforms.spoilt for job, _, _ in work):
+        if any(matmul.transforms.spoilt for matmul, _, _ in work):
             raise _Spoilt
 
 
-def _dense(gradient: Operand) -> Operand:
-    """Copied here if need be, and not once for each job that reads it."""
+def _dense(gradient: ConvOperand) -> ConvOperand:
+    """Copied here if need be, and not once for each matmul that reads it."""
     if isinstance(gradient, PendingGradient):
-        return PendingGradient(*map(sources.dense, gradient))
-    return sources.dense(leading_array(gradient))
+        return PendingGradient(*map(matrices.dense, gradient))
+    return matrices.dense(leading_array(gradient))
 
 
 def _filters(weight: np.ndarray) -> np.ndarray:
-    return sources.dense(weight.transpose(0, 2, 3, 1))
+    return matrices.dense(weight.transpose(0, 2, 3, 1))

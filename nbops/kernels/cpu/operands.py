@@ -10,7 +10,7 @@ from nbops.kernels.records import Affine, PendingGradient
 quietly = np.errstate(all="ignore")
 
 
-class Activation(NamedTuple):
+class FusedRelu(NamedTuple):
     """``relu(affine1(x1) + affine2(x2))``, less whatever is None, formed as it is loaded."""
 
     x1: np.ndarray
@@ -19,7 +19,7 @@ class Activation(NamedTuple):
     affine2: Affine | None = None
 
 
-Operand = np.ndarray | Activation | PendingGradient
+ConvOperand = np.ndarray | FusedRelu | PendingGradient
 
 
 class MaskedGradient(NamedTuple):
@@ -29,7 +29,7 @@ class MaskedGradient(NamedTuple):
     sums: np.ndarray  # [3, C]: of gradient, and of gradient * (x - mean) for x1 and for x2
 
 
-class Moments(NamedTuple):
+class ChannelMoments(NamedTuple):
     """Per channel and in float64, of ``size`` values."""
 
     size: int
@@ -37,7 +37,9 @@ class Moments(NamedTuple):
     squared_deviations: np.ndarray
 
     @classmethod
-    def merged(cls, sizes: np.ndarray, means: np.ndarray, deviations: np.ndarray) -> "Moments":
+    def merged(
+        cls, sizes: np.ndarray, means: np.ndarray, deviations: np.ndarray
+    ) -> "ChannelMoments":
         """From those of parts, which run along the first axis. Nothing here can cancel."""
         weights = sizes[:, None]
         mean = means[0] + (weights * (means - means[0])).sum(0) / sizes.sum()
@@ -45,6 +47,6 @@ class Moments(NamedTuple):
         return cls(int(sizes.sum()), mean, (deviations + between).sum(0))
 
 
-def leading_array(operand: Operand) -> np.ndarray:
+def leading_array(operand: ConvOperand) -> np.ndarray:
     """The array whose shape and dtype the operand has."""
     return operand if isinstance(operand, np.ndarray) else operand[0]

@@ -9,15 +9,15 @@ import numpy as np
 
 from nbops.dtypes import FLOAT32
 from nbops.kernels.backend import GemmProblem
-from nbops.kernels.cpu import planning, sources
 from nbops.kernels.cpu.activations import activate
 from nbops.kernels.cpu.config import CpuConfig
-from nbops.kernels.cpu.jobs import Argument, Epilogue, Job, Values
-from nbops.kernels.cpu.launch import Launch
+from nbops.kernels.cpu.descriptors import EpilogueKind, LaunchArgument, Matmul, Values
+from nbops.kernels.cpu.host import matrices, planning
+from nbops.kernels.cpu.host.launch import CpuLaunch
 from nbops.kernels.cpu.operands import quietly
 from nbops.runtime.cpu import host_memory, threads
 
-Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
+ShapeAndStrides = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 _LARGEST_KEPT_BATCH = 32  # a launch takes some kilobytes for each matrix
 
@@ -35,8 +35,8 @@ def gemm(
     result = out
     if result is None or not result.flags.aligned or result.strides[-1] != result.itemsize:
         result = host_memory.empty((*problem.batch, problem.m, problem.n), problem.dtype)
-    a, b, workers = sources.readable(a), sources.readable(b), threads.count()
-    vectors = [sources.dense(x) for x in (scale_a, scale_b, bias) if x is not None]
+    a, b, workers = matrices.readable(a), matrices.readable(b), threads.count()
+    vectors = [matrices.dense(x) for x in (scale_a, scale_b, bias) if x is not None]
     layouts = (a.shape, a.strides), (b.shape, b.strides), (result.shape, result.strides)
     given = scale_a is not None, scale_b is not None, bias is not None
     fused = _fused_activation(problem)
@@ -53,39 +53,43 @@ def gemm(
 def _launch(
     config: CpuConfig,
     dtype: np.dtype,
-    layouts: tuple[Layout, Layout, Layout],
+    layouts: tuple[ShapeAndStrides, ShapeAndStrides, ShapeAndStrides],
     given: tuple[bool, bool, bool],
-    activation: Epilogue | None,
+    activation: EpilogueKind | None,
     workers: int,
-) -> Launch:
+) -> CpuLaunch:
     """For A, B, the result, and those given of the row scales, the column scales and the bias."""
     positions = itertools.count(len(layouts))
-    scale_a, scale_b, bias = (Argument(next(positions)) if each else None for each in given)
+    scale_a, scale_b, bias = (LaunchArgument(next(positions)) if each else None for each in given)
     values = Values(first=scale_a, second=scale_b, vectors=bias)
-    epilogue = activation or (Epilogue.LINEAR if any(given) else Epilogue.NONE)
+    epilogue = activation or (EpilogueKind.LINEAR if any(given) else EpilogueKind.NONE)
     (*_, k), _, (*batch, m, n) = (shape for shape, _ in layouts)
     plan = planning.plan(config, dtype, m, n, k, workers)
 
-    def matrix(position: int, index: tuple[int, ...]) -> tuple[Argument, Sequence[int], list[int]]:
+    def matrix(
+        position: int, index: tuple[int, ...]
+    ) -> tuple[LaunchArgument, Sequence[int], list[int]]:
         shape, strides = layouts[position]
         axes = zip(index[::-1], shape[-3::-1], strides[-3::-1], strict=False)
         skipped = sum(i * stride for i, size, stride in axes if size > 1)  # the rest broadcast
         distances = [stride // dtype.itemsize for stride in strides[-2:]]
-        return Argument(position, skipped), shape[-2:], distances
+        return LaunchArgument(position, skipped), shape[-2:], distances
 
-    def job(index: tuple[int, ...]) -> Job:
+    def matmul(index: tuple[int, ...]) -> Matmul:
         result, _, (pitch, _) = matrix(2, index)
-        output = sources.matrix_output(result, pitch)._replace(epilogue=epilogue, values=values)
-        return Job(sources.matrix(*matrix(0, index)), sources.matrix(*matrix(1, index)), output)
+        output = matrices.matrix_output(result, pitch)._replace(epilogue=epilogue, values=values)
+        return Matmul(
+            matrices.matrix(*matrix(0, index)), matrices.matrix(*matrix(1, index)), output
+        )
 
-    return Launch("tiled", dtype, [(job(index), plan, None) for index in np.ndindex(*batch)])
+    return CpuLaunch("tiled", dtype, [(matmul(index), plan, None) for index in np.ndindex(*batch)])
 
 
 # A product empties the caches, after which Python is slow to write the launch again.
 _kept_launch = functools.lru_cache(maxsize=256)(_launch)
 
 
-def _fused_activation(problem: GemmProblem) -> Epilogue | None:
+def _fused_activation(problem: GemmProblem) -> EpilogueKind | None:
     if problem.activation == "relu":
-        return Epilogue.RELU
-    return Epilogue.GELU if problem.activation == "gelu" and problem.dtype == FLOAT32 else None
+        return EpilogueKind.RELU
+    return EpilogueKind.GELU if problem.activation == "gelu" and problem.dtype == FLOAT32 else None

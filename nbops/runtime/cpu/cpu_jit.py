@@ -22,7 +22,7 @@ _NUMBA_SETTINGS = ("NUMBA_OPT", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_L
 RETURNED = (0, -2)  # Numba's statuses for a function that ended, with a value or with None
 
 
-class Function:
+class NativeFunction:
     """Loaded code. Python calls this object, and other native code calls its ``address``."""
 
     def __init__(self, engine: Any, parameters: Sequence[str]) -> None:
@@ -54,7 +54,7 @@ def jit(function: Callable[..., Any], *, inline: bool = False) -> Any:
 
 def load(
     source: Any, parameters: Sequence[str], define: Callable[[], Callable[..., None]]
-) -> Function:
+) -> NativeFunction:
     """The Python function that ``define`` returns, as native code. Keep the result.
 
     ``source`` is any JSON that, with the source of nbops, determines the code: a name, and the
@@ -133,13 +133,13 @@ def _compile(function: Callable[..., None], parameters: Sequence[str]) -> dict[s
     return {"object": base64.b64encode(code).decode(), "imports": imports}
 
 
-def _link(code: bytes, imports: list[str], parameters: Sequence[str]) -> Function:
+def _link(code: bytes, imports: list[str], parameters: Sequence[str]) -> NativeFunction:
     llvm = _llvm()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     _find(imports)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return Function(engine, parameters)
+    return NativeFunction(engine, parameters)
 
 
 def _find(imports: list[str]) -> None:

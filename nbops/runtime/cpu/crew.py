@@ -41,7 +41,7 @@ class Crew:
         self._board = (ctypes.c_int64 * (DEPARTED + 1))()
         self._summoned = 0
 
-    def run(self, kernel: cpu_jit.Function, argument: int, own_scratch: int) -> None:
+    def run(self, kernel: cpu_jit.NativeFunction, argument: int, own_scratch: int) -> None:
         board, lead, assist = self._board, _loop("lead", 4), _loop("assist", 1)
         try:
             board[STATE] = BUSY  # first, so that none leaves between being counted and being needed
@@ -70,7 +70,7 @@ def scratch(size: int) -> int:
 
 
 @functools.cache
-def _loop(name: str, numbers: int) -> cpu_jit.Function:
+def _loop(name: str, numbers: int) -> cpu_jit.NativeFunction:
     def define() -> Callable[..., None]:
         from nbops.runtime.cpu import crew_loops
 

@@ -31,7 +31,7 @@ def _references(blocks: list[np.ndarray], position: int) -> int:
 _UNUSED = _references([np.empty(0)], 0)
 
 
-class _Pool:
+class _BlockPool:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.blocks: dict[int, list[np.ndarray]] = {}  # by size, with the latest used last
@@ -71,7 +71,7 @@ class _Pool:
                         self.bytes -= blocks.pop(position).size
 
 
-_pool = _Pool()
+_pool = _BlockPool()
 
 
 def address(array: np.ndarray) -> int:
@@ -115,7 +115,7 @@ def skewed(offset: int) -> int:
 
 def _start_afresh() -> None:
     global _pool
-    _pool = _Pool()
+    _pool = _BlockPool()
 
 
 if hasattr(os, "register_at_fork"):

@@ -98,7 +98,7 @@ def microseconds() -> Any:
 
 @instruction
 def call_at(address: Any, arguments: Any) -> Any:
-    """Call a ``cpu_jit.Function`` with a tuple. The result says whether it returned."""
+    """Call a ``cpu_jit.NativeFunction`` with a tuple. The result says whether it returned."""
 
     def emit(builder: Any, function: Any, values: Any) -> Any:
         unread = cgutils.alloca_once(builder, _I64, 2)

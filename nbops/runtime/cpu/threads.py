@@ -85,7 +85,9 @@ def run(work: Callable[[Item], object], items: Sequence[Item]) -> None:
         helper.result()
 
 
-def run_native(kernel: cpu_jit.Function, argument: int, workers: int, scratch_bytes: int) -> None:
+def run_native(
+    kernel: cpu_jit.NativeFunction, argument: int, workers: int, scratch_bytes: int
+) -> None:
     """Call ``kernel(argument, seat, scratch)`` on up to ``workers`` threads, and wait for them.
 
     The caller has seat 0. Any of the other seats may stay empty, so the kernel must share out its

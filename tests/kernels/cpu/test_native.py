@@ -15,8 +15,9 @@ import torch
 import nbops
 from nbops import kernels
 from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64
-from nbops.kernels.cpu import blocking, planning, tiled_gemm
+from nbops.kernels.cpu import blocking, tiled_gemm
 from nbops.kernels.cpu.config import CpuConfig
+from nbops.kernels.cpu.host import planning
 from nbops.runtime.cpu import crew, host_memory
 from tests.kernels.reference import assert_close, normal, wide
 from tests.kernels.test_conv import check_all_three

@@ -8,7 +8,17 @@ import numba
 import numpy as np
 from numba import types
 
-from nbops.kernels.cpu.jobs import CLOSED, COUNT, JOB, LINE_WORDS, NEXT, SUMS, TASK, Job, Task
+from nbops.kernels.cpu.descriptors import (
+    CLOSED,
+    COUNT,
+    LINE_WORDS,
+    MATMUL,
+    NEXT,
+    SUMS,
+    TASK,
+    Matmul,
+    MatmulTask,
+)
 from nbops.kernels.cpu.native import product, winograd
 from nbops.kernels.cpu.native.loaders import read_block
 from nbops.kernels.cpu.native.simd import Pointer, native, reader
@@ -16,11 +26,11 @@ from nbops.runtime.cpu.intrinsics import exchange, fetch_add, peek, words_at
 
 
 @native
-def _evaluate(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> None:
+def _evaluate(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress: Any) -> None:
     """Write rows of the operand A, as it would be packed, to the output."""
-    pitch = job.output.image_pitch
-    to = job.output.data + task.row * pitch
-    read_block(job.a, task.row, task.rows, task.column, task.columns, to, pitch)
+    pitch = matmul.output.image_pitch
+    to = matmul.output.data + task.row * pitch
+    read_block(matmul.a, task.row, task.rows, task.column, task.columns, to, pitch)
 
 
 @native
@@ -33,13 +43,16 @@ _KERNELS = {"tiled": product.multiply, "winograd": winograd.multiply, "evaluate"
 
 def define(name: str, dtype: np.dtype) -> Callable[..., None]:
     kernel, pointer = _KERNELS[name], Pointer(numba.from_dtype(dtype))
-    job_at, task_at = reader(_record_type(Job, pointer)), reader(_record_type(Task, pointer))
+    matmul_at, task_at = (
+        reader(_record_type(Matmul, pointer)),
+        reader(_record_type(MatmulTask, pointer)),
+    )
     array_at = reader(pointer)
 
     @native
     def work_on(launch: int, line: Any, scratch: int) -> None:
-        job, task = job_at(launch + 8 * line[JOB]), task_at(line[TASK])
-        kernel(job, task, array_at(scratch), array_at(line[SUMS]), line)
+        matmul, task = matmul_at(launch + 8 * line[MATMUL]), task_at(line[TASK])
+        kernel(matmul, task, array_at(scratch), array_at(line[SUMS]), line)
         exchange(line, CLOSED, 1)
 
     def entry(launch: int, seat: int, scratch: int) -> None:
@@ -57,7 +70,7 @@ def define(name: str, dtype: np.dtype) -> Callable[..., None]:
 
 
 def _record_type(annotation: Any, pointer: Pointer) -> Any:
-    """Every field is eight bytes, so the record lies in memory as ``jobs.fields`` lists it."""
+    """Every field is eight bytes, so the record lies in memory as ``descriptors.fields`` lists it."""
     if annotation is int:
         return types.int64
     if not hasattr(annotation, "_fields"):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbops.kernels.cpu.jobs import Epilogue, Formula, Output, Task
+from nbops.kernels.cpu.descriptors import EpilogueKind, Formula, MatmulTask, OutputMatrix
 from nbops.kernels.cpu.native.loaders import before_relu
 from nbops.kernels.cpu.native.micro_kernel import prefetch_tile
 from nbops.kernels.cpu.native.simd import (
@@ -25,16 +25,16 @@ _NORMAL_TAIL = (5.383e-6, 4.88906e-5, 3.80036e-5, 0.0032776263, 0.0211410061, 0.
 
 
 @inlined
-def pixel_offset(output: Output, task: Task, image: int, y: int, x: int) -> int:
+def pixel_offset(output: OutputMatrix, task: MatmulTask, image: int, y: int, x: int) -> int:
     """Of the task's first column."""
     pixel = image * output.image_pitch + y * output.line_pitch + x * output.pixel_pitch
     return output.start + task.shift + pixel + task.column
 
 
 @inlined
-def prefetch_inputs(output: Output, offsets: Any, rows: int, column: int) -> None:
+def prefetch_inputs(output: OutputMatrix, offsets: Any, rows: int, column: int) -> None:
     """Ask for one tile of the arrays that ``finish`` will read."""
-    if output.epilogue == Epilogue.MASK:
+    if output.epilogue == EpilogueKind.MASK:
         prefetch_tile(output.values.first + column, offsets, rows)
         if not is_null(output.values.second):
             prefetch_tile(output.values.second + column, offsets, rows)
@@ -43,15 +43,17 @@ def prefetch_inputs(output: Output, offsets: Any, rows: int, column: int) -> Non
 
 
 @native
-def finish(output: Output, task: Task, offsets: Any, row: int, rows: int, sums: Any) -> None:
+def finish(
+    output: OutputMatrix, task: MatmulTask, offsets: Any, row: int, rows: int, sums: Any
+) -> None:
     """The epilogue, on the task's columns of the rows at ``offsets``, numbered from ``row``."""
     keep_out_of_line()
     for column in range(0, task.columns, lanes(sums)):
         channel, live = task.column + column, task.columns - column
         totals = sums + task.sums + channel
-        if output.epilogue == Epilogue.MASK:
+        if output.epilogue == EpilogueKind.MASK:
             _mask(output, offsets, rows, column, channel, live, totals)
-        elif output.epilogue == Epilogue.MOMENTS:
+        elif output.epilogue == EpilogueKind.MOMENTS:
             _add_moments(output.data + column, offsets, rows, live, totals, output.values.pitch)
         else:
             _activate(output, offsets, row, rows, column, channel, live)
@@ -59,7 +61,7 @@ def finish(output: Output, task: Task, offsets: Any, row: int, rows: int, sums: 
 
 @inlined
 def _mask(
-    output: Output, offsets: Any, rows: int, column: int, channel: int, live: int, totals: Any
+    output: OutputMatrix, offsets: Any, rows: int, column: int, channel: int, live: int, totals: Any
 ) -> None:
     total = total1 = total2 = zeros(totals)
     for i in range(rows):
@@ -99,7 +101,7 @@ def _add_moments(data: Any, offsets: Any, rows: int, live: int, totals: Any, pit
 
 @inlined
 def _activate(
-    output: Output, offsets: Any, row: int, rows: int, column: int, channel: int, live: int
+    output: OutputMatrix, offsets: Any, row: int, rows: int, column: int, channel: int, live: int
 ) -> None:
     _, row_scales, column_scales, biases, _ = output.values
     zero = zeros(biases)
@@ -111,9 +113,9 @@ def _activate(
         if not is_null(row_scales):
             value = value * row_scales[row + i]
         value = value * scale + bias
-        if output.epilogue == Epilogue.RELU:
+        if output.epilogue == EpilogueKind.RELU:
             value = if_positive(value, value, zero)
-        elif output.epilogue == Epilogue.GELU:
+        elif output.epilogue == EpilogueKind.GELU:
             value = _gelu(value)
         store_some(place, value, live)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbops.kernels.cpu.jobs import Formula, Source, Values
+from nbops.kernels.cpu.descriptors import Formula, InputMatrix, Values
 from nbops.kernels.cpu.native.simd import (
     if_positive,
     inlined,
@@ -66,7 +66,9 @@ def _fill_with_zeros(to: Any, count: int) -> None:
 
 
 @inlined
-def read_run(source: Source, image: int, y: int, x: int, channel: int, count: int, to: Any) -> None:
+def read_run(
+    source: InputMatrix, image: int, y: int, x: int, channel: int, count: int, to: Any
+) -> None:
     """``count`` elements from position ``x`` of a line on, the first of them of ``channel``."""
     begin, end = 0, count
     if y < 0 or y >= source.y.limit:
@@ -96,7 +98,7 @@ def read_run(source: Source, image: int, y: int, x: int, channel: int, count: in
 
 @native
 def read_block(
-    source: Source, row: int, rows: int, column: int, columns: int, to: Any, pitch: int
+    source: InputMatrix, row: int, rows: int, column: int, columns: int, to: Any, pitch: int
 ) -> None:
     """A block of the source's matrix, into rows that lie ``pitch`` apart."""
     keep_out_of_line()
@@ -116,7 +118,7 @@ def read_block(
 
 
 @inlined
-def offset_of(source: Source, row: int, column: int) -> int:
+def offset_of(source: InputMatrix, row: int, column: int) -> int:
     """Where an element is stored, or would be if it were not padding."""
     image, y, x = pixel_of(row, source.y.pixels, source.x.pixels)
     tap_y, tap_x, channel = pixel_of(column, source.x.taps, source.run)

@@ -33,7 +33,7 @@ class Panels(NamedTuple):
     step: int
 
 
-class Destination(NamedTuple):
+class OutputTile(NamedTuple):
     """Row ``i`` of the product with panel ``p`` goes to ``data + offsets[i] + p * pitch``."""
 
     data: Any
@@ -58,7 +58,7 @@ def prefetch_tile(data: Any, offsets: Any, rows: int) -> None:
 
 
 @native
-def multiply_rows(a: Rows, b: Panels, depth: int, to: Destination) -> None:
+def multiply_rows(a: Rows, b: Panels, depth: int, to: OutputTile) -> None:
     """Whole tiles of A and B are read, and what lies past their edges reaches no result."""
     simd.keep_out_of_line()
     starts, panel, out, live = _row_starts(a.data, a.pitch), b.data, to.data, to.columns

@@ -7,22 +7,22 @@ rows of A are prefetched meanwhile.
 
 from typing import Any, NamedTuple
 
-from nbops.kernels.cpu.jobs import (
+from nbops.kernels.cpu.descriptors import (
     BLOCK_ROWS,
     CLAIMED,
     FINISHED,
-    Epilogue,
+    EpilogueKind,
     Formula,
-    Job,
-    Output,
-    Source,
-    Task,
+    InputMatrix,
+    Matmul,
+    MatmulTask,
+    OutputMatrix,
     Values,
 )
 from nbops.kernels.cpu.native import epilogues
 from nbops.kernels.cpu.native.loaders import next_pixel, offset_of, pixel_of, read_block
 from nbops.kernels.cpu.native.micro_kernel import (
-    Destination,
+    OutputTile,
     Panels,
     Rows,
     multiply_rows,
@@ -65,40 +65,40 @@ def padded(count: int, pointer: Any) -> int:
 
 
 @native
-def multiply(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> None:
+def multiply(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress: Any) -> None:
     """Claim steps until none is left. Several threads may do so, each with its own packed B."""
     width = tile_columns(scratch)
     b = Panels(scratch, padded(task.depth_block * width, scratch), width)
     packed_a = scratch + (task.columns + width - 1) // width * b.pitch
     stage = packed_a + BLOCK_ROWS * padded(task.depth_block + 2 * TILE_ROWS, scratch)
-    row_block = BLOCK_ROWS if job.a.transposed else task.row_block
+    row_block = BLOCK_ROWS if matmul.a.transposed else task.row_block
     end, steps = task.row + task.rows, -(-task.rows // row_block)
     step, first = fetch_add(progress, CLAIMED, 1), 0
     for done in range(0, max(task.depths, 1), task.depth_block):  # an empty sum still writes zeros
         k, depth = task.depth + done, min(task.depth_block, task.depths - done)
         if step < first + steps:
-            _pack_b(job.b, k, depth, task.column, task.columns, b, stage)
+            _pack_b(matmul.b, k, depth, task.column, task.columns, b, stage)
             wait_for(progress, FINISHED, first)  # so each result is summed in one order
         while step < first + steps:
             row = task.row + (step - first) * row_block
             rows = min(row_block, end - row)
-            a, tile_pitch = _pack_a(job.a, row, rows, k, depth, packed_a, stage)
-            upcoming = _upcoming(job.a, row + rows, min(row_block, end - row - rows), k, depth)
-            _sweep(job, task, a, tile_pitch, b, row, rows, done, depth, upcoming, sums)
+            a, tile_pitch = _pack_a(matmul.a, row, rows, k, depth, packed_a, stage)
+            upcoming = _upcoming(matmul.a, row + rows, min(row_block, end - row - rows), k, depth)
+            _sweep(matmul, task, a, tile_pitch, b, row, rows, done, depth, upcoming, sums)
             fetch_add(progress, FINISHED, 1)
             step = fetch_add(progress, CLAIMED, 1)
         first += steps
 
 
 @inlined
-def _is_stored(source: Source) -> bool:
+def _is_stored(source: InputMatrix) -> bool:
     """Whether the source is a plain matrix, which can be read where it lies."""
     return source.values.formula == Formula.STORED and source.line_pitch == 0
 
 
 @inlined
 def _stage(
-    source: Source, row: int, rows: int, column: int, columns: int, stage: Any
+    source: InputMatrix, row: int, rows: int, column: int, columns: int, stage: Any
 ) -> tuple[Any, int]:
     """Where a few rows of the source can be read, and their pitch."""
     if _is_stored(source):
@@ -110,7 +110,7 @@ def _stage(
 
 @inlined
 def _pack_a(
-    source: Source, row: int, rows: int, k: int, depth: int, to: Any, stage: Any
+    source: InputMatrix, row: int, rows: int, k: int, depth: int, to: Any, stage: Any
 ) -> tuple[Rows, int]:
     """The first tile, and the distance from each tile to the next."""
     if source.transposed:
@@ -127,7 +127,7 @@ def _pack_a(
 
 @inlined
 def _pack_b(
-    source: Source, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
+    source: InputMatrix, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
 ) -> None:
     if source.transposed:
         _pack_across(source, column, columns, k, depth, to, stage)
@@ -137,7 +137,7 @@ def _pack_b(
 
 @native
 def _pack_along(
-    source: Source, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
+    source: InputMatrix, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
 ) -> None:
     """Cut rows into panels. A vector that overshoots a panel's row is overwritten by the next."""
     keep_out_of_line()
@@ -166,7 +166,7 @@ def _copy_rows(staged: Any, pitch: int, rows: int, live: int, to: Any, width: in
 
 @inlined
 def _pack_across(
-    source: Source, row: int, rows: int, k: int, depth: int, to: Panels, stage: Any
+    source: InputMatrix, row: int, rows: int, k: int, depth: int, to: Panels, stage: Any
 ) -> None:
     """Turn rows into the columns of panels."""
     pitch, width = padded(depth, stage), tile_columns(stage)
@@ -178,7 +178,7 @@ def _pack_across(
 
 
 @inlined
-def _upcoming(source: Source, row: int, rows: int, k: int, depth: int) -> _Upcoming:
+def _upcoming(source: InputMatrix, row: int, rows: int, k: int, depth: int) -> _Upcoming:
     if source.transposed:
         row, rows, k, depth = k, depth, row, rows
     pitch = source.x.step if source.x.pixels > 1 else source.image_pitch
@@ -188,8 +188,8 @@ def _upcoming(source: Source, row: int, rows: int, k: int, depth: int) -> _Upcom
 
 @inlined
 def _sweep(
-    job: Job,
-    task: Task,
+    matmul: Matmul,
+    task: MatmulTask,
     a: Rows,
     tile_pitch: int,
     b: Panels,
@@ -201,10 +201,10 @@ def _sweep(
     sums: Any,
 ) -> None:
     """A packed block of A times the packed block of B."""
-    output, width = job.output, tile_columns(sums)
+    output, width = matmul.output, tile_columns(sums)
     offsets = stack_table(BLOCK_ROWS)
     _find_rows(output, task, row, rows, offsets)
-    finishes = done + depth == task.depths and output.epilogue != Epilogue.NONE
+    finishes = done + depth == task.depths and output.epilogue != EpilogueKind.NONE
     panels = (task.columns + width - 1) // width
     share = -(-upcoming.runs * upcoming.lines // (panels * -(-rows // TILE_ROWS)))
     run = line = 0
@@ -213,18 +213,18 @@ def _sweep(
         count, own = min(TILE_ROWS, rows - first), offsets + first
         for panel in range(panels):
             column = panel * width
-            run, line = _prefetch_lines(job.a.values, upcoming, run, line, share)
+            run, line = _prefetch_lines(matmul.a.values, upcoming, run, line, share)
             if finishes:
                 epilogues.prefetch_inputs(output, own, count, column)
             live = min(width, task.columns - column)
-            to = Destination(output.data + column, width, own, count, live, done > 0)
+            to = OutputTile(output.data + column, width, own, count, live, done > 0)
             multiply_rows(tile, Panels(b.data + panel * b.pitch, b.pitch, b.step), depth, to)
         if finishes:
             epilogues.finish(output, task, own, row + first, count, sums)
 
 
 @inlined
-def _find_rows(output: Output, task: Task, row: int, rows: int, offsets: Any) -> None:
+def _find_rows(output: OutputMatrix, task: MatmulTask, row: int, rows: int, offsets: Any) -> None:
     image, y, x = pixel_of(row, output.height, output.width)
     for i in range(rows):
         offsets[i] = epilogues.pixel_offset(output, task, image, y, x)

@@ -7,11 +7,11 @@ A transform is a product with a matrix of six rows, so the micro-kernel does tho
 import math
 from typing import Any, NamedTuple
 
-from nbops.kernels.cpu.jobs import PLANES, Epilogue, Job, Source, Task
+from nbops.kernels.cpu.descriptors import PLANES, EpilogueKind, InputMatrix, Matmul, MatmulTask
 from nbops.kernels.cpu.native import epilogues
 from nbops.kernels.cpu.native.loaders import pixel_of, read_run
 from nbops.kernels.cpu.native.micro_kernel import (
-    Destination,
+    OutputTile,
     Panels,
     Rows,
     multiply_rows,
@@ -44,10 +44,14 @@ class _Planes(NamedTuple):
 
 
 @native
-def multiply(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> None:
+def multiply(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress: Any) -> None:
     width, block = tile_columns(scratch), task.depth_block
     rows = (task.rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
-    a = _row_major(scratch, block, rows) if job.a.transposed else _row_major(scratch, rows, block)
+    a = (
+        _row_major(scratch, block, rows)
+        if matmul.a.transposed
+        else _row_major(scratch, rows, block)
+    )
     panel = padded(block * width, scratch)
     panels = padded((task.columns + width - 1) // width * panel, scratch)
     b = _Planes(a.data + _CELLS * a.size, panels, panel, width)
@@ -56,19 +60,19 @@ def multiply(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> No
 
     for done in range(0, task.depths, block):
         k, depth = task.depth + done, min(block, task.depths - done)
-        _transform(job.b, job.transforms.b, k, depth, task.column, task.columns, b, stage)
-        if job.a.transposed:
-            _transform(job.a, job.transforms.a, k, depth, task.row, task.rows, a, stage)
+        _transform(matmul.b, matmul.transforms.b, k, depth, task.column, task.columns, b, stage)
+        if matmul.a.transposed:
+            _transform(matmul.a, matmul.transforms.a, k, depth, task.row, task.rows, a, stage)
         else:
-            _transform(job.a, job.transforms.a, task.row, task.rows, k, depth, a, stage)
-        _multiply_planes(a, job.a.transposed, b, depth, products, task, done > 0)
+            _transform(matmul.a, matmul.transforms.a, task.row, task.rows, k, depth, a, stage)
+        _multiply_planes(a, matmul.a.transposed, b, depth, products, task, done > 0)
     total = zeros(stage)
     for i in range(task.rows):
-        total = total + _transform_back(job, task, i, products, stage, sums)
+        total = total + _transform_back(matmul, task, i, products, stage, sums)
     store(stage, total)
     for lane in range(lanes(stage)):
         if not math.isfinite(stage[lane]):
-            job.transforms.spoilt[0] = 1
+            matmul.transforms.spoilt[0] = 1
 
 
 @inlined
@@ -86,7 +90,7 @@ def _spaced(offsets: Any, distance: int) -> Any:
 
 @native
 def _transform(
-    source: Source,
+    source: InputMatrix,
     matrix: Any,
     tile: int,
     tiles: int,
@@ -109,17 +113,23 @@ def _transform(
             left = source.x.start + x * source.x.step + column * source.x.tap_step + channel
             for line in range(taps):
                 read_run(source, image, top + line, left, channel, count, stage + line * pitch)
-            half = Destination(halfway + column * pitch, width, down, PLANES, whole, False)
+            half = OutputTile(halfway + column * pitch, width, down, PLANES, whole, False)
             multiply_rows(factors, Panels(stage, width, pitch), taps, half)
         for line in range(PLANES):
             first_cell = to.data + line * PLANES * to.size + i * to.step
-            cells = Destination(first_cell, to.pitch, across, PLANES, whole, False)
+            cells = OutputTile(first_cell, to.pitch, across, PLANES, whole, False)
             multiply_rows(factors, Panels(halfway + down[line], width, pitch), taps, cells)
 
 
 @inlined
 def _multiply_planes(
-    a: _Planes, transposed: int, b: _Planes, depth: int, to: _Planes, task: Task, accumulate: bool
+    a: _Planes,
+    transposed: int,
+    b: _Planes,
+    depth: int,
+    to: _Planes,
+    task: MatmulTask,
+    accumulate: bool,
 ) -> None:
     width = tile_columns(a.data)
     whole = (task.columns + width - 1) // width * width
@@ -130,17 +140,19 @@ def _multiply_planes(
         for row in range(0, task.rows, TILE_ROWS):
             tile = Rows(a.data + cell * a.size + row * pitch, pitch, step)
             corner = to.data + cell * to.size + row * to.step
-            rows = Destination(corner, width, offsets, TILE_ROWS, whole, accumulate)
+            rows = OutputTile(corner, width, offsets, TILE_ROWS, whole, accumulate)
             multiply_rows(tile, panels, depth, rows)
 
 
 @inlined
-def _transform_back(job: Job, task: Task, i: int, products: _Planes, stage: Any, sums: Any) -> Any:
+def _transform_back(
+    matmul: Matmul, task: MatmulTask, i: int, products: _Planes, stage: Any, sums: Any
+) -> Any:
     """From row ``i`` of the products to the pixels of its tile that lie in the output.
 
     Returns a vector of their sums, from before the epilogue.
     """
-    output, size = job.output, job.transforms.output_size
+    output, size = matmul.output, matmul.transforms.output_size
     width, pitch = tile_columns(stage), products.step
     whole = (task.columns + width - 1) // width * width
     image, y, x = pixel_of(task.row + i, -(-output.height // size), -(-output.width // size))
@@ -151,7 +163,7 @@ def _transform_back(job: Job, task: Task, i: int, products: _Planes, stage: Any,
             place = epilogues.pixel_offset(output, task, image, y * size + line, x * size + pixel)
             offsets[line * pixels + pixel] = place
 
-    factors = Rows(job.transforms.output, PLANES, 1)
+    factors = Rows(matmul.transforms.output, PLANES, 1)
     down = _spaced(stack_table(TILE_ROWS), PLANES * pitch)
     for column in range(PLANES):
         if column < lines:  # spread out, for the misses to overlap the arithmetic
@@ -159,15 +171,15 @@ def _transform_back(job: Job, task: Task, i: int, products: _Planes, stage: Any,
                 prefetch_tile(output.data + first, offsets + column * pixels, pixels)
                 epilogues.prefetch_inputs(output, offsets + column * pixels, pixels, first)
         first_cell = products.data + column * products.size + i * pitch
-        half = Destination(stage + column * pitch, width, down, lines, whole, False)
+        half = OutputTile(stage + column * pitch, width, down, lines, whole, False)
         multiply_rows(factors, Panels(first_cell, width, PLANES * products.size), PLANES, half)
     for line in range(lines):
-        to = Destination(output.data, width, offsets + line * pixels, pixels, task.columns, False)
+        to = OutputTile(output.data, width, offsets + line * pixels, pixels, task.columns, False)
         multiply_rows(factors, Panels(stage + down[line], width, pitch), PLANES, to)
     total = zeros(stage)
     for pixel in range(lines * pixels):
         total = total + _vector_sum(output.data + offsets[pixel], task.columns)
-    if output.epilogue != Epilogue.NONE:
+    if output.epilogue != EpilogueKind.NONE:
         epilogues.finish(output, task, offsets, task.row + i, lines * pixels, sums)
     return total
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbops.kernels.cpu import registers
 from nbops.kernels.cpu.config import CpuConfig
-from nbops.kernels.cpu.jobs import BLOCK_ROWS, PLANES, Task
+from nbops.kernels.cpu.descriptors import BLOCK_ROWS, PLANES, MatmulTask
 from nbops.kernels.cpu.registers import TILE_ROWS
 
 _DEPTH_UNIT = 16  # blocks of the depth start on whole vectors
@@ -21,7 +21,7 @@ _TASK_COST = 200_000
 _STEP_COST = 750_000  # enough to hide the start of a step, and the latency of its prefetches
 
 
-class Plan(NamedTuple):
+class TaskPlan(NamedTuple):
     """The tasks of an M x N x K product."""
 
     tasks: list[array.array]  # the words of each
@@ -36,20 +36,20 @@ def vector_pitch(channels: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_rows(m: int, n: int, rows: int) -> Plan:
+def plan_rows(m: int, n: int, rows: int) -> TaskPlan:
     """Tasks of whole rows, for a kernel that sums nothing."""
-    tasks = [Task(*cut, 0, n) for cut in _cuts(m, -(-m // rows), 1)]
-    return Plan(_records(tasks), len(tasks), 1, 0)
+    tasks = [MatmulTask(*cut, 0, n) for cut in _cuts(m, -(-m // rows), 1)]
+    return TaskPlan(_records(tasks), len(tasks), 1, 0)
 
 
-def _records(tasks: list[Task]) -> list[array.array]:
+def _records(tasks: list[MatmulTask]) -> list[array.array]:
     return [array.array("q", task) for task in tasks]
 
 
 @functools.lru_cache(maxsize=1024)
 def plan(
     config: CpuConfig, dtype: np.dtype, m: int, n: int, k: int, workers: int, split_size: int = 0
-) -> Plan:
+) -> TaskPlan:
     """Given ``split_size``, the size of the output, the depth may be split among threads too."""
     width = registers.host().tile_columns(dtype.itemsize)
     row_parts, column_parts, splits = _parts(config, width, m, n, k, split_size > 0, workers)
@@ -60,14 +60,16 @@ def plan(
     row_cost = max(size for _, size in column_cuts) * block
     blocks = min(_round_up(-(-_STEP_COST // row_cost), TILE_ROWS), BLOCK_ROWS), block
     tasks = [
-        Task(*rows, *columns, *depths, *blocks, split * split_size, slot * 4 * vector_pitch(n))
+        MatmulTask(
+            *rows, *columns, *depths, *blocks, split * split_size, slot * 4 * vector_pitch(n)
+        )
         for split, depths in enumerate(depth_cuts)
         for slot, rows in enumerate(row_cuts)
         for columns in column_cuts
     ]
     rows, columns = max(task.rows for task in tasks), max(task.columns for task in tasks)
     scratch = _scratch_size(config.algorithm, width, rows, columns, block)
-    return Plan(_records(tasks), len(row_cuts), len(depth_cuts), scratch)
+    return TaskPlan(_records(tasks), len(row_cuts), len(depth_cuts), scratch)
 
 
 def _parts(

@@ -13,7 +13,7 @@ from nbops.autodiff.rules import untraced
 from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import trace
 from nbops.compiler.fusion.fusing import group
-from nbops.compiler.fusion.kernel import Kernel
+from nbops.compiler.fusion.kernel import FusedKernel
 from nbops.dtypes import FLOAT32, FLOAT64, is_float
 from nbops.ir import REGISTRY, Node, Op, Program, Spec, Value, dims
 from nbops.passes import decompose
@@ -94,7 +94,7 @@ def is_thin_product(node: Node) -> bool:
 
 
 @functools.cache
-def epilogue_kernel(activation: str | None, has_bias: bool, dtype: np.dtype) -> Kernel:
+def epilogue_kernel(activation: str | None, has_bias: bool, dtype: np.dtype) -> FusedKernel:
     """The epilogue as a kernel that reads the product, and then the bias."""
     specs = [Spec((2,), dtype)] * (1 + has_bias)
     program = trace(functools.partial(_finished, activation), *specs)

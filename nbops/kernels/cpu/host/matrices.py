@@ -4,9 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbops.kernels.cpu.jobs import Address, Axis, Formula, Output, Source, Values
-from nbops.kernels.cpu.operands import Activation, Operand, leading_array
-from nbops.kernels.cpu.planning import vector_pitch
+from nbops.kernels.cpu.descriptors import (
+    ArrayField,
+    Formula,
+    InputMatrix,
+    OutputMatrix,
+    Values,
+    WindowAxis,
+)
+from nbops.kernels.cpu.host.planning import vector_pitch
+from nbops.kernels.cpu.operands import ConvOperand, FusedRelu, leading_array
 
 _UNBOUNDED = 2**62
 
@@ -29,11 +36,11 @@ def table(vectors: Sequence[np.ndarray], repeats: int = 1) -> tuple[np.ndarray, 
     return rows, rows.shape[1]
 
 
-def values(operand: Operand, repeats: int = 1) -> Values:
+def values(operand: ConvOperand, repeats: int = 1) -> Values:
     first = dense(leading_array(operand))
     if isinstance(operand, np.ndarray):
         return Values(Formula.STORED, first)
-    if not isinstance(operand, Activation):
+    if not isinstance(operand, FusedRelu):
         vectors = table(list(operand.coefficients), repeats)
         return Values(Formula.PENDING, first, dense(operand.input), *vectors)
     vectors = table([*operand.affine1, *(operand.affine2 or ())], repeats)
@@ -43,32 +50,34 @@ def values(operand: Operand, repeats: int = 1) -> Values:
     return Values(formula, first, dense(operand.x2), *vectors)
 
 
-def readable(matrices: np.ndarray) -> np.ndarray:
-    """In place if the rows or the columns are contiguous, and otherwise a copy."""
-    if matrices.flags.aligned and matrices.itemsize in matrices.strides[-2:]:
-        return matrices
-    return matrices.copy()
+def readable(array: np.ndarray) -> np.ndarray:
+    """Return matrices as they are if their rows or columns are contiguous, and else a copy."""
+    if array.flags.aligned and array.itemsize in array.strides[-2:]:
+        return array
+    return array.copy()
 
 
-def matrix(data: Address, shape: Sequence[int], distances: Sequence[int]) -> Source:
+def matrix(data: ArrayField, shape: Sequence[int], distances: Sequence[int]) -> InputMatrix:
     """One of ``distances``, between rows and between columns, is a single element."""
     if distances[1] == 1:
         return _rows(Values(first=data), distances[0], shape[1])
     return _rows(Values(first=data), distances[1], shape[0], transposed=True)
 
 
-def pixels(operand: Operand) -> Source:
+def pixels(operand: ConvOperand) -> InputMatrix:
     """A row for each pixel, holding its channels."""
     channels = leading_array(operand).shape[-1]
     return _rows(values(operand), channels, channels)
 
 
-def windows(operand: Operand, y: Axis, x: Axis, join_taps: bool = True) -> Source:
+def windows(
+    operand: ConvOperand, y: WindowAxis, x: WindowAxis, join_taps: bool = True
+) -> InputMatrix:
     """A row for each window of an NHWC operand. Here ``x`` counts pixels, as ``y`` does."""
     _, height, width, channels = leading_array(operand).shape
     joined = x.taps if join_taps and x.tap_step == 1 else 1
     line = width * channels
-    x = Axis(
+    x = WindowAxis(
         x.pixels,
         x.step * channels,
         x.start * channels,
@@ -77,27 +86,31 @@ def windows(operand: Operand, y: Axis, x: Axis, join_taps: bool = True) -> Sourc
         line,
     )
     y = y._replace(limit=height)
-    return Source(values(operand, joined), height * line, line, y, x, joined * channels)
+    return InputMatrix(values(operand, joined), height * line, line, y, x, joined * channels)
 
 
-def stacked_rows(array: np.ndarray) -> Source:
+def stacked_rows(array: np.ndarray) -> InputMatrix:
     """The rows of a four-dimensional view, whose last axis is contiguous."""
     (_, height, width, length), (image_pitch, line_pitch, pitch, _) = array.shape, steps(array)
     if array.shape[:2] == (1, 1):
         return _rows(Values(first=array), pitch, length)
-    y, x = Axis(height, 1, limit=height), Axis(width, pitch, limit=_UNBOUNDED)
-    return Source(Values(first=array), image_pitch, line_pitch, y, x, length)
+    y, x = WindowAxis(height, 1, limit=height), WindowAxis(width, pitch, limit=_UNBOUNDED)
+    return InputMatrix(Values(first=array), image_pitch, line_pitch, y, x, length)
 
 
-def matrix_output(data: Address, pitch: int) -> Output:
-    return Output(data, 0, 1, 1, pitch, 0, 0)
+def matrix_output(data: ArrayField, pitch: int) -> OutputMatrix:
+    return OutputMatrix(data, 0, 1, 1, pitch, 0, 0)
 
 
-def image_output(array: np.ndarray) -> Output:
+def image_output(array: np.ndarray) -> OutputMatrix:
     """For a dense NHWC array."""
     _, height, width, channels = array.shape
-    return Output(array, 0, height, width, height * width * channels, width * channels, channels)
+    return OutputMatrix(
+        array, 0, height, width, height * width * channels, width * channels, channels
+    )
 
 
-def _rows(elements: Values, pitch: int, length: int, transposed: int = False) -> Source:
-    return Source(elements, pitch, 0, Axis(), Axis(limit=length), length, transposed)
+def _rows(elements: Values, pitch: int, length: int, transposed: int = False) -> InputMatrix:
+    return InputMatrix(
+        elements, pitch, 0, WindowAxis(), WindowAxis(limit=length), length, transposed
+    )

@@ -1,4 +1,4 @@
-"""A 3x3 convolution of stride 1 and its gradients by Winograd's F(4x4, 3x3): the jobs.
+"""A 3x3 convolution of stride 1 and its gradients by Winograd's F(4x4, 3x3): the matmuls.
 
 A 4x4 tile of outputs costs 36 multiplications for each pair of channels, in place of 144. With
 ``evaluate(n)`` evaluating a polynomial of n coefficients at six points, in one dimension
@@ -7,7 +7,7 @@ A 4x4 tile of outputs costs 36 multiplications for each pair of channels, in pla
 
 and the weight gradient is the same with the parts of y and w exchanged.
 
-The transforms mix all of a tile, so one NaN, infinity or overflow spoils all of its results. A job
+The transforms mix all of a tile, so one NaN, infinity or overflow spoils all of its results. A matmul
 says when that has happened.
 """
 
@@ -15,9 +15,17 @@ import functools
 
 import numpy as np
 
-from nbops.kernels.cpu import sources
-from nbops.kernels.cpu.jobs import PLANES, Axis, Job, Output, Product, Source, Transforms
-from nbops.kernels.cpu.operands import Operand
+from nbops.kernels.cpu.descriptors import (
+    PLANES,
+    InputMatrix,
+    Matmul,
+    OutputMatrix,
+    SizedMatmul,
+    Transforms,
+    WindowAxis,
+)
+from nbops.kernels.cpu.host import matrices
+from nbops.kernels.cpu.operands import ConvOperand
 from nbops.kernels.geometry import ConvGeometry
 from nbops.runtime.cpu import host_memory, threads
 
@@ -27,21 +35,25 @@ _POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 _FILTERS_PER_COPY = 32
 
 
-def forward(geometry: ConvGeometry, x: Operand, filters: np.ndarray, y: Output) -> list[Product]:
+def forward(
+    geometry: ConvGeometry, x: ConvOperand, filters: np.ndarray, y: OutputMatrix
+) -> list[SizedMatmul]:
     """``filters`` is a dense ``[K, R, S, C]`` array."""
     (top, _), (left, _) = geometry.padding
     return _correlate(geometry.n, x, top, left, _transposed(filters), y)
 
 
 def dgrad(
-    geometry: ConvGeometry, grad_output: Operand, filters: np.ndarray, dx: Output
-) -> list[Product]:
+    geometry: ConvGeometry, grad_output: ConvOperand, filters: np.ndarray, dx: OutputMatrix
+) -> list[SizedMatmul]:
     (top, _), (left, _) = geometry.padding
     reach = _TAPS - 1
     return _correlate(geometry.n, grad_output, reach - top, reach - left, filters, dx, flip=True)
 
 
-def wgrad(geometry: ConvGeometry, x: Operand, grad_output: Operand, dw: np.ndarray) -> Job:
+def wgrad(
+    geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand, dw: np.ndarray
+) -> Matmul:
     """Into a dense ``[K, R, S, C]`` array."""
     (top, _), (left, _) = geometry.padding
     a = _patches(grad_output, geometry.p, geometry.q, 0, 0, _TILE)._replace(transposed=True)
@@ -50,7 +62,7 @@ def wgrad(geometry: ConvGeometry, x: Operand, grad_output: Operand, dw: np.ndarr
     transforms = Transforms(
         of_outputs, of_inputs, of_filters.T.copy(), _TAPS, np.zeros(1, dw.dtype)
     )
-    return Job(a, b, sources.image_output(dw), transforms)
+    return Matmul(a, b, matrices.image_output(dw), transforms)
 
 
 def wgrad_sizes(geometry: ConvGeometry) -> tuple[int, int, int]:
@@ -58,8 +70,14 @@ def wgrad_sizes(geometry: ConvGeometry) -> tuple[int, int, int]:
 
 
 def _correlate(
-    images: int, x: Operand, top: int, left: int, filters: np.ndarray, y: Output, flip: bool = False
-) -> list[Product]:
+    images: int,
+    x: ConvOperand,
+    top: int,
+    left: int,
+    filters: np.ndarray,
+    y: OutputMatrix,
+    flip: bool = False,
+) -> list[SizedMatmul]:
     """``filters`` is ``[input channels, R, S, output channels]``."""
     depth, _, _, channels = filters.shape
     a = _patches(x, y.height, y.width, top, left, PLANES)
@@ -70,17 +88,22 @@ def _correlate(
     spoilt = np.zeros(1, filters.dtype)
     transforms = Transforms(of_inputs, of_filters, of_outputs.T.copy(), _TILE, spoilt)
     tiles = images * _tiles(y.height) * _tiles(y.width)
-    return [Product(Job(a, b, y, transforms), tiles, channels, depth)]
+    return [SizedMatmul(Matmul(a, b, y, transforms), tiles, channels, depth)]
 
 
 def _tiles(size: int) -> int:
     return -(-size // _TILE)
 
 
-def _patches(operand: Operand, height: int, width: int, top: int, left: int, size: int) -> Source:
+def _patches(
+    operand: ConvOperand, height: int, width: int, top: int, left: int, size: int
+) -> InputMatrix:
     """A ``size`` x ``size`` patch for each tile of a ``height`` x ``width`` output."""
-    y, x = Axis(_tiles(height), _TILE, -top, size, 1), Axis(_tiles(width), _TILE, -left, size, 1)
-    return sources.windows(operand, y, x, join_taps=False)
+    y, x = (
+        WindowAxis(_tiles(height), _TILE, -top, size, 1),
+        WindowAxis(_tiles(width), _TILE, -left, size, 1),
+    )
+    return matrices.windows(operand, y, x, join_taps=False)
 
 
 def _transposed(filters: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A convolution and its gradients as implicit GEMMs: the jobs for the tiled kernel."""
+"""A convolution and its gradients as implicit GEMMs: the matmuls for the tiled kernel."""
 
 import math
 from collections.abc import Iterator
@@ -6,24 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.kernels.cpu import sources
-from nbops.kernels.cpu.jobs import Axis, Job, Output, Product, Source
-from nbops.kernels.cpu.operands import Operand
+from nbops.kernels.cpu.descriptors import InputMatrix, Matmul, OutputMatrix, SizedMatmul, WindowAxis
+from nbops.kernels.cpu.host import matrices
+from nbops.kernels.cpu.operands import ConvOperand
 from nbops.kernels.geometry import ConvGeometry
 
 
-def forward(geometry: ConvGeometry, x: Operand, filters: np.ndarray, y: Output) -> list[Product]:
+def forward(
+    geometry: ConvGeometry, x: ConvOperand, filters: np.ndarray, y: OutputMatrix
+) -> list[SizedMatmul]:
     """``filters`` is a dense ``[K, R, S, C]`` array."""
     depth = filters[0].size
-    b = sources.matrix(filters, (depth, geometry.k), (1, depth))
+    b = matrices.matrix(filters, (depth, geometry.k), (1, depth))
     pixels = geometry.n * geometry.p * geometry.q
-    return [Product(Job(_windows(geometry, x), b, y), pixels, geometry.k, depth)]
+    return [SizedMatmul(Matmul(_windows(geometry, x), b, y), pixels, geometry.k, depth)]
 
 
-def wgrad(geometry: ConvGeometry, x: Operand, grad_output: Operand, dw: np.ndarray) -> Job:
+def wgrad(
+    geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand, dw: np.ndarray
+) -> Matmul:
     """Into a dense ``[K, R, S, C]`` array."""
-    a = sources.pixels(grad_output)._replace(transposed=True)
-    return Job(a, _windows(geometry, x), sources.matrix_output(dw, dw[0].size))
+    a = matrices.pixels(grad_output)._replace(transposed=True)
+    return Matmul(a, _windows(geometry, x), matrices.matrix_output(dw, dw[0].size))
 
 
 def wgrad_sizes(geometry: ConvGeometry) -> tuple[int, int, int]:
@@ -31,8 +35,8 @@ def wgrad_sizes(geometry: ConvGeometry) -> tuple[int, int, int]:
 
 
 def dgrad(
-    geometry: ConvGeometry, grad_output: Operand, filters: np.ndarray, dx: Output
-) -> list[Product]:
+    geometry: ConvGeometry, grad_output: ConvOperand, filters: np.ndarray, dx: OutputMatrix
+) -> list[SizedMatmul]:
     """A product for each class of input pixels that the same taps reach, so none adds zeros."""
     products = []
     columns = list(_phases(geometry, 1, geometry.w, geometry.s))
@@ -48,11 +52,11 @@ def dgrad(
             taps = filters[:, y.taps, x.taps].transpose(1, 2, 0, 3)
             depth = math.prod(taps.shape[:3])
             if depth:
-                a, b = sources.windows(grad_output, y.axis, x.axis), sources.stacked_rows(taps)
+                a, b = matrices.windows(grad_output, y.axis, x.axis), matrices.stacked_rows(taps)
             else:  # no window covers these pixels, so nothing is read
-                a = b = sources.pixels(filters)
+                a = b = matrices.pixels(filters)
             pixels = geometry.n * y.axis.pixels * x.axis.pixels
-            products.append(Product(Job(a, b, output), pixels, geometry.c, depth))
+            products.append(SizedMatmul(Matmul(a, b, output), pixels, geometry.c, depth))
     return products
 
 
@@ -61,7 +65,7 @@ class _Phase(NamedTuple):
 
     first: int
     taps: slice  # of the filter, last first, so that the output pixels they read ascend
-    axis: Axis  # those output pixels
+    axis: WindowAxis  # those output pixels
 
 
 def _phases(geometry: ConvGeometry, axis: int, size: int, taps: int) -> Iterator[_Phase]:
@@ -72,17 +76,17 @@ def _phases(geometry: ConvGeometry, axis: int, size: int, taps: int) -> Iterator
         padded = first + geometry.padding[axis][0]
         reaching = [tap for tap in range(taps) if (padded - tap * dilation) % stride == 0]
         if not reaching:
-            yield _Phase(first, slice(0), Axis(pixels))
+            yield _Phase(first, slice(0), WindowAxis(pixels))
             continue
         start = (padded - reaching[-1] * dilation) // stride
-        outputs = Axis(pixels, 1, start, len(reaching), dilation // common)
+        outputs = WindowAxis(pixels, 1, start, len(reaching), dilation // common)
         yield _Phase(first, slice(reaching[-1], None, -stride // common), outputs)
 
 
-def _windows(geometry: ConvGeometry, x: Operand) -> Source:
+def _windows(geometry: ConvGeometry, x: ConvOperand) -> InputMatrix:
     if geometry.is_pointwise:
-        return sources.pixels(x)
+        return matrices.pixels(x)
     (top, _), (left, _) = geometry.padding
-    rows = Axis(geometry.p, geometry.stride[0], -top, geometry.r, geometry.dilation[0])
-    columns = Axis(geometry.q, geometry.stride[1], -left, geometry.s, geometry.dilation[1])
-    return sources.windows(x, rows, columns)
+    rows = WindowAxis(geometry.p, geometry.stride[0], -top, geometry.r, geometry.dilation[0])
+    columns = WindowAxis(geometry.q, geometry.stride[1], -left, geometry.s, geometry.dilation[1])
+    return matrices.windows(x, rows, columns)

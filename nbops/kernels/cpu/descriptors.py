@@ -7,13 +7,15 @@ kernel for each dtype serves every shape, geometry and fusion.
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-Address = Any  # an array, an Argument or None; native code sees a pointer, which may be null
+ArrayField = (
+    Any  # an array, an LaunchArgument or None; native code sees a pointer, which may be null
+)
 
 BLOCK_ROWS = 48  # the most of A in a step: whole tiles, and whole cache lines if A is transposed
 PLANES = 6  # along each axis of a Winograd tile
 
 
-class Argument(NamedTuple):
+class LaunchArgument(NamedTuple):
     """A place in one of the arrays that a launch is given each time it runs."""
 
     position: int
@@ -30,7 +32,7 @@ class Formula(IntEnum):
     DUAL = 4  # and has three vectors of its own
 
 
-class Epilogue(IntEnum):
+class EpilogueKind(IntEnum):
     NONE = 0
     MASK = 1  # the backward of a ReLU, with the sums of its batch norms
     MOMENTS = 2
@@ -41,13 +43,13 @@ class Epilogue(IntEnum):
 
 class Values(NamedTuple):
     formula: int = Formula.STORED
-    first: Address = None
-    second: Address = None
-    vectors: Address = None
+    first: ArrayField = None
+    second: ArrayField = None
+    vectors: ArrayField = None
     pitch: int = 0  # from one vector to the next
 
 
-class Axis(NamedTuple):
+class WindowAxis(NamedTuple):
     """Tap ``t`` of pixel ``i`` lies at ``start + i * step + t * tap_step``."""
 
     pixels: int = 1
@@ -58,7 +60,7 @@ class Axis(NamedTuple):
     limit: int = 1  # outside 0 <= position < limit is padding, which reads as zero
 
 
-class Source(NamedTuple):
+class InputMatrix(NamedTuple):
     """Images read as a matrix: a row for each pixel, holding a run of elements for each tap.
 
     Positions along ``y`` count lines, and along ``x`` elements, so that neighbouring taps can
@@ -68,57 +70,57 @@ class Source(NamedTuple):
     values: Values
     image_pitch: int
     line_pitch: int
-    y: Axis
-    x: Axis
+    y: WindowAxis
+    x: WindowAxis
     run: int
     transposed: int = False  # whether this is the transpose of the product's operand
 
 
-class Output(NamedTuple):
+class OutputMatrix(NamedTuple):
     """Images written as a matrix, a row for each pixel. The epilogue's arrays lie the same way."""
 
-    data: Address
+    data: ArrayField
     start: int
     height: int
     width: int
     image_pitch: int
     line_pitch: int
     pixel_pitch: int
-    epilogue: int = Epilogue.NONE
+    epilogue: int = EpilogueKind.NONE
     values: Values = Values()
-    addend: Address = None
+    addend: ArrayField = None
 
 
 class Transforms(NamedTuple):
     """Winograd's matrices, each padded to ``PLANES`` x ``PLANES``."""
 
-    a: Address = None
-    b: Address = None
-    output: Address = None
+    a: ArrayField = None
+    b: ArrayField = None
+    output: ArrayField = None
     output_size: int = 0
-    spoilt: Address = None  # one element, which becomes 1 if a result is not finite
+    spoilt: ArrayField = None  # one element, which becomes 1 if a result is not finite
 
 
-class Job(NamedTuple):
+class Matmul(NamedTuple):
     """``output = a @ b``."""
 
-    a: Source
-    b: Source
-    output: Output
+    a: InputMatrix
+    b: InputMatrix
+    output: OutputMatrix
     transforms: Transforms = Transforms()
 
 
-class Product(NamedTuple):
-    """A job and its sizes, for planning."""
+class SizedMatmul(NamedTuple):
+    """A matmul and its sizes, for planning."""
 
-    job: Job
+    matmul: Matmul
     m: int
     n: int
     k: int
 
 
-class Task(NamedTuple):
-    """A block of a job. The tiled kernel takes it in steps of ``row_block`` by ``depth_block``."""
+class MatmulTask(NamedTuple):
+    """A block of a matmul. The tiled kernel takes it in steps of ``row_block`` by ``depth_block``."""
 
     row: int
     rows: int
@@ -132,9 +134,9 @@ class Task(NamedTuple):
     sums: int = 0  # where the epilogue's [4, pitch] sums for these rows start
 
 
-# A launch is a cache line that holds NEXT and COUNT, a line for each task, and then the jobs.
+# A launch is a cache line that holds NEXT and COUNT, a line for each task, and then the matmuls.
 NEXT, COUNT = range(2)
-JOB = 0  # which word of the launch it starts at
+MATMUL = 0  # which word of the launch it starts at
 TASK, SUMS = 1, 2  # addresses
 CLOSED = 3  # whether a second thread has no business with the task
 CLAIMED, FINISHED = 4, 5  # steps
@@ -145,7 +147,7 @@ def fields(record: tuple) -> list[Any]:
     """In the order that native code reads them, with each inner record in its place."""
     flat: list[Any] = []
     for field in record:
-        if isinstance(field, tuple) and not isinstance(field, Argument):
+        if isinstance(field, tuple) and not isinstance(field, LaunchArgument):
             flat += fields(field)
         else:
             flat.append(field)

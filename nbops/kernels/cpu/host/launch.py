@@ -1,4 +1,4 @@
-"""Running jobs: their compiled kernel, and the table of tasks that its threads share out."""
+"""Running matmuls: their compiled kernel, and the table of tasks that its threads share out."""
 
 import array
 import functools
@@ -7,53 +7,53 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nbops.kernels.cpu import registers
-from nbops.kernels.cpu.jobs import (
+from nbops.kernels.cpu.descriptors import (
     CLOSED,
     COUNT,
-    JOB,
     LINE_WORDS,
+    MATMUL,
     SUMS,
     TASK,
-    Argument,
-    Epilogue,
-    Job,
+    EpilogueKind,
+    LaunchArgument,
+    Matmul,
     fields,
 )
-from nbops.kernels.cpu.planning import Plan
+from nbops.kernels.cpu.host.planning import TaskPlan
 from nbops.runtime.cpu import cpu_jit, threads
 from nbops.runtime.cpu.host_memory import CACHE_LINE, address
 
-Work = Sequence[tuple[Job, Plan, np.ndarray | None]]  # each with its epilogue's sums
+Work = Sequence[tuple[Matmul, TaskPlan, np.ndarray | None]]  # each with its epilogue's sums
 
 # Sums must be added in one order, or they would change from run to run.
-_EPILOGUES_OF_ONE_THREAD = (Epilogue.MASK, Epilogue.MOMENTS)
+_EPILOGUES_OF_ONE_THREAD = (EpilogueKind.MASK, EpilogueKind.MOMENTS)
 
 
-class Launch:
-    """Every task of some jobs, written out once for any number of runs."""
+class CpuLaunch:
+    """Every task of some matmuls, written out once for any number of runs."""
 
     def __init__(self, kernel: str, dtype: np.dtype, work: Work) -> None:
         self._entry, self._work = _compiled(kernel, dtype), work  # the words point into the work
         self._scratch_bytes = max(plan.scratch for _, plan, _ in work) * dtype.itemsize
         self._count = sum(len(plan.tasks) for _, plan, _ in work)
-        self._arguments: list[tuple[int, Argument]] = []
+        self._arguments: list[tuple[int, LaunchArgument]] = []
         words = [0] * LINE_WORDS * (self._count + 1)
         words[COUNT], line = self._count, 0
-        for job, plan, sums in work:
-            is_shared = kernel == "tiled" and job.output.epilogue not in _EPILOGUES_OF_ONE_THREAD
+        for matmul, plan, sums in work:
+            is_shared = kernel == "tiled" and matmul.output.epilogue not in _EPILOGUES_OF_ONE_THREAD
             sums_address = 0 if sums is None else address(sums)
             for task in plan.tasks:
                 line += LINE_WORDS
-                words[line + JOB], words[line + TASK] = len(words), _start(task)
+                words[line + MATMUL], words[line + TASK] = len(words), _start(task)
                 words[line + SUMS], words[line + CLOSED] = sums_address, not is_shared
-            for field in fields(job):
-                if isinstance(field, Argument):
+            for field in fields(matmul):
+                if isinstance(field, LaunchArgument):
                     self._arguments.append((len(words), field))
                 words.append(_word(field))
         self._words = array.array("q", words)
 
     def run(self, workers: int, *arrays: np.ndarray) -> None:
-        """``arrays`` are what the jobs' ``Argument`` fields stand for."""
+        """``arrays`` are what the matmuls' ``LaunchArgument`` fields stand for."""
         words = self._words[:]
         for place, (position, skipped) in self._arguments:
             words[place] = address(arrays[position]) + skipped
@@ -62,14 +62,14 @@ class Launch:
 
 
 def run(kernel: str, dtype: np.dtype, work: Work) -> None:
-    Launch(kernel, dtype, work).run(threads.count())
+    CpuLaunch(kernel, dtype, work).run(threads.count())
 
 
-def _word(field: np.ndarray | Argument | int | None) -> int:
-    """None is a null pointer, and so is an ``Argument`` until the launch runs."""
+def _word(field: np.ndarray | LaunchArgument | int | None) -> int:
+    """None is a null pointer, and so is an ``LaunchArgument`` until the launch runs."""
     if isinstance(field, np.ndarray):
         return address(field)
-    return 0 if field is None or isinstance(field, Argument) else field
+    return 0 if field is None or isinstance(field, LaunchArgument) else field
 
 
 def _start(words: array.array) -> int:
@@ -77,7 +77,7 @@ def _start(words: array.array) -> int:
 
 
 @functools.cache
-def _compiled(kernel: str, dtype: np.dtype) -> cpu_jit.Function:
+def _compiled(kernel: str, dtype: np.dtype) -> cpu_jit.NativeFunction:
     def define() -> Callable[..., None]:
         from nbops.kernels.cpu.native import entries
 

@@ -6,30 +6,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.compiler.codegen.table import Axis, Place, operand_entry
-from nbops.compiler.codegen.text import Source
-from nbops.compiler.execution.layouts import Layout, Sizes
+from nbops.compiler.codegen.table import BufferRef, TiledAxis, operand_entry
+from nbops.compiler.codegen.text import KernelSource
+from nbops.compiler.execution.layouts import Sizes, StridedView
 from nbops.dtypes import is_float, wide
 
 #: Gives a dense array that lasts until the node that asked for it has run.
-Temporary = Callable[[Sizes, np.dtype], Layout]
+Temporary = Callable[[Sizes, np.dtype], StridedView]
 
 
-class Operand(NamedTuple):
-    place: Place
+class TiledOperand(NamedTuple):
+    place: BufferRef
     strides: Sequence[int]  # from tile to tile, along each coordinate
 
     @classmethod
-    def number(cls, value: float, dtype: np.dtype, rank: int) -> "Operand":
+    def number(cls, value: float, dtype: np.dtype, rank: int) -> "TiledOperand":
         held = np.full((), value, wide(dtype))
         bits = held.view(f"i{held.itemsize}") if is_float(dtype) else held
-        return cls(Place(-1, int(bits), 0, 0), (0,) * rank)
+        return cls(BufferRef(-1, int(bits), 0, 0), (0,) * rank)
 
 
-class Task(NamedTuple):
-    source: Source
-    axes: Sequence[Axis]
-    operands: Sequence[Operand]
+class KernelCall(NamedTuple):
+    source: KernelSource
+    axes: Sequence[TiledAxis]
+    operands: Sequence[TiledOperand]
     work: int  # roughly, in vector lanes of arithmetic
     scratch_bytes: int = 0  # for each CPU thread
 
