@@ -20,8 +20,8 @@ from numba.cuda.extending import _intrinsic
 
 from nbops.dtypes import INT8, TABLE
 from nbops.kernels.isa import loops, memory, tensor_cores
-from nbops.kernels.isa.lowering import Builder, Pointer, assemble, split
-from nbops.kernels.isa.types import LONG, WORD
+from nbops.kernels.isa.lowering import Pointer
+from nbops.llvm.instructions import LONG, WORD, Builder, assemble, split
 
 __all__ = ["cp_async", "cp_async_commit", "cp_async_wait", "ldmatrix", "mma", "static_range"]
 

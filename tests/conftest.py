@@ -21,10 +21,10 @@ def large_pool(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "cpu_count", lambda: 6)
-        state = threads._State()
-    monkeypatch.setattr(threads, "_state", state)
+        state = threads.ThreadPool()
+    monkeypatch.setattr(threads, "pool", state)
     yield
-    state.pool.shutdown()
+    state.executor.shutdown()
 
 
 @pytest.fixture

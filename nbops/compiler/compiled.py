@@ -12,8 +12,26 @@ from nbops.compiler.fusion.fusing import group
 from nbops.compiler.recompute import recomputed
 from nbops.compiler.staging import Pipeline
 from nbops.compiler.static import Pass, StaticFunction, apply_passes
-from nbops.ir import Program, Spec, dims
+from nbops.ir import Node, Op, Program, Spec, Value, dims
 from nbops.passes.simplification import simplify
+from nbops.runtime.devices import CPU, Array, Device
+
+
+def _run_alone(device: Device, *arrays: Array, **attrs: Any) -> Any:
+    """Run one fused node, for a grouped program that is called as it stands."""
+    inputs = tuple(Value(array.shape, array.dtype, device) for array in arrays)
+    outputs = tuple(Value(spec.shape, spec.dtype, device) for spec in attrs["results"])
+    return Executor(Program(inputs, (Node(FUSED, inputs, outputs, attrs),), outputs))(arrays)
+
+
+FUSED = Op(
+    "fused",
+    infer=lambda *inputs, results, **attrs: results,
+    forward=_run_alone,
+    on_cpu=functools.partial(_run_alone, CPU),
+    multiple=True,
+    hidden=("results", "numbers"),
+)
 
 
 def _decompose(program: Program) -> Program:
@@ -32,7 +50,7 @@ _WHOLE_PROGRAM_STAGES: dict[str, Pass] = {
 _PIPELINE = Pipeline(
     transform=functools.partial(apply_passes, passes=tuple(_WHOLE_PROGRAM_STAGES.values())),
     recompute=recomputed,
-    lower=group,
+    lower=functools.partial(group, fused=FUSED),
     build=Executor,
 )
 

@@ -13,10 +13,11 @@ from unittest import mock
 import numpy as np
 import scipy.special
 
-from nbops.compiler.codegen.product import BLOCK_ROWS
-from nbops.compiler.codegen.table import DTYPES, BufferRef, axis_entry, operand_entry
-from nbops.compiler.execution import cpu_runner, tile_shapes
+from nbops.compiler.codegen.table import BufferRef, axis_entry, operand_entry
+from nbops.compiler.execution import executor, tile_shapes
+from nbops.compiler.fusion.rules import DTYPES
 from nbops.dtypes import as_dtype, wide
+from nbops.llvm.host import TILE_ROWS
 
 STORED = [as_dtype(name) for name in DTYPES]
 HELD = [wide(dtype) for dtype in STORED]
@@ -107,7 +108,7 @@ def store(x, window, row, column=0, live=None):
 
 
 def multiply_block(a, panel, c, first, height, column, live, start, steps):
-    for row in range(first, min(first + BLOCK_ROWS, height)):
+    for row in range(first, min(first + TILE_ROWS, height)):
         total = load(c, row, column, live) if start else np.zeros(1, HELD[c.dtype])
         for step in range(steps):
             total = total + load(a, row, start + step) * load(panel, step)
@@ -174,7 +175,7 @@ class Runner:
 def simulated(small_tiles=False):
     """With ``small_tiles``, arrays of a few elements span several tiles, as large ones do."""
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(cpu_runner, "CpuRunner", Runner))
+        patches.enter_context(mock.patch.object(executor, "CpuRunner", Runner))
         if small_tiles:
             limits = {"_CPU_TILE": 16, "_CPU_SUMMED_WIDTH": 8, "_CPU_SUMMED_ROWS": (2, 3)}
             limits |= {"_CPU_TRANSPOSED_WIDTH": 4, "_LONGEST_FLOAT32_SUM": 1}

@@ -5,44 +5,39 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import lower_builtin, models, register_model
 
 from nbops.compiler.codegen import elementary, trigonometry
-from nbops.compiler.codegen.binding import Binding, Toolkit
-from nbops.compiler.codegen.dialect import (
-    Dialect,
-    TileFormat,
-    TileView,
-    choose,
-    live_lanes,
-    long,
-    smaller,
-)
-from nbops.compiler.codegen.product import BLOCK_ROWS
-from nbops.compiler.codegen.table import DTYPES
-from nbops.compiler.codegen.vectors import (
+from nbops.compiler.codegen.binding import Binding
+from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView, dtype_of
+from nbops.dtypes import FLOAT16, is_bfloat16
+from nbops.llvm import cpu, micro_kernel
+from nbops.llvm.host import TILE_ROWS
+from nbops.llvm.instructions import (
     HALF_WORD,
     LONG,
     SINGLE,
     WORD,
     Builder,
-    Vector,
-    call,
-    where,
+    assemble,
+    choose,
+    long,
+    smaller,
 )
+from nbops.llvm.vectors import Vector, where
 
 
-def _pointer(builder: Builder, address: ir.Value, kind: ir.Type) -> ir.Value:
-    return builder.inttoptr(address, kind.as_pointer())
+def _pointer(builder: Builder, window: TileView, address: ir.Value, lane: Any = 0) -> ir.Value:
+    """To the element ``lane`` columns after ``address``."""
+    place = builder.add(address, builder.mul(long(lane), window.step()))
+    return builder.inttoptr(place, window.form.stored.element.as_pointer())
 
 
-def _masked(action: str, form: TileFormat) -> str:
-    return f"llvm.masked.{action}.v{form.lanes}{form.dtype[0]}{8 * form.itemsize}.p0"
+def _require_bfloat16(dtype: np.dtype) -> None:
+    if not is_bfloat16(dtype):
+        raise TypeError(f"generated CPU code cannot convert {dtype}")
 
 
 class CpuDialect(Dialect):
@@ -62,71 +57,56 @@ class CpuDialect(Dialect):
     def entry(self, builder: Builder, table: Any, position: int) -> ir.Value:
         return builder.load(builder.gep(table, [LONG(position)]))
 
-    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> Vector:
+    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> ir.Value:
         form = window.form
-        pointer = _pointer(builder, address, form.stored)
 
-        def adjacent() -> Vector:
-            return Vector(builder, builder.load(pointer, align=1))
+        def adjacent(live: Any = None) -> ir.Value:
+            return cpu.load_vector(builder, _pointer(builder, window, address), form.lanes, live)
 
-        def one_by_one(last: Any = None) -> Vector:
+        def one_by_one(last: Any = None) -> ir.Value:
             lanes = [k if last is None else smaller(builder, k, last) for k in range(form.lanes)]
-            places = [builder.add(address, builder.mul(long(k), window.step())) for k in lanes]
-            pointers = [_pointer(builder, place, form.stored.element) for place in places]
-            return Vector.of(builder, [builder.load(each, align=1) for each in pointers])
+            pointers = [_pointer(builder, window, address, lane) for lane in lanes]
+            return assemble(builder, [builder.load(each, align=1) for each in pointers])
 
-        def whole() -> Vector:
+        def emit(live: Any) -> ir.Value:
+            if live is not None and (form.strided or form.itemsize < 4):
+                return one_by_one(builder.sub(live, LONG(1)))
             if not form.strided or form.lanes == 1:
-                return adjacent()
+                return adjacent(live)
             is_dense = builder.icmp_signed("==", window.column_stride, LONG(form.itemsize))
             return choose(builder, is_dense, adjacent, one_by_one)
 
-        def part() -> Vector:
-            if form.strided or form.itemsize < 4:
-                return one_by_one(builder.sub(live, LONG(1)))
-            mask, zeros = live_lanes(builder, live, form.lanes).value, form.stored(None)
-            name = _masked("load", form)
-            return Vector(builder, call(builder, name, form.stored, pointer, WORD(1), mask, zeros))
-
-        if live is None:
-            return whole()
-        return choose(builder, builder.icmp_signed(">=", live, LONG(form.lanes)), whole, part)
+        return cpu.whole_or_part(builder, live, form.lanes, emit)
 
     def write(self, window: TileView, address: ir.Value, live: Any, stored: Vector) -> None:
         builder, form = stored.builder, window.form
-        pointer = _pointer(builder, address, form.stored)
 
-        def whole() -> None:
-            builder.store(stored.value, pointer, align=1)
-
-        def one_by_one() -> None:
-            count = smaller(builder, form.lanes if live is None else live, form.lanes)
+        def one_by_one(count: ir.Value) -> None:
             with cgutils.for_range(builder, count) as loop:
-                place = builder.add(address, builder.mul(loop.index, window.step()))
                 element = builder.extract_element(stored.value, loop.index)
-                builder.store(element, _pointer(builder, place, element.type), align=1)
+                builder.store(element, _pointer(builder, window, address, loop.index), align=1)
 
-        def masked() -> None:
-            mask = live_lanes(builder, live, form.lanes).value
-            name = _masked("store", form)
-            call(builder, name, ir.VoidType(), stored.value, pointer, WORD(1), mask)
+        def adjacent(live: Any) -> None:
+            if live is not None and form.itemsize < 4:
+                one_by_one(live)
+            else:
+                cpu.store_vector(builder, _pointer(builder, window, address), stored.value, live)
 
         if form.strided:
-            one_by_one()
-        elif live is None:
-            whole()
+            one_by_one(smaller(builder, form.lanes if live is None else live, form.lanes))
         else:
-            is_whole = builder.icmp_signed(">=", live, LONG(form.lanes))
-            choose(builder, is_whole, whole, masked if form.itemsize >= 4 else one_by_one)
+            cpu.whole_or_part(builder, live, form.lanes, adjacent)
 
-    def widen(self, stored: Vector, dtype: str) -> Vector:
-        if dtype == "float16":
+    def widen(self, stored: Vector, dtype: np.dtype) -> Vector:
+        if dtype == FLOAT16:
             return stored.converted("bitcast", ir.HalfType()).converted("fpext", SINGLE)
+        _require_bfloat16(dtype)
         return (stored.converted("zext", WORD) << 16).as_float()
 
-    def narrow(self, x: Vector, dtype: str) -> Vector:
-        if dtype == "float16":
+    def narrow(self, x: Vector, dtype: np.dtype) -> Vector:
+        if dtype == FLOAT16:
             return x.converted("fptrunc", ir.HalfType()).converted("bitcast", HALF_WORD)
+        _require_bfloat16(dtype)
         bits = x.bits()
         to_nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
         return where(x.differs(x), 0x7FFF, to_nearest_even).converted("trunc", HALF_WORD)
@@ -135,7 +115,7 @@ class CpuDialect(Dialect):
         self, builder: Builder, scratch: ir.Value, start: Any, dtype: int, lanes: int
     ) -> TileView:
         """This thread's scratch memory from byte ``start`` on. A row is one vector."""
-        form = TileFormat(DTYPES[dtype], lanes)
+        form = TileFormat(dtype_of(dtype), lanes)
         address = builder.add(scratch, long(start))
         return TileView(form, address, LONG(lanes * form.itemsize), LONG(form.itemsize))
 
@@ -144,45 +124,22 @@ class CpuDialect(Dialect):
     ) -> None:
         """Add the product of some rows of ``a`` and a panel to ``c``, or start it there."""
         row, height, column, live, start, steps = bounds
-        last = builder.sub(height, LONG(1))
-        rows = [smaller(builder, builder.add(row, LONG(k)), last) for k in range(BLOCK_ROWS)]
-        sums = [cgutils.alloca_once_value(builder, panel.form.stored(None)) for _ in rows]
-        firsts = [a._replace(address=a.at(builder, each, start)) for each in rows]
-        with cgutils.for_range(builder, steps) as loop:
-            b = self.load(builder, panel, loop.index)
-            for first, total in zip(firsts, sums, strict=True):
-                so_far = Vector(builder, builder.load(total))
-                factor = self.load(builder, first, 0, loop.index)
-                builder.store(b.intrinsic("fmuladd", factor, so_far).value, total)
-        results = [Vector(builder, builder.load(total)) for total in sums]
+        remaining = builder.sub(height, row)
 
-        def store(vectors: list[Vector]) -> None:  # a repeated last row is stored twice, harmlessly
-            for each, vector in zip(rows, vectors, strict=True):
-                self.store(builder, vector, c, each, column, live)
+        def pointer(window: TileView, i: ir.Value, column: ir.Value) -> ir.Value:
+            return _pointer(builder, window, window.at(builder, builder.add(row, i), column))
 
-        def add() -> None:
-            earlier = [self.load(builder, c, each, column, live) for each in rows]
-            store(list(map(operator.add, results, earlier)))
-
-        choose(builder, builder.icmp_signed("==", start, LONG(0)), lambda: store(results), add)
-
-
-def _declare(function: Callable[..., Any], rule: Callable[..., Any]) -> None:
-    class Template(AbstractTemplate):
-        key = staticmethod(function)
-        prefer_literal = True
-
-        def generic(self, kinds: Any, keywords: Any) -> Any:
-            return rule(self.context, *kinds)
-
-        def get_impl_key(self, called: Any) -> Any:
-            return function
-
-    infer_global(function, types.Function(Template))
+        last = builder.sub(remaining, LONG(1))  # is read again in place of the rows past it
+        a_rows = [pointer(a, smaller(builder, i, last), start) for i in range(TILE_ROWS)]
+        a_step = builder.sdiv(a.column_stride, LONG(a.form.itemsize))
+        b, lanes = _pointer(builder, panel, panel.address), panel.form.lanes
+        tile = micro_kernel.multiply_tile(builder, a_rows, a_step, b, LONG(lanes), steps, lanes)
+        adds = builder.icmp_signed("!=", start, LONG(0))
+        micro_kernel.store_tile(
+            builder, tile, lambda i: pointer(c, i, column), remaining, live, adds
+        )
 
 
 @functools.cache
 def binding() -> Binding:
-    llvm_type = cpu_target.target_context.get_value_type
-    api = register_model, models.PrimitiveModel, lower_builtin, signature, _declare, llvm_type
-    return Binding(CpuDialect(), Toolkit("cpu", types, *api))
+    return Binding(CpuDialect(), "cpu")

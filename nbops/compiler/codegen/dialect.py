@@ -9,26 +9,15 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
-from nbops.compiler.codegen import vectors
-from nbops.compiler.codegen.table import DTYPES, BufferRef, axis_entry, operand_entry
-from nbops.compiler.codegen.vectors import (
-    BIT,
-    BYTE,
-    DOUBLE,
-    HALF_WORD,
-    LONG,
-    SINGLE,
-    WORD,
-    Builder,
-    Vector,
-    where,
-)
-
-_STORED = dict(zip(DTYPES, (BYTE, WORD, LONG, HALF_WORD, HALF_WORD, SINGLE, DOUBLE), strict=True))
-_HELD = _STORED | {"bool": BIT, "float16": SINGLE, "bfloat16": SINGLE}
-_SIZES = dict(zip(DTYPES, (1, 4, 8, 2, 2, 4, 8), strict=True))
+from nbops.compiler.codegen.table import BufferRef, axis_entry, operand_entry
+from nbops.compiler.fusion.rules import DTYPES
+from nbops.dtypes import BOOL, FLOAT32, FLOAT64, as_dtype, wide
+from nbops.llvm import vectors
+from nbops.llvm.instructions import BIT, DOUBLE, LONG, SINGLE, WORD, Builder, long, smaller
+from nbops.llvm.vectors import Vector, live_lanes, where
 
 _ELEMENTWISE: dict[str, Callable[..., Vector]] = {
     "add": operator.add,
@@ -53,20 +42,34 @@ _ELEMENTWISE: dict[str, Callable[..., Vector]] = {
 }
 
 
+def dtype_of(code: int) -> np.dtype:
+    """The dtype that generated source names in capitals."""
+    return as_dtype(DTYPES[code])
+
+
+def _in_memory(dtype: np.dtype) -> ir.Type:
+    """LLVM's type for a stored element. A narrow float is just its bits."""
+    return {FLOAT32: SINGLE, FLOAT64: DOUBLE}.get(dtype) or ir.IntType(8 * dtype.itemsize)
+
+
+def _in_registers(dtype: np.dtype) -> ir.Type:
+    return BIT if dtype == BOOL else _in_memory(wide(dtype))
+
+
 class TileFormat(NamedTuple):
     """What is known of a window when it is compiled."""
 
-    dtype: str
+    dtype: np.dtype
     lanes: int
     strided: bool = False
 
     @property
     def itemsize(self) -> int:
-        return _SIZES[self.dtype]
+        return self.dtype.itemsize
 
     @property
     def stored(self) -> ir.VectorType:
-        return ir.VectorType(_STORED[self.dtype], self.lanes)
+        return ir.VectorType(_in_memory(self.dtype), self.lanes)
 
 
 class TileView(NamedTuple):
@@ -83,34 +86,6 @@ class TileView(NamedTuple):
     def at(self, builder: Builder, row: Any, column: Any) -> ir.Value:
         down = builder.mul(long(row), self.row_stride)
         return builder.add(self.address, builder.add(down, builder.mul(long(column), self.step())))
-
-
-def long(value: Any) -> ir.Value:
-    return LONG(value) if isinstance(value, int) else value
-
-
-def smaller(builder: Builder, a: Any, b: Any) -> ir.Value:
-    return builder.select(builder.icmp_signed("<", long(a), long(b)), long(a), long(b))
-
-
-def choose(builder: Builder, condition: ir.Value, yes: Callable, no: Callable) -> Any:
-    """The vector, if any, from whichever of two emitters the condition picks at run time."""
-    results = []
-    with builder.if_else(condition) as branches:
-        for branch, emit in zip(branches, (yes, no), strict=True):
-            with branch:
-                results.append((emit(), builder.block))
-    if results[0][0] is None:
-        return None
-    joined = builder.phi(results[0][0].value.type)
-    for vector, block in results:
-        joined.add_incoming(vector.value, block)
-    return Vector(builder, joined)
-
-
-def live_lanes(builder: Builder, live: Any, lanes: int) -> Vector:
-    count = Vector.of(builder, [builder.trunc(smaller(builder, live, lanes), WORD)])
-    return Vector(builder, ir.VectorType(WORD, lanes)(list(range(lanes)))) < count
 
 
 class Dialect(abc.ABC):
@@ -152,18 +127,18 @@ class Dialect(abc.ABC):
     def entry(self, builder: Builder, table: Any, position: int) -> ir.Value: ...
 
     @abc.abstractmethod
-    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> Vector:
-        """The first ``live`` elements as they are stored, or all if that is None."""
+    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> ir.Value:
+        """Load the first ``live`` elements as they are stored, or all if that is None."""
 
     @abc.abstractmethod
     def write(self, window: TileView, address: ir.Value, live: Any, stored: Vector) -> None: ...
 
     @abc.abstractmethod
-    def widen(self, stored: Vector, dtype: str) -> Vector:
+    def widen(self, stored: Vector, dtype: np.dtype) -> Vector:
         """The bits of 16-bit floats as float32."""
 
     @abc.abstractmethod
-    def narrow(self, x: Vector, dtype: str) -> Vector: ...
+    def narrow(self, x: Vector, dtype: np.dtype) -> Vector: ...
 
     def quotient(self, builder: Builder, tile: ir.Value, count: ir.Value) -> ir.Value:
         """Tiles are counted in 32 bits, which divide much faster."""
@@ -196,7 +171,7 @@ class Dialect(abc.ABC):
         address = builder.add(entries[0], entries[1])
         for coordinate, stride in zip(at, entries[fields:], strict=True):
             address = builder.add(address, builder.mul(coordinate, stride))
-        return TileView(TileFormat(DTYPES[dtype], lanes), address, *entries[2:fields])
+        return TileView(TileFormat(dtype_of(dtype), lanes), address, *entries[2:fields])
 
     def strided_window(self, builder: Builder, *arguments: Any) -> TileView:
         window = self.window(builder, *arguments)
@@ -205,20 +180,20 @@ class Dialect(abc.ABC):
     def number(self, builder: Builder, table: Any, at: tuple, operand: int, dtype: int) -> Vector:
         """A value that depends on the sizes."""
         bits = Vector.of(builder, [self.entry(builder, table, operand_entry(len(at), operand) + 1)])
-        element = _HELD[DTYPES[dtype]]
+        element = _in_registers(dtype_of(dtype))
         if element == SINGLE:
             bits = bits.converted("trunc", WORD)
         return vectors.cast(bits, element) if isinstance(element, ir.IntType) else bits.as_float()
 
     def constant(self, builder: Builder, value: Any, dtype: int, lanes: int = 1) -> Vector:
         scalar = Vector.of(builder, [long(value)])
-        return vectors.cast(scalar, _HELD[DTYPES[dtype]]).spread(lanes)
+        return vectors.cast(scalar, _in_registers(dtype_of(dtype))).spread(lanes)
 
     def cast(self, builder: Builder, x: Vector, dtype: int) -> Vector:
-        return vectors.cast(x, _HELD[DTYPES[dtype]])
+        return vectors.cast(x, _in_registers(dtype_of(dtype)))
 
     def rounded(self, builder: Builder, x: Vector, dtype: int) -> Vector:
-        return self.widen(self.narrow(x, DTYPES[dtype]), DTYPES[dtype])
+        return self.widen(self.narrow(x, dtype_of(dtype)), dtype_of(dtype))
 
     def only_live(self, builder: Builder, x: Vector, live: ir.Value, rest: Vector) -> Vector:
         """``x`` in the first ``live`` lanes, and ``rest`` in the others."""
@@ -227,10 +202,10 @@ class Dialect(abc.ABC):
     def load(
         self, builder: Builder, window: TileView, row: Any, column: Any = 0, live: Any = None
     ) -> Vector:
-        stored = self.read(builder, window, window.at(builder, row, column), live)
-        if window.form.itemsize == 2:
+        stored = Vector(builder, self.read(builder, window, window.at(builder, row, column), live))
+        if window.form.dtype != wide(window.form.dtype):
             return self.widen(stored, window.form.dtype)
-        return vectors.cast(stored, _HELD[window.form.dtype])
+        return vectors.cast(stored, _in_registers(window.form.dtype))
 
     def store(
         self,
@@ -242,9 +217,9 @@ class Dialect(abc.ABC):
         live: Any = None,
     ) -> None:
         form = window.form
-        x = vectors.cast(x, _HELD[form.dtype]).spread(form.lanes)
-        is_half = form.itemsize == 2
-        stored = self.narrow(x, form.dtype) if is_half else vectors.cast(x, form.stored.element)
+        x = vectors.cast(x, _in_registers(form.dtype)).spread(form.lanes)
+        is_narrow = form.dtype != wide(form.dtype)
+        stored = self.narrow(x, form.dtype) if is_narrow else vectors.cast(x, form.stored.element)
         self.write(window, window.at(builder, row, column), live, stored)
 
 

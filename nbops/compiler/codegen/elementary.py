@@ -4,10 +4,10 @@ Every comparison is written so that NaN takes the side that keeps it.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbops.compiler.codegen.vectors import DOUBLE, WORD, Vector, where
+from nbops.llvm.instructions import DOUBLE, WORD
+from nbops.llvm.vectors import Vector, where
 
 # ln 2 in two parts. The first is short enough that its product with any exponent is exact.
 _LN2_SINGLE = (355 / 512, -2.1219444005469057e-4)
@@ -63,13 +63,6 @@ def _fma(a: Vector, b: Vector | float, c: Vector | float) -> Vector:
     return a.intrinsic("fmuladd", b, c)
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    result = x.like(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        result = _fma(result, x, coefficient)
-    return result
-
-
 def _at_most(x: Vector, limit: float) -> Vector:
     return where(x > limit, limit, x)
 
@@ -86,7 +79,7 @@ def _reduced(x: Vector) -> tuple[Vector, Vector]:
     n = shifted - rounder
     r = _fma(n, -form.ln2[1], _fma(n, -form.ln2[0], x))
     series = [1 / math.factorial(k) for k in range(2, form.exp_degree + 1)]
-    return shifted.bits() - rounder.bits(), _fma(r * r, _polynomial(r, series), r)
+    return shifted.bits() - rounder.bits(), _fma(r * r, r.polynomial(series), r)
 
 
 def exp(x: Vector) -> Vector:
@@ -124,7 +117,7 @@ def log(x: Vector) -> Vector:
     n = narrow.converted("sitofp", x.element) - where(is_tiny, x.like(form.mantissa), 0)
     s = f / (2 + f)
     square = s * s
-    series = _polynomial(square, [2 / (2 * k + 3) for k in range(form.log_terms)])
+    series = square.polynomial([2 / (2 * k + 3) for k in range(form.log_terms)])
     correction = _fma(s, _fma(square, series, -f), n * form.ln2[1])  # as 2 s == f - s f
     result = _fma(n, form.ln2[0], f + correction)
     special = where(x < 0, math.nan, where(x.equals(0), -math.inf, x))
@@ -141,10 +134,10 @@ def erf(x: Vector) -> Vector:
     size = abs(x)
     if x.element == DOUBLE:
         size = _at_most(size, 6)
-        slope = _fma(size, _polynomial(_fma(size, 1 / 3, -1), _LOG_ERFC), 2 / math.sqrt(math.pi))
+        slope = _fma(size, _fma(size, 1 / 3, -1).polynomial(_LOG_ERFC), 2 / math.sqrt(math.pi))
         result = 2 * _half_expm1(-size * slope)
     else:
         square = size * size
-        ratio = size * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
+        ratio = size * square.polynomial(_ERF_ABOVE) / square.polynomial(_ERF_BELOW)
         result = where(size >= _ERF_SATURATES, 1, _at_most(ratio, 1))
     return result.intrinsic("copysign", x)

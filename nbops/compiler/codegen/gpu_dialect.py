@@ -9,21 +9,22 @@ import numpy as np
 from llvmlite import ir
 
 from nbops.compiler.codegen import trigonometry
-from nbops.compiler.codegen.binding import Binding, Toolkit
-from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView, choose, long
-from nbops.compiler.codegen.vectors import (
+from nbops.compiler.codegen.binding import Binding
+from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView
+from nbops.kernels import isa
+from nbops.llvm.instructions import (
     DOUBLE,
     HALF_WORD,
     LONG,
-    SINGLE,
     WORD,
     Builder,
-    Vector,
-    call,
+    assemble,
+    call_per_lane,
+    choose,
+    long,
+    split,
 )
-from nbops.kernels import isa
-from nbops.kernels.isa.lowering import asm
-from nbops.kernels.isa.types import declare
+from nbops.llvm.vectors import Vector
 
 _WARP = 32
 _GLOBAL, _SHARED = 1, 3  # address spaces
@@ -36,9 +37,8 @@ def _pointer(builder: Builder, address: ir.Value, kind: ir.Type, space: int = _G
 
 def _lanewise(single: str, double: str) -> Callable[..., Vector]:
     def emit(x: Vector, *others: Vector) -> Vector:
-        name = single if x.element == SINGLE else double
-        lanes = zip(*(operand.scalars() for operand in x.beside(*others)), strict=True)
-        return Vector.of(x.builder, [call(x.builder, name, x.element, *lane) for lane in lanes])
+        operands = [operand.value for operand in x.beside(*others)]
+        return x.holding(call_per_lane(x.builder, (single, double), *operands))
 
     return emit
 
@@ -98,29 +98,26 @@ class GpuDialect(Dialect):
             is_live = builder.icmp_signed("<", LONG(lane), long(limit))
             yield _pointer(builder, place, window.form.stored.element), is_live
 
-    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> Vector:
+    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> ir.Value:
         form = window.form
         size, kind = _piece(form)
 
-        def wide() -> Vector:
+        def wide() -> ir.Value:
             scalars = []
             for offset in range(0, form.lanes * form.itemsize, size):
                 pointer = _pointer(builder, builder.add(address, LONG(offset)), kind)
                 elements = ir.VectorType(form.stored.element, size // form.itemsize)
                 piece = builder.bitcast(builder.load(pointer, align=size), elements)
-                scalars += Vector(builder, piece).scalars()
-            return Vector.of(builder, scalars)
+                scalars += split(builder, piece)
+            return assemble(builder, scalars)
 
         def element(pointer: ir.Value, is_live: ir.Value) -> ir.Value:
-            def fetch() -> Vector:
-                return Vector.of(builder, [builder.load(pointer, align=form.itemsize)])
+            fetch = functools.partial(builder.load, pointer, align=form.itemsize)
+            return choose(builder, is_live, fetch, lambda: form.stored.element(None))
 
-            zero = Vector(builder, ir.VectorType(form.stored.element, 1)(None))
-            return choose(builder, is_live, fetch, lambda: zero).scalars()[0]
-
-        def one_by_one() -> Vector:
+        def one_by_one() -> ir.Value:
             lanes = self._each_lane(builder, window, address, live)
-            return Vector.of(builder, [element(*lane) for lane in lanes])
+            return assemble(builder, [element(*lane) for lane in lanes])
 
         if form.lanes == 1:
             return one_by_one()
@@ -134,7 +131,7 @@ class GpuDialect(Dialect):
         def wide() -> None:
             count = size // form.itemsize
             for first in range(0, form.lanes, count):
-                piece = builder.bitcast(Vector.of(builder, scalars[first:][:count]).value, kind)
+                piece = builder.bitcast(assemble(builder, scalars[first:][:count]), kind)
                 place = builder.add(address, LONG(first * form.itemsize))
                 builder.store(piece, _pointer(builder, place, kind), align=size)
 
@@ -149,15 +146,15 @@ class GpuDialect(Dialect):
         else:
             choose(builder, self._is_wide(builder, window, address, live), wide, one_by_one)
 
-    def widen(self, stored: Vector, dtype: str) -> Vector:
+    def widen(self, stored: Vector, dtype: np.dtype) -> Vector:
         builder, pairs = stored.builder, stored.spread(max(stored.lanes, 2))
         words = builder.bitcast(pairs.value, ir.VectorType(WORD, pairs.lanes // 2))
-        widened = Vector(builder, isa.unpack(builder, words, np.dtype(dtype)))
+        widened = Vector(builder, isa.unpack(builder, words, dtype))
         return widened.picked(range(stored.lanes))
 
-    def narrow(self, x: Vector, dtype: str) -> Vector:
+    def narrow(self, x: Vector, dtype: np.dtype) -> Vector:
         builder, pairs = x.builder, x.spread(max(x.lanes, 2))
-        words = isa.pack(builder, pairs.value, np.dtype(dtype))
+        words = isa.pack(builder, pairs.value, dtype)
         halves = Vector(builder, builder.bitcast(words, ir.VectorType(HALF_WORD, pairs.lanes)))
         return halves.picked(range(x.lanes))
 
@@ -188,19 +185,11 @@ def _shuffled(x: Vector, distance: int, members: ir.Value) -> Vector:
     """From the member ``distance`` away. Other teams of the warp may have left the loop."""
     builder = x.builder
     count = 2 if x.element in (DOUBLE, LONG) else 1
-    words = Vector(builder, builder.bitcast(x.value, ir.VectorType(WORD, count))).scalars()
-    text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, $2;"
-    moved = Vector.of(builder, [asm(builder, text, [word, members], [WORD])[0] for word in words])
-    return x.holding(builder.bitcast(moved.value, x.value.type))
+    words = split(builder, builder.bitcast(x.value, ir.VectorType(WORD, count)))
+    moved = [isa.shuffle_xor_among(builder, word, distance, members) for word in words]
+    return x.holding(builder.bitcast(assemble(builder, moved), x.value.type))
 
 
 @functools.cache
 def binding() -> Binding:
-    from numba.cuda import types
-    from numba.cuda.descriptor import cuda_target
-    from numba.cuda.extending import core_models, lower_builtin, register_model
-    from numba.cuda.typing.templates import signature
-
-    llvm_type = cuda_target.target_context.get_value_type
-    api = register_model, core_models.PrimitiveModel, lower_builtin, signature, declare, llvm_type
-    return Binding(GpuDialect(), Toolkit("gpu", types, *api))
+    return Binding(GpuDialect(), "cuda")

@@ -6,8 +6,8 @@ import numpy as np
 
 from nbops.compiler.codegen.text import KernelSource, Lines, dtype_name, expression
 from nbops.compiler.fusion.kernel import FusedKernel
+from nbops.llvm.host import TILE_ROWS
 
-BLOCK_ROWS = 6  # with two vectors to a row, that fills 12 of 16 registers
 PANEL_DEPTH = 128  # so that a panel and a transposed operand share the first cache
 
 
@@ -32,7 +32,7 @@ def product_source(
                 f"    steps = least(depth - start, {PANEL_DEPTH})",
                 "    for step in range(steps):",
                 "        store(load(b, start + step, column, live), panel, step)",
-                f"    for row in range(0, height, {BLOCK_ROWS}):",
+                f"    for row in range(0, height, {TILE_ROWS}):",
                 "        multiply_block(a, panel, c, row, height, column, live, start, steps)",
             )
             if epilogue is not None:

@@ -1,13 +1,10 @@
-"""The table of 64-bit integers that is all a generated kernel is told.
+"""The layout of a generated kernel's only argument, a table of 64-bit integers.
 
-It holds the number of tiles; then an ``TiledAxis`` for each coordinate of a tile; then for each operand
-a ``BufferRef`` and its stride along each coordinate. Distances are in bytes.
+It holds the number of tiles; then a ``TiledAxis`` for each coordinate of a tile; then for each
+operand a ``BufferRef`` and its stride along each coordinate. Distances are in bytes.
 """
 
 from typing import NamedTuple
-
-#: Generated source names a dtype in capitals, which stands for its position here.
-DTYPES = ("bool", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
 class TiledAxis(NamedTuple):

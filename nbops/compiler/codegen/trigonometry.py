@@ -4,8 +4,10 @@ import functools
 import math
 from collections.abc import Callable
 
-from nbops.compiler.codegen.dialect import choose
-from nbops.compiler.codegen.vectors import LONG, SINGLE, WORD, Vector, where
+from llvmlite import ir
+
+from nbops.llvm.instructions import LONG, SINGLE, WORD, assemble, choose
+from nbops.llvm.vectors import Vector, where
 
 Fma = Callable[..., Vector]
 
@@ -44,15 +46,16 @@ def _reduced(size: Vector, fma: Fma) -> tuple[Vector, Vector]:
         rest = fma(shifted - rounder, -part, rest)
     is_large = size >= _LARGE
 
-    def joined(turns: Vector, angle: Vector) -> Vector:
-        return Vector.of(size.builder, [*turns.scalars(), *angle.bits().scalars()])
+    def joined(turns: Vector, angle: Vector) -> ir.Value:
+        return assemble(size.builder, [*turns.scalars(), *angle.bits().scalars()])
 
-    def with_large() -> Vector:
+    def with_large() -> ir.Value:
         turns, angle = _reduced_exactly(size)
         return joined(where(is_large, turns, shifted.bits()), where(is_large, angle, rest))
 
     any_large = functools.reduce(size.builder.or_, is_large.scalars())
-    both = choose(size.builder, any_large, with_large, lambda: joined(shifted.bits(), rest))
+    chosen = choose(size.builder, any_large, with_large, lambda: joined(shifted.bits(), rest))
+    both = size.holding(chosen)
     return both.picked(range(size.lanes)), both.picked(range(size.lanes, both.lanes)).as_float()
 
 

@@ -10,14 +10,12 @@ from nbops.compiler.codegen.text import KernelSource
 from nbops.compiler.execution.planning import SegmentPlan
 from nbops.runtime import profiling
 from nbops.runtime.cpu import cpu_jit, host_memory, threads
+from nbops.runtime.cpu.job_queue import ParallelLoop
+from nbops.runtime.cpu.scheduler import JobQueue
 
 _WORK_PER_THREAD = 1 << 22  # less does not repay waking one
 _WORK_PER_CLAIM = 1 << 15  # less is not worth an atomic addition
 _BYTES = np.dtype(np.uint8)
-
-# A run's state is a header, four words for each kernel, the kernels' own tables, and counters.
-KERNELS, WORKERS, COUNTERS, SCRATCH, SCRATCH_BYTES, HEADER = range(6)
-LINE = 8  # counters in a cache line
 
 
 @functools.cache
@@ -27,18 +25,7 @@ def _kernel(source: KernelSource) -> cpu_jit.NativeFunction:
 
         return binding().function(source.name, source.text)
 
-    key = source.text
-    return cpu_jit.load(key, ["int64*", "int64", "int64", "int64"], define)
-
-
-@functools.cache
-def _scheduler() -> cpu_jit.NativeFunction:
-    def define() -> Callable[..., None]:
-        from nbops.compiler.execution.cpu_scheduler import schedule
-
-        return schedule
-
-    return cpu_jit.load("schedule", ["int64"] * 3, define)
+    return cpu_jit.load(source.text, ["int64*", "int64", "int64", "int64"], define)
 
 
 class CpuRunner:
@@ -52,20 +39,17 @@ class CpuRunner:
             *itertools.accumulate(plan.workspace, lambda a, b: host_memory.skewed(a + b), initial=0)
         ]
         self._workspace = starts.pop()
-        self._count = len(plan.calls)
         # Held, as they own the code: when threads race to load one, the cache keeps just one copy.
         self._kernels = [_kernel(call.source) for call in plan.calls]
 
-        directory: list[int] = []
         tables: list[int] = []
-        named = []
+        loops, named = [], []
         for call, kernel in zip(plan.calls, self._kernels, strict=True):
-            start = HEADER + 4 * self._count + len(tables)
             grain = max(1, _WORK_PER_CLAIM * call.tiles // max(call.work, 1))
-            directory += [kernel.address, start, call.tiles, grain]
+            loops.append(ParallelLoop(kernel.address, len(tables), call.tiles, grain))
+            named += [(len(tables) + entry, buffer) for entry, buffer in call.buffers()]
             tables += call.table()
-            named += [(start + entry, buffer) for entry, buffer in call.buffers()]
-        self._table = np.array([0] * HEADER + directory + tables, np.int64)
+        self._queue, self._table = JobQueue(loops, self._scratch), np.array(tables, np.int64)
         self._entries, buffers = np.array(named, np.intp).T
         # All of the workspace is one more array, after the outputs.
         first = input_count + len(plan.outputs)
@@ -79,13 +63,9 @@ class CpuRunner:
         workspace = host_memory.pooled((self._workspace + workers * self._scratch,), _BYTES)
         addresses = [host_memory.address(array) for array in (*inputs, *outputs, workspace)]
 
-        size = len(self._table)
-        state = np.zeros(size + LINE * (self._count * (workers + 1) + 1), np.int64)
-        state[:size] = self._table
-        state[self._entries] = np.array(addresses, np.int64)[self._arrays]
-        state[KERNELS], state[WORKERS], state[COUNTERS] = self._count, workers, size + LINE
-        state[SCRATCH], state[SCRATCH_BYTES] = addresses[-1] + self._workspace, self._scratch
-        threads.run_native(_scheduler(), host_memory.address(state), workers, 0)
+        tables = self._table.copy()
+        tables[self._entries] = np.array(addresses, np.int64)[self._arrays]
+        self._queue.run(host_memory.address(tables), workers, addresses[-1] + self._workspace)
         for name in self._names:
             profiling.record_launch(name, "cpu")
         pairs = zip(outputs, self._outputs, strict=True)

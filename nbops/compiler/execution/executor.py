@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbops import flags
+from nbops.compiler.execution.cpu_runner import CpuRunner
+from nbops.compiler.execution.gpu_runner import GpuRunner
 from nbops.compiler.execution.layouts import keeps_axes
 from nbops.compiler.execution.memory import KernelSegment, MemoryPlan
 from nbops.compiler.execution.planning import SegmentPlan
@@ -157,11 +159,7 @@ class _SegmentRun:
     def _runner(self, arrays: Sequence[Array], sizes: dims.Sizes) -> Any:
         plan, device = SegmentPlan(self._segment, sizes, arrays), self._segment.device
         if device is CPU:
-            from nbops.compiler.execution.cpu_runner import CpuRunner
-
             return CpuRunner(plan, len(arrays))
-        from nbops.compiler.execution.gpu_runner import GpuRunner
-
         assert isinstance(device, GpuDevice)
         return GpuRunner(plan, device)
 

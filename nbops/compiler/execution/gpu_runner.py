@@ -19,7 +19,7 @@ _WARP = 32
 @functools.cache
 def _code(source: KernelSource, entries: int, arch: str) -> Code:
     def generate() -> str:
-        from numba.cuda import types
+        from numba import types
 
         from nbops.compiler.codegen.gpu_dialect import binding
 

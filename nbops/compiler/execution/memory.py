@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.epilogues import is_thin_product
-from nbops.compiler.fusion.fusing import FUSED
+from nbops.compiler.fusion.fusing import is_fused
 from nbops.ir import Node, Program, Value
 from nbops.ir.execution import device_of_node
 from nbops.ir.printing import format_program
@@ -33,7 +33,7 @@ class KernelSegment(NamedTuple):
 
 def _is_generated(node: Node) -> bool:
     is_assembly = node.name in ASSEMBLIES and rules.has_native_types(node)
-    return node.op is FUSED or is_assembly or is_thin_product(node)
+    return is_fused(node) or is_assembly or is_thin_product(node)
 
 
 class MemoryPlan:

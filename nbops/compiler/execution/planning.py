@@ -13,7 +13,7 @@ from nbops.compiler.execution.memory import ASSEMBLIES, KernelSegment
 from nbops.compiler.execution.products import product_calls
 from nbops.compiler.execution.tiling import Tiler
 from nbops.compiler.fusion import rules
-from nbops.compiler.fusion.fusing import FUSED
+from nbops.compiler.fusion.fusing import is_fused
 from nbops.compiler.fusion.kernel import FusedKernel
 from nbops.ir import Node, Value, dims
 from nbops.ir.execution import resolve_attrs
@@ -104,7 +104,7 @@ class SegmentPlan:
         return layout
 
     def _add(self, node: Node, inputs: list[StridedView]) -> None:
-        if node.op is FUSED:
+        if is_fused(node):
             self._add_fused(node, inputs)
         elif node.name in rules.VIEWS:
             views = layouts.viewed(node, self._attrs(node), inputs[0])

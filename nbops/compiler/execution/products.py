@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from nbops.compiler.codegen.product import BLOCK_ROWS, PANEL_DEPTH, product_source
+from nbops.compiler.codegen.product import PANEL_DEPTH, product_source
 from nbops.compiler.codegen.table import BufferRef, TiledAxis
 from nbops.compiler.execution.calls import KernelCall, TiledOperand
 from nbops.compiler.execution.layouts import StridedView
@@ -11,9 +11,10 @@ from nbops.compiler.execution.tile_shapes import cpu_lanes
 from nbops.compiler.execution.tiling import Tiler
 from nbops.compiler.fusion.epilogues import epilogue_kernel
 from nbops.ir import Node, dims
+from nbops.llvm.host import TILE_ROWS
 
-_TILE_ROWS = 16 * BLOCK_ROWS  # over which the packing of a panel is spread
-_TILE_COLUMNS = 256
+_ROWS = 16 * TILE_ROWS  # in a tile, over which the packing of a panel is spread
+_COLUMNS = 256
 _SHALLOWEST_PART = 4  # panels
 _DEEP = 8 * PANEL_DEPTH  # from here on, a small result is summed in parts by several threads
 _SMALL_RESULT = 1 << 15
@@ -44,7 +45,7 @@ def product_calls(
     rows, a_row, _, c_row = loops.pop()
     loops = [*[(1, 0, 0, 0)] * (2 - len(loops)), *loops]  # so that most products share one kernel
     axes = [TiledAxis.cut(loop[0], 1) for loop in loops]
-    axes += [parts, TiledAxis.cut(rows, _TILE_ROWS), TiledAxis.cut(columns, _TILE_COLUMNS)]
+    axes += [parts, TiledAxis.cut(rows, _ROWS), TiledAxis.cut(columns, _COLUMNS)]
 
     def operand(
         layout: StridedView, which: int, within: Sequence[int], tile: Sequence[int]
@@ -54,12 +55,10 @@ def product_calls(
 
     a_step, (b_row, b_step), c_step = a.strides[-1], b.strides[-2:], c.dtype.itemsize
     operands = [
-        operand(a, 1, (a_row, a_step), (a_step * parts.per_tile, a_row * _TILE_ROWS, 0)),
-        operand(b, 2, (b_row, b_step), (b_row * parts.per_tile, 0, b_step * _TILE_COLUMNS)),
-        operand(
-            result, 3, (c_row, c_step), (between_parts, c_row * _TILE_ROWS, c_step * _TILE_COLUMNS)
-        ),
-        *(operand(x, 0, (0, x.strides[-1]), (0, 0, x.strides[-1] * _TILE_COLUMNS)) for x in bias),
+        operand(a, 1, (a_row, a_step), (a_step * parts.per_tile, a_row * _ROWS, 0)),
+        operand(b, 2, (b_row, b_step), (b_row * parts.per_tile, 0, b_step * _COLUMNS)),
+        operand(result, 3, (c_row, c_step), (between_parts, c_row * _ROWS, c_step * _COLUMNS)),
+        *(operand(x, 0, (0, x.strides[-1]), (0, 0, x.strides[-1] * _COLUMNS)) for x in bias),
     ]
     lanes = _lanes(node)
     epilogue = (

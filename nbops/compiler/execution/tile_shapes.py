@@ -4,13 +4,13 @@ What decides the code depends only on sizes that are fixed, so symbolic ones nev
 Tiles do not depend on the number of threads either, so results are the same for any.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
-_CPU_TILE = (
-    1 << 13
-)  # elements: few enough to add up in float32 lanes, enough to hide a tile's set-up
+from nbops.llvm import host
+
+# Elements: few enough to add up in float32 lanes, and enough to hide a tile's set-up.
+_CPU_TILE = 1 << 13
 _CPU_SUMMED_ROWS = (64, 256)  # in a tile, so that partial sums are few and accurate
 _FEWEST_TILES = 8
 _CPU_SUMMED_WIDTH = 1 << 10
@@ -50,11 +50,8 @@ class Vectors(NamedTuple):
         return self.lanes * max(self.team, 1)
 
 
-@functools.cache
 def cpu_lanes(itemsize: int) -> int:
-    from nbops.kernels.cpu import registers
-
-    return registers.host().vector_bytes // max(itemsize, 4)
+    return host.registers().vector_bytes // max(itemsize, 4)
 
 
 def cpu_vectors(needs: Needs) -> Vectors:

@@ -12,7 +12,7 @@ from nbops import ops
 from nbops.autodiff.rules import untraced
 from nbops.autodiff.tensor import Tensor
 from nbops.autodiff.tracing import trace
-from nbops.compiler.fusion.fusing import group
+from nbops.compiler.fusion.fusing import only_kernel
 from nbops.compiler.fusion.kernel import FusedKernel
 from nbops.dtypes import FLOAT32, FLOAT64, is_float
 from nbops.ir import REGISTRY, Node, Op, Program, Spec, Value, dims
@@ -98,8 +98,7 @@ def epilogue_kernel(activation: str | None, has_bias: bool, dtype: np.dtype) -> 
     """The epilogue as a kernel that reads the product, and then the bias."""
     specs = [Spec((2,), dtype)] * (1 + has_bias)
     program = trace(functools.partial(_finished, activation), *specs)
-    (node,) = group(decompose(program)).nodes
-    return node.attrs["kernel"]
+    return only_kernel(decompose(program).pruned())
 
 
 def fuse_epilogues(program: Program, blacklist: tuple[str, ...]) -> Program:

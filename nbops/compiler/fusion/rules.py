@@ -9,16 +9,18 @@ import platform
 
 import numpy as np
 
-from nbops.dtypes import BOOL, FLOAT64, is_float
+from nbops.dtypes import BOOL, FLOAT64, FLOATS, is_float, wide
 from nbops.ir import Kind, Node, Value
 from nbops.ir.dims import Shape
 from nbops.ir.execution import device_of_node
-from nbops.runtime.cpu import cpu_jit
+from nbops.llvm import host
 from nbops.runtime.devices import CPU, Device
 
 Axes = tuple[int, ...]
 AxisMap = tuple[int, ...]
 
+#: What generated code computes in. Its source names one in capitals, for its position here.
+DTYPES = ("bool", "int32", "int64", *FLOATS)
 #: Layout ops that are nothing but an offset and strides.
 VIEWS = ("reshape", "transpose", "broadcast_to", "slice", "split")
 
@@ -48,8 +50,8 @@ def cost(name: str) -> int:
 @functools.cache
 def handles(dtype: np.dtype, device: Device) -> bool:
     if dtype == np.float16 and device is CPU and platform.machine() in ("x86_64", "AMD64"):
-        return "f16c" in cpu_jit.host_features()
-    return is_float(dtype) or dtype in (BOOL, np.int32, np.int64)
+        return host.has_feature("f16c")
+    return dtype.name in DTYPES
 
 
 def has_native_types(node: Node) -> bool:
@@ -70,7 +72,7 @@ def is_fusible(node: Node) -> bool:
 def _is_generated(node: Node) -> bool:
     name, result = node.name, node.outputs[0].dtype
     dtype = node.inputs[-1].dtype if node.inputs else result
-    if name == "cast" and dtype == FLOAT64 and result.itemsize == 2:
+    if name == "cast" and dtype == FLOAT64 and result != wide(result):
         return False  # by way of float32 it would round twice
     if name == "cast" and dtype.name == "bfloat16" and result.kind == "i":
         return False  # ml_dtypes makes NaN and infinity 0, unlike NumPy

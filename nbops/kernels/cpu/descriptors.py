@@ -7,9 +7,8 @@ kernel for each dtype serves every shape, geometry and fusion.
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-ArrayField = (
-    Any  # an array, an LaunchArgument or None; native code sees a pointer, which may be null
-)
+#: An array, a LaunchArgument or None. Native code sees a pointer, which may be null.
+ArrayField = Any
 
 BLOCK_ROWS = 48  # the most of A in a step: whole tiles, and whole cache lines if A is transposed
 PLANES = 6  # along each axis of a Winograd tile
@@ -120,7 +119,7 @@ class SizedMatmul(NamedTuple):
 
 
 class MatmulTask(NamedTuple):
-    """A block of a matmul. The tiled kernel takes it in steps of ``row_block`` by ``depth_block``."""
+    """One thread's block of a matmul. A step of it is ``row_block`` x ``depth_block``."""
 
     row: int
     rows: int
@@ -134,13 +133,12 @@ class MatmulTask(NamedTuple):
     sums: int = 0  # where the epilogue's [4, pitch] sums for these rows start
 
 
-# A launch is a cache line that holds NEXT and COUNT, a line for each task, and then the matmuls.
-NEXT, COUNT = range(2)
+# A launch is a cache line that holds COUNT, a line of these for each task, and then the matmuls.
+COUNT = 0
 MATMUL = 0  # which word of the launch it starts at
 TASK, SUMS = 1, 2  # addresses
-CLOSED = 3  # whether a second thread has no business with the task
+CLOSED = 3  # whether no other thread may help with the task
 CLAIMED, FINISHED = 4, 5  # steps
-LINE_WORDS = 8
 
 
 def fields(record: tuple) -> list[Any]:

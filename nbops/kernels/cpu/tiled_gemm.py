@@ -17,7 +17,7 @@ from nbops.kernels.cpu.host.launch import CpuLaunch
 from nbops.kernels.cpu.operands import quietly
 from nbops.runtime.cpu import host_memory, threads
 
-ShapeAndStrides = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
+ShapeAndStrides = tuple[tuple[int, ...], tuple[int, ...]]
 
 _LARGEST_KEPT_BATCH = 32  # a launch takes some kilobytes for each matrix
 
@@ -41,7 +41,7 @@ def gemm(
     given = scale_a is not None, scale_b is not None, bias is not None
     fused = _fused_activation(problem)
     launch = _kept_launch if math.prod(problem.batch) <= _LARGEST_KEPT_BATCH else _launch
-    launch(config, a.dtype, layouts, given, fused, workers).run(workers, a, b, result, *vectors)
+    launch(config, a.dtype, layouts, given, fused, workers).run(a, b, result, *vectors)
     if fused is None and problem.activation is not None:
         quietly(activate)(result, problem.activation)
     if out is None or out is result:
@@ -82,7 +82,8 @@ def _launch(
             matrices.matrix(*matrix(0, index)), matrices.matrix(*matrix(1, index)), output
         )
 
-    return CpuLaunch("tiled", dtype, [(matmul(index), plan, None) for index in np.ndindex(*batch)])
+    work = [(matmul(index), plan, None) for index in np.ndindex(*batch)]
+    return CpuLaunch("tiled", dtype, work, workers)
 
 
 # A product empties the caches, after which Python is slow to write the launch again.

@@ -68,6 +68,7 @@ from nbops.kernels.isa.threads import (
     block_count,
     block_index,
     shuffle_xor,
+    shuffle_xor_among,
     since_sm80,
     sync_warp,
     thread_index,

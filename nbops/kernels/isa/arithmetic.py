@@ -5,10 +5,22 @@ from llvmlite import ir
 from numba.cuda import cgutils
 
 from nbops.dtypes import FLOAT32, FLOAT64, INT32, accumulator
-from nbops.kernels.isa.lowering import Builder, Value, asm, assemble, call, primitive, split, word
-from nbops.kernels.isa.operators import broadcast, is_float, register_at
+from nbops.kernels.isa.lowering import Value, asm, primitive
+from nbops.kernels.isa.operators import broadcast, register_at
 from nbops.kernels.isa.threads import since_sm80
-from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
+from nbops.llvm.instructions import (
+    DOUBLE,
+    SINGLE,
+    WORD,
+    Builder,
+    assemble,
+    call,
+    call_per_lane,
+    convert,
+    is_float,
+    split,
+    word,
+)
 
 
 def lane_type(dtype: np.dtype) -> ir.Type:
@@ -51,7 +63,7 @@ def portion(builder: Builder, vector: ir.Value, first: Value, lanes: int) -> ir.
 
 @primitive
 def to_float(builder: Builder, vector: ir.Value) -> ir.Value:
-    if is_float(vector):
+    if is_float(vector.type):
         return vector
     return builder.sitofp(vector, ir.VectorType(SINGLE, vector.type.count))
 
@@ -73,27 +85,20 @@ def multiply_high(builder: Builder, left: ir.Value, right: ir.Value) -> ir.Value
     return call(builder, "llvm.nvvm.mulhi.ui", WORD, left, right)
 
 
-def _lanewise(builder: Builder, names: tuple[str, str], *operands: Value) -> ir.Value:
-    vectors = broadcast(builder, *operands)
-    kind = vectors[0].type.element
-    lanes = zip(*(split(builder, vector) for vector in vectors), strict=True)
-    return assemble(builder, [call(builder, names[kind == DOUBLE], kind, *lane) for lane in lanes])
-
-
 @primitive
 def fma(builder: Builder, left: Value, right: Value, addend: Value) -> ir.Value:
     """``left * right + addend``, rounded once whatever the compiler would have chosen."""
     left, right, addend = broadcast(builder, left, right, addend)
-    if not is_float(addend):
+    if not is_float(addend.type):
         return builder.add(builder.mul(left, right), addend)
-    return _lanewise(builder, ("llvm.fma.f32", "llvm.fma.f64"), left, right, addend)
+    return call_per_lane(builder, ("llvm.fma.f32", "llvm.fma.f64"), left, right, addend)
 
 
 @primitive
 def relu(builder: Builder, vector: ir.Value) -> ir.Value:
     """NaN stays NaN."""
     zero = vector.type(None)
-    compare = builder.fcmp_ordered if is_float(vector) else builder.icmp_signed
+    compare = builder.fcmp_ordered if is_float(vector.type) else builder.icmp_signed
     selected = builder.select(compare("<", vector, zero), zero, vector)
     if vector.type.element != SINGLE:
         return selected
@@ -104,12 +109,12 @@ def relu(builder: Builder, vector: ir.Value) -> ir.Value:
 
 @primitive
 def rsqrt(builder: Builder, vector: ir.Value) -> ir.Value:
-    return _lanewise(builder, ("__nv_rsqrtf", "__nv_rsqrt"), vector)
+    return call_per_lane(builder, ("__nv_rsqrtf", "__nv_rsqrt"), vector)
 
 
 @primitive
 def erf(builder: Builder, vector: ir.Value) -> ir.Value:
-    return _lanewise(builder, ("__nv_erff", "__nv_erf"), vector)
+    return call_per_lane(builder, ("__nv_erff", "__nv_erf"), vector)
 
 
 @primitive
@@ -133,11 +138,3 @@ def like(builder: Builder, number: Value, vector: ir.Value) -> ir.Value:
     """An ordinary Numba number as one lane of ``vector``'s type."""
     number = word(number)
     return assemble(builder, [convert(builder, number, vector.type.element)])
-
-
-def convert(builder: Builder, value: ir.Value, kind: ir.Type) -> ir.Value:
-    if value.type == kind:
-        return value
-    if isinstance(value.type, ir.IntType):
-        return (builder.uitofp if value.type.width == 1 else builder.sitofp)(value, kind)
-    return builder.fpext(value, kind) if kind == DOUBLE else builder.fptrunc(value, kind)

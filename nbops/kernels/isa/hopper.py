@@ -6,10 +6,10 @@ import numpy as np
 from llvmlite import ir
 
 from nbops.dtypes import INT8
-from nbops.kernels.isa.lowering import Builder, Value, asm, assemble, braces, primitive, split
+from nbops.kernels.isa.lowering import Value, asm, braces, primitive
 from nbops.kernels.isa.operators import register_at
 from nbops.kernels.isa.tensor_cores import product_types
-from nbops.kernels.isa.types import LONG, WORD
+from nbops.llvm.instructions import LONG, WORD, Builder, assemble, split
 
 MBARRIER_BYTES = 8
 _TENSOR_MAP = "nbops_tensor_map_"

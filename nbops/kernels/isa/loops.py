@@ -9,9 +9,10 @@ from numba.cuda.core.imputils import RefType, iternext_impl
 from numba.cuda.extending import core_models, lower_builtin, register_model
 from numba.cuda.typing.templates import Signature, signature
 
-from nbops.kernels.isa.lowering import Builder
+from nbops.kernels.isa.lowering import declare
 from nbops.kernels.isa.structs import CallType
-from nbops.kernels.isa.types import WORD, declare, index, narrowed
+from nbops.kernels.isa.types import index, narrowed
+from nbops.llvm.instructions import WORD, Builder
 
 
 def static_range(*bounds: int) -> range:

@@ -7,18 +7,9 @@ issued early. Where it is false, a load gives zeros and touches no memory.
 import numpy as np
 from llvmlite import ir
 
-from nbops.kernels.isa.lowering import (
-    Builder,
-    Pointer,
-    Value,
-    asm,
-    assemble,
-    braces,
-    primitive,
-    split,
-)
+from nbops.kernels.isa.lowering import Pointer, Value, asm, braces, primitive
 from nbops.kernels.isa.packing import pack, unpack
-from nbops.kernels.isa.types import WORD
+from nbops.llvm.instructions import WORD, Builder, assemble, split
 
 CHUNK = 16  # bytes in the widest access
 _SHARED_SPACE = 3

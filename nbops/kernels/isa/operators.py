@@ -2,22 +2,14 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 from numba.cuda import types
 
-from nbops.kernels.isa.lowering import Builder, Pointer, Typed, Value, assemble, overload, word
-from nbops.kernels.isa.types import (
-    DOUBLE,
-    SINGLE,
-    WORD,
-    IndexType,
-    MachineType,
-    RegistersType,
-    VectorType,
-)
+from nbops.kernels.isa.lowering import Pointer, Value, overload
+from nbops.kernels.isa.types import IndexType, MachineType, RegistersType, VectorType
+from nbops.llvm.instructions import DOUBLE, SINGLE, WORD, Builder, assemble, is_float, word
+from nbops.llvm.primitives import Typed
 
 # Name: (on integers, on floats). Division is unsigned: no kernel divides a negative index.
 _ARITHMETIC = {
@@ -34,10 +26,6 @@ _ARITHMETIC = {
     "xor": ("xor", ""),
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-
-
-def is_float(value: ir.Value) -> bool:
-    return getattr(value.type, "element", value.type) in (SINGLE, DOUBLE)
 
 
 def broadcast(builder: Builder, *operands: Value) -> list[ir.Value]:
@@ -67,12 +55,12 @@ def _arithmetic(name: str, builder: Builder, left: Value, right: Value) -> Value
     if isinstance(left, Pointer) and name == "add":
         return left.moved(builder, right)
     left, right = broadcast(builder, left, right)
-    return getattr(builder, _ARITHMETIC[name][is_float(left)])(left, right)
+    return getattr(builder, _ARITHMETIC[name][is_float(left.type)])(left, right)
 
 
 def _compare(symbol: str, builder: Builder, left: Value, right: Value) -> ir.Value:
     left, right = broadcast(builder, left, right)
-    compare = builder.fcmp_ordered if is_float(left) else builder.icmp_signed
+    compare = builder.fcmp_ordered if is_float(left.type) else builder.icmp_signed
     return compare(symbol, left, right)
 
 
@@ -113,29 +101,18 @@ def _write_register(builder: Builder, registers: ir.Value, position: Value, valu
     builder.store(value, register_at(builder, registers, position))
 
 
-def _define(function: Callable[..., Any], emit: Callable[..., Value], *patterns: Any) -> None:
-    def matches(kind: types.Type, wanted: Any) -> bool:
-        return wanted is types.Any or isinstance(kind, wanted)
-
-    def accepts(*kinds: types.Type) -> bool:
-        candidates = [pattern for pattern in patterns if len(pattern) == len(kinds)]
-        return any(all(map(matches, kinds, pattern)) for pattern in candidates)
-
-    overload(function, emit, patterns, accepts)
-
-
 _NUMBERS = (types.Number, types.IntegerLiteral)
 _BINARY = [(MachineType, MachineType)]
 _BINARY += [pair for kind in _NUMBERS for pair in ((MachineType, kind), (kind, MachineType))]
 
 for _name in _ARITHMETIC:
     for _spelling in (f"__{_name}__", f"__i{_name}__"):
-        _define(getattr(operator, _spelling), functools.partial(_arithmetic, _name), *_BINARY)
+        overload(getattr(operator, _spelling), functools.partial(_arithmetic, _name), *_BINARY)
 for _name, _symbol in _COMPARISONS.items():
-    _define(getattr(operator, _name), functools.partial(_compare, _symbol), *_BINARY)
-_define(min, functools.partial(_extreme, "<"), *_BINARY)
-_define(max, functools.partial(_extreme, ">"), *_BINARY)
-_define(operator.getitem, _member, (types.UniTuple, IndexType))
-_define(operator.getitem, _lane, (VectorType, types.Any))
-_define(operator.getitem, _read_register, (RegistersType, types.Any))
-_define(operator.setitem, _write_register, (RegistersType, types.Any, MachineType))
+    overload(getattr(operator, _name), functools.partial(_compare, _symbol), *_BINARY)
+overload(min, functools.partial(_extreme, "<"), *_BINARY)
+overload(max, functools.partial(_extreme, ">"), *_BINARY)
+overload(operator.getitem, _member, (types.UniTuple, IndexType))
+overload(operator.getitem, _lane, (VectorType, types.Any))
+overload(operator.getitem, _read_register, (RegistersType, types.Any))
+overload(operator.setitem, _write_register, (RegistersType, types.Any, MachineType))

@@ -4,10 +4,10 @@ import numpy as np
 from llvmlite import ir
 
 from nbops.dtypes import FLOAT16, FLOAT64, INT8, element_type, is_bfloat16
-from nbops.kernels.isa.arithmetic import convert, lane_type
-from nbops.kernels.isa.lowering import Builder, asm, assemble, primitive, split
+from nbops.kernels.isa.arithmetic import lane_type
+from nbops.kernels.isa.lowering import asm, primitive
 from nbops.kernels.isa.threads import since_sm80
-from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
+from nbops.llvm.instructions import DOUBLE, SINGLE, WORD, Builder, assemble, convert, split
 
 _WIDEN_FLOAT16 = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
 _NARROW_FLOAT16 = (
@@ -48,6 +48,8 @@ def _widen(builder: Builder, part: ir.Value, dtype: np.dtype) -> list[ir.Value]:
         return [builder.bitcast(half, SINGLE) for half in halves]
     if dtype == INT8:
         return [builder.ashr(builder.shl(part, WORD(up)), WORD(24)) for up in (24, 16, 8, 0)]
+    if dtype.itemsize != 4:
+        raise TypeError(f"there is no instruction to unpack {dtype}")
     return [builder.bitcast(part, lane_type(dtype))]
 
 

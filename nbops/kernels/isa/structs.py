@@ -28,8 +28,9 @@ from numba.cuda.extending import (
 )
 from numba.cuda.typing.templates import AttributeTemplate, Signature, signature
 
+from nbops.kernels.isa.lowering import declare
 from nbops.kernels.isa.single_precision import in_single_precision
-from nbops.kernels.isa.types import Constant, PointerType, declare, index, narrowed
+from nbops.kernels.isa.types import Constant, PointerType, index, narrowed
 from nbops.runtime.cache.fingerprint import compiled_fingerprint
 
 Index = Annotated[int, "known at run time"]

@@ -4,8 +4,8 @@ import numpy as np
 from llvmlite import ir
 
 from nbops.dtypes import FLOAT32, TABLE, element_type, is_float
-from nbops.kernels.isa.lowering import Builder, asm, assemble, braces, primitive, split
-from nbops.kernels.isa.types import WORD
+from nbops.kernels.isa.lowering import asm, braces, primitive
+from nbops.llvm.instructions import WORD, Builder, assemble, split
 
 
 def product_types(dtype: np.dtype) -> tuple[int, str, str]:

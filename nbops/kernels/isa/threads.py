@@ -2,10 +2,8 @@
 
 from llvmlite import ir
 
-from nbops.kernels.isa.lowering import Builder, Value, asm, assemble, call, primitive, split
-from nbops.kernels.isa.types import DOUBLE, WORD
-
-_CHAR = ir.IntType(8)
+from nbops.kernels.isa.lowering import Value, asm, primitive
+from nbops.llvm.instructions import BYTE, DOUBLE, WORD, Builder, assemble, call, split
 
 
 def _special(builder: Builder, name: str) -> ir.Value:
@@ -33,9 +31,7 @@ def since_sm80(builder: Builder) -> ir.Value:
     query = builder.module.globals.get("nbops_arch_query")
     if query is None:
         text = bytearray(b"__CUDA_ARCH\0")
-        query = ir.GlobalVariable(
-            builder.module, ir.ArrayType(_CHAR, len(text)), "nbops_arch_query"
-        )
+        query = ir.GlobalVariable(builder.module, ir.ArrayType(BYTE, len(text)), "nbops_arch_query")
         query.initializer, query.global_constant = query.value_type(text), True
         query.linkage = "private"
     arch = call(builder, "__nvvm_reflect", WORD, query.gep([WORD(0), WORD(0)]))
@@ -64,3 +60,8 @@ def shuffle_xor(builder: Builder, values: Value, distance: Value) -> Value:
         text = f"{{ .reg .b32 l, h; mov.b64 {{l, h}}, $1; {halves} mov.b64 $0, {{l, h}}; }}"
     lanes = split(builder, values)
     return assemble(builder, [asm(builder, text, [v, distance], [v.type])[0] for v in lanes])
+
+
+def shuffle_xor_among(builder: Builder, value: ir.Value, distance: int, mask: ir.Value) -> ir.Value:
+    """``shuffle_xor`` of one word, when only the lanes in ``mask`` take part."""
+    return asm(builder, f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, $2;", [value, mask], [WORD])[0]

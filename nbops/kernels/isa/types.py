@@ -3,7 +3,6 @@
 Numba widens int32 arithmetic to int64, and float32 to float64 beside a literal. These do not.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,20 +10,13 @@ from llvmlite import ir
 from numba.cuda import types
 from numba.cuda.extending import core_models, lower_cast, register_model
 from numba.cuda.typeconv import Conversion
-from numba.cuda.typing.templates import AbstractTemplate, Signature, infer_global
 
-WORD = ir.IntType(32)
-LONG = ir.IntType(64)
-SINGLE = ir.FloatType()
-DOUBLE = ir.DoubleType()
+from nbops.llvm.instructions import LONG, WORD
+from nbops.llvm.primitives import LlvmType
 
 
-class MachineType(types.Type):
-    """A type held in one LLVM value."""
-
-    def __init__(self, name: str, llvm: ir.Type) -> None:
-        super().__init__(name)
-        self.llvm = llvm
+class MachineType(LlvmType):
+    """Base of the types that the operators in ``operators`` take."""
 
 
 class IndexType(MachineType):
@@ -76,29 +68,6 @@ def narrowed(kind: types.Type) -> types.Type:
     return index if isinstance(kind, types.Integer) else types.unliteral(kind)
 
 
-def declare(function: Callable[..., Any], rule: Callable[..., Signature | None]) -> None:
-    """Type calls of ``function`` by ``rule(typing_context, *types)``, which sees literals."""
-
-    class Template(AbstractTemplate):
-        key = staticmethod(function)
-        prefer_literal = True
-
-        def generic(self, kinds: Any, keywords: Any) -> Signature | None:
-            return None if keywords else rule(self.context, *kinds)
-
-        def get_impl_key(self, called: Signature) -> Any:
-            return function
-
-    infer_global(function, types.Function(Template))
-
-
-class _MachineModel(core_models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: MachineType) -> None:
-        super().__init__(manager, numba_type, numba_type.llvm)
-
-
-for _type in (IndexType, VectorType, PointerType, RegistersType):
-    register_model(_type)(_MachineModel)
 register_model(Constant)(core_models.OpaqueModel)
 
 

@@ -1,4 +1,4 @@
-"""Numba functions as native code that runs without the GIL, kept on disk as object code.
+"""Compiling Numba functions to native code that runs without the GIL, with a disk cache.
 
 A process that finds the code in the cache compiles nothing and does not import Numba.
 """
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbops.errors import CompileError
+from nbops.llvm import host
 from nbops.runtime.cache.store import Store, digest
 
 _STORE = Store("cpu", version=1)
@@ -23,7 +24,7 @@ RETURNED = (0, -2)  # Numba's statuses for a function that ended, with a value o
 
 
 class NativeFunction:
-    """Loaded code. Python calls this object, and other native code calls its ``address``."""
+    """A compiled function. Python calls this object, and other native code calls its ``address``."""
 
     def __init__(self, engine: Any, parameters: Sequence[str]) -> None:
         self._engine = engine  # which owns the code
@@ -55,7 +56,7 @@ def jit(function: Callable[..., Any], *, inline: bool = False) -> Any:
 def load(
     source: Any, parameters: Sequence[str], define: Callable[[], Callable[..., None]]
 ) -> NativeFunction:
-    """The Python function that ``define`` returns, as native code. Keep the result.
+    """Compile the function that ``define`` returns, or load it from the cache. Keep the result.
 
     ``source`` is any JSON that, with the source of nbops, determines the code: a name, and the
     constants that the function closes over. ``define`` runs only on a miss.
@@ -68,40 +69,15 @@ def load(
 
 
 @functools.cache
-def host_features() -> frozenset[str]:
-    """LLVM's names for what this processor can do, such as ``"avx2"``."""
-    return frozenset(name[1:] for name in _host()[2].split(",") if name.startswith("+"))
-
-
-@functools.cache
-def _llvm() -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm
-
-
-@functools.cache
-def _host() -> tuple[str, str, str]:
-    llvm = _llvm()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on some systems, and goes by the name
-        features = ""
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
-
-
-@functools.cache
 def _tools() -> str:
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
     settings = [os.environ.get(name) for name in _NUMBA_SETTINGS]
-    return digest([versions, settings, _host()])
+    return digest([versions, settings, host.target()])
 
 
 def _target_machine() -> Any:
-    triple, processor, features = _host()
-    target = _llvm().Target.from_triple(triple)
+    triple, processor, features = host.target()
+    target = host.binding().Target.from_triple(triple)
     relocation = "static" if target.name.startswith("x86") else "default"
     return target.create_target_machine(processor, features, 3, relocation, "jitdefault", jit=True)
 
@@ -121,7 +97,7 @@ def _compile(function: Callable[..., None], parameters: Sequence[str]) -> dict[s
             dispatcher.compile(signature)
         except numba.core.errors.NumbaError as error:
             raise CompileError(f"cannot compile {function.__name__}: {error}") from error
-        module = _llvm().parse_assembly(dispatcher.inspect_llvm(signature))
+        module = host.binding().parse_assembly(dispatcher.inspect_llvm(signature))
         module.get_function(dispatcher.overloads[signature].fndesc.mangled_name).name = _ENTRY
         imports = []
         for symbol in (*module.functions, *module.global_variables):
@@ -134,7 +110,7 @@ def _compile(function: Callable[..., None], parameters: Sequence[str]) -> dict[s
 
 
 def _link(code: bytes, imports: list[str], parameters: Sequence[str]) -> NativeFunction:
-    llvm = _llvm()
+    llvm = host.binding()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     _find(imports)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -143,12 +119,12 @@ def _link(code: bytes, imports: list[str], parameters: Sequence[str]) -> NativeF
 
 
 def _find(imports: list[str]) -> None:
-    """LLVM would end the process over a missing symbol."""
-    if all(map(_llvm().address_of_symbol, imports)):
+    """Check that the symbols exist, as LLVM would end the process over a missing one."""
+    if all(map(host.binding().address_of_symbol, imports)):
         return
     from numba.core.registry import cpu_target
 
     cpu_target.target_context.refresh()  # registers Numba's own helper functions
-    missing = [name for name in imports if not _llvm().address_of_symbol(name)]
+    missing = [name for name in imports if not host.binding().address_of_symbol(name)]
     if missing:
         raise CompileError(f"a CPU kernel calls {', '.join(missing)}, which this process lacks")

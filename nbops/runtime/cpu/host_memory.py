@@ -1,4 +1,4 @@
-"""Host memory that is used again once nothing refers to it, so that a step takes no page faults.
+"""A caching allocator for host arrays, so that a training step takes no page faults.
 
 Every view of an array refers to the array that owns the memory. So when the pool alone refers to a
 block, no earlier result lies in it.
@@ -12,9 +12,10 @@ import threading
 
 import numpy as np
 
+from nbops.llvm.host import CACHE_LINE
+
 _word_at = ctypes.c_size_t.from_address
 
-CACHE_LINE = 64
 _UNMAPPED_WHEN_FREED = 1 << 25  # bytes, by glibc's malloc
 _SMALLEST = 1 << 15  # bytes; malloc keeps smaller blocks mapped anyway
 _MOST_BYTES = 1 << 30  # tracked, whether in use or not; the longest unused sizes are dropped first
@@ -39,7 +40,7 @@ class _BlockPool:
         self.new_bytes = 0  # allocated since a block was last used again
 
     def take(self, size: int) -> tuple[np.ndarray, int]:
-        """A block that nothing else uses, and its place among those of its size."""
+        """Return a free block, and its position among those of its size."""
         with self.lock:
             blocks = self.blocks[size] = self.blocks.pop(size, [])
             for position in range(len(blocks)):
@@ -57,7 +58,7 @@ class _BlockPool:
             return block, len(blocks) - 1
 
     def note_new(self, size: int) -> None:
-        """Blocks that much new memory has had no use for would only add to the peak."""
+        """Count an allocation. After many with no reuse, free blocks only add to the peak."""
         self.new_bytes += size
         if self.new_bytes > _MOST_NEW_BYTES:
             self.release()
@@ -104,12 +105,12 @@ def pooled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def release() -> None:
-    """Give back the blocks that nothing uses."""
+    """Free the cached blocks that no array uses."""
     _pool.release()
 
 
 def skewed(offset: int) -> int:
-    """Where to start the next of several buffers in one array."""
+    """Align and pad an offset, so that the buffers in one array use different cache sets."""
     return -(-offset // CACHE_LINE) * CACHE_LINE + _SKEW
 
 

@@ -1,4 +1,4 @@
-"""The CPU thread pool, for work that runs without the GIL, and its truce with BLAS's own pool."""
+"""The CPU thread pool, its size, and the limit on BLAS's own threads while ours are in use."""
 
 import contextlib
 import functools
@@ -13,27 +13,45 @@ from typing import Any, TypeVar
 import threadpoolctl
 
 from nbops import flags
-from nbops.runtime.cpu import cpu_jit, crew
 
 Item = TypeVar("Item")
 
 _NO_LIMIT = 1024
 
 
-class _State:
-    """Made afresh after a fork, as the child inherits no threads and perhaps a held lock."""
+class _ThreadState(threading.local):
+    is_working = False  # inside ``run``
+    team: Any = None  # the scheduler's workers that poll for this thread's kernels
+
+
+class ThreadPool:
+    """The process's worker threads. A forked child gets a new pool, as it inherits no threads."""
 
     def __init__(self) -> None:
-        self.helpers = max((os.cpu_count() or 1) - 1, 1)  # they start on demand
-        self.pool = ThreadPoolExecutor(self.helpers, thread_name_prefix="nbops")
+        self.size = max((os.cpu_count() or 1) - 1, 1)  # they start on demand
+        self.executor = ThreadPoolExecutor(self.size, thread_name_prefix="nbops")
         self.started = False
-        self.this_thread = threading.local()
+        self.this_thread = _ThreadState()
         self.blas_lock = threading.Lock()
         self.blas_users = 0
         self.blas_before: list[int] = []  # the user's limits, while ours replace them
 
+    def submit(self, work: Callable[[], None]) -> Future[None] | None:
+        """Queue work for a worker. Returns None at exit, when no thread can start."""
+        self.started = True
+        try:
+            return self.executor.submit(work)
+        except RuntimeError:
+            return None
 
-_state = _State()
+    def dismiss_team(self) -> None:
+        """Free the workers that are polling for the calling thread's kernels."""
+        if self.this_thread.team is not None:
+            self.this_thread.team.dismiss()
+            self.this_thread.team = None
+
+
+pool = ThreadPool()
 
 
 def count() -> int:
@@ -45,20 +63,21 @@ def count() -> int:
     """
     if flags.value("num_threads"):
         return min(flags.value("num_threads"), _NO_LIMIT)
-    with _state.blas_lock:
-        limits = _state.blas_before if _state.blas_users else _blas_limits()
+    with pool.blas_lock:
+        limits = pool.blas_before if pool.blas_users else _blas_limits()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _container_limit(), *(limits or [_openmp_limit()]))
 
 
 def run(work: Callable[[Item], object], items: Sequence[Item]) -> None:
-    """Call ``work`` on every item, in no set order, on up to ``count()`` threads.
+    """Call a Python function on every item, in no set order, on up to ``count()`` threads.
 
-    The caller is one of them. Nothing is left running when this returns or raises.
+    The caller is one of them. Nothing is left running when this returns or raises. For native
+    kernels, see ``scheduler``.
     """
-    state, waiting = _state, list(reversed(items))
-    nested = getattr(state.this_thread, "is_working", False)
-    helpers: list[Future[None]] = []
+    state, waiting = pool, list(reversed(items))
+    nested = state.this_thread.is_working
+    workers: list[Future[None]] = []
 
     def drain() -> None:
         state.this_thread.is_working = True
@@ -71,38 +90,17 @@ def run(work: Callable[[Item], object], items: Sequence[Item]) -> None:
 
     try:
         if len(items) > 1 and not nested:
-            state.started = True
-            _dismiss_crew(state)
-            with contextlib.suppress(RuntimeError):  # at exit no thread starts; work alone
-                for _ in range(min(count(), len(items)) - 1):
-                    helpers.append(state.pool.submit(drain))
+            state.dismiss_team()
+            for _ in range(min(count(), len(items)) - 1):
+                if worker := state.submit(drain):
+                    workers.append(worker)
         drain()
     finally:
         waiting.clear()
-        helpers = [helper for helper in helpers if not helper.cancel()]
-        _outlast(helpers)
-    for helper in helpers:
-        helper.result()
-
-
-def run_native(
-    kernel: cpu_jit.NativeFunction, argument: int, workers: int, scratch_bytes: int
-) -> None:
-    """Call ``kernel(argument, seat, scratch)`` on up to ``workers`` threads, and wait for them.
-
-    The caller has seat 0. Any of the other seats may stay empty, so the kernel must share out its
-    work among whoever turns up. ``scratch`` is the address of that thread's own memory.
-    """
-    state, scratch = _state, crew.scratch(scratch_bytes)
-    if workers < 2 or getattr(state.this_thread, "is_working", False):
-        kernel(argument, 0, scratch)
-        return
-    helpers, own = min(workers - 1, state.helpers), getattr(state.this_thread, "crew", None)
-    if own is None or own.helpers != helpers or own.scratch_bytes < scratch_bytes:
-        _dismiss_crew(state)
-        own = state.this_thread.crew = crew.Crew(state.pool, helpers, scratch_bytes)
-    state.started = True
-    own.run(kernel, argument, scratch)
+        workers = [worker for worker in workers if not worker.cancel()]
+        _join(workers)
+    for worker in workers:
+        worker.result()
 
 
 @contextlib.contextmanager
@@ -112,7 +110,7 @@ def blas_limit(brief: bool) -> Iterator[None]:
     BLAS's workers spin for many milliseconds after a call, on the cores that our next kernel
     needs. So a brief call leaves them asleep, in a process that uses our pool.
     """
-    state = _state
+    state = pool
     limit = 1 if brief and state.started else flags.value("num_threads")
     if not limit:
         yield
@@ -131,24 +129,19 @@ def blas_limit(brief: bool) -> Iterator[None]:
                 _set_blas_limits(state.blas_before)
 
 
-def _dismiss_crew(state: _State) -> None:
-    if own := vars(state.this_thread).pop("crew", None):
-        own.dismiss()
-
-
 def _taken_from(waiting: list[Item]) -> Iterator[Item]:
     with contextlib.suppress(IndexError):
         while True:
             yield waiting.pop()
 
 
-def _outlast(helpers: list[Future[None]]) -> None:
-    """Wait even through Ctrl-C: the helpers write to memory that the caller is about to free."""
+def _join(workers: list[Future[None]]) -> None:
+    """Wait even through Ctrl-C: the workers write to memory that the caller is about to free."""
     try:
-        for helper in helpers:
-            helper.exception()
+        for worker in workers:
+            worker.exception()
     except KeyboardInterrupt:
-        _outlast(helpers)
+        _join(workers)
         raise
 
 
@@ -183,10 +176,10 @@ def _container_limit() -> int:
 
 
 def _start_afresh() -> None:
-    global _state
-    if _state.blas_users:
-        _set_blas_limits(_state.blas_before)
-    _state = _State()
+    global pool
+    if pool.blas_users:
+        _set_blas_limits(pool.blas_before)
+    pool = ThreadPool()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""Running matmuls: their compiled kernel, and the table of tasks that its threads share out."""
+"""Launching a native kernel: packing its matmuls and tasks into a table for the scheduler."""
 
 import array
 import functools
@@ -6,11 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nbops.kernels.cpu import registers
 from nbops.kernels.cpu.descriptors import (
     CLOSED,
     COUNT,
-    LINE_WORDS,
     MATMUL,
     SUMS,
     TASK,
@@ -20,8 +18,11 @@ from nbops.kernels.cpu.descriptors import (
     fields,
 )
 from nbops.kernels.cpu.host.planning import TaskPlan
+from nbops.llvm import host
 from nbops.runtime.cpu import cpu_jit, threads
-from nbops.runtime.cpu.host_memory import CACHE_LINE, address
+from nbops.runtime.cpu.host_memory import address
+from nbops.runtime.cpu.job_queue import LINE_WORDS, ParallelLoop
+from nbops.runtime.cpu.scheduler import JobQueue
 
 Work = Sequence[tuple[Matmul, TaskPlan, np.ndarray | None]]  # each with its epilogue's sums
 
@@ -30,15 +31,18 @@ _EPILOGUES_OF_ONE_THREAD = (EpilogueKind.MASK, EpilogueKind.MOMENTS)
 
 
 class CpuLaunch:
-    """Every task of some matmuls, written out once for any number of runs."""
+    """The tasks of some matmuls, packed once for any number of runs on ``workers`` threads."""
 
-    def __init__(self, kernel: str, dtype: np.dtype, work: Work) -> None:
+    def __init__(self, kernel: str, dtype: np.dtype, work: Work, workers: int) -> None:
         self._entry, self._work = _compiled(kernel, dtype), work  # the words point into the work
-        self._scratch_bytes = max(plan.scratch for _, plan, _ in work) * dtype.itemsize
-        self._count = sum(len(plan.tasks) for _, plan, _ in work)
+        count = sum(len(plan.tasks) for _, plan, _ in work)
+        self._workers = workers if count > 1 else 1
+        # A thread that finds no task left gets one of the extra numbers, and helps with another's.
+        loop = ParallelLoop(self._entry.address, 0, count + self._workers - 1, in_order=True)
+        self._queue = JobQueue([loop], max(plan.scratch for _, plan, _ in work) * dtype.itemsize)
         self._arguments: list[tuple[int, LaunchArgument]] = []
-        words = [0] * LINE_WORDS * (self._count + 1)
-        words[COUNT], line = self._count, 0
+        words = [0] * LINE_WORDS * (count + 1)
+        words[COUNT], line = count, 0
         for matmul, plan, sums in work:
             is_shared = kernel == "tiled" and matmul.output.epilogue not in _EPILOGUES_OF_ONE_THREAD
             sums_address = 0 if sums is None else address(sums)
@@ -52,21 +56,20 @@ class CpuLaunch:
                 words.append(_word(field))
         self._words = array.array("q", words)
 
-    def run(self, workers: int, *arrays: np.ndarray) -> None:
-        """``arrays`` are what the matmuls' ``LaunchArgument`` fields stand for."""
+    def run(self, *arrays: np.ndarray) -> None:
+        """Run all tasks, with ``arrays`` in place of the ``LaunchArgument`` fields."""
         words = self._words[:]
         for place, (position, skipped) in self._arguments:
             words[place] = address(arrays[position]) + skipped
-        workers = workers if self._count > 1 else 1
-        threads.run_native(self._entry, _start(words), workers, self._scratch_bytes)
+        self._queue.run(_start(words), self._workers)
 
 
 def run(kernel: str, dtype: np.dtype, work: Work) -> None:
-    CpuLaunch(kernel, dtype, work).run(threads.count())
+    CpuLaunch(kernel, dtype, work, threads.count()).run()
 
 
 def _word(field: np.ndarray | LaunchArgument | int | None) -> int:
-    """None is a null pointer, and so is an ``LaunchArgument`` until the launch runs."""
+    """None is a null pointer, and so is a ``LaunchArgument`` until the launch runs."""
     if isinstance(field, np.ndarray):
         return address(field)
     return 0 if field is None or isinstance(field, LaunchArgument) else field
@@ -83,5 +86,5 @@ def _compiled(kernel: str, dtype: np.dtype) -> cpu_jit.NativeFunction:
 
         return entries.define(kernel, dtype)
 
-    source = [kernel, dtype.name, registers.host(), CACHE_LINE]
-    return cpu_jit.load(source, ["int64"] * 3, define)
+    source = [kernel, dtype.name, host.registers()]
+    return cpu_jit.load(source, ["int64"] * 4, define)

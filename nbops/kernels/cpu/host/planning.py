@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.kernels.cpu import registers
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.descriptors import BLOCK_ROWS, PLANES, MatmulTask
-from nbops.kernels.cpu.registers import TILE_ROWS
+from nbops.llvm import host
+from nbops.llvm.host import TILE_ROWS
 
 _DEPTH_UNIT = 16  # blocks of the depth start on whole vectors
 # Rough costs, in multiply-adds, for choosing how to cut a product into tasks.
@@ -51,7 +51,7 @@ def plan(
     config: CpuConfig, dtype: np.dtype, m: int, n: int, k: int, workers: int, split_size: int = 0
 ) -> TaskPlan:
     """Given ``split_size``, the size of the output, the depth may be split among threads too."""
-    width = registers.host().tile_columns(dtype.itemsize)
+    width = host.registers().tile_columns(dtype.itemsize)
     row_parts, column_parts, splits = _parts(config, width, m, n, k, split_size > 0, workers)
     row_cuts, column_cuts = _cuts(m, row_parts, TILE_ROWS), _cuts(n, column_parts, width)
     depth_cuts = _cuts(k, splits, _DEPTH_UNIT)

@@ -7,8 +7,8 @@ A 4x4 tile of outputs costs 36 multiplications for each pair of channels, in pla
 
 and the weight gradient is the same with the parts of y and w exchanged.
 
-The transforms mix all of a tile, so one NaN, infinity or overflow spoils all of its results. A matmul
-says when that has happened.
+The transforms mix all of a tile, so one NaN, infinity or overflow spoils all of its results. The
+kernel says when that has happened.
 """
 
 import functools

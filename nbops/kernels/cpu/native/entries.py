@@ -1,4 +1,4 @@
-"""The functions that Python calls. Each is one thread's part in a launch."""
+"""The entry points of the native kernels, which the scheduler calls for each task of a launch."""
 
 import typing
 from collections.abc import Callable
@@ -8,21 +8,13 @@ import numba
 import numpy as np
 from numba import types
 
-from nbops.kernels.cpu.descriptors import (
-    CLOSED,
-    COUNT,
-    LINE_WORDS,
-    MATMUL,
-    NEXT,
-    SUMS,
-    TASK,
-    Matmul,
-    MatmulTask,
-)
+from nbops.kernels.cpu.descriptors import CLOSED, COUNT, MATMUL, SUMS, TASK, Matmul, MatmulTask
 from nbops.kernels.cpu.native import product, winograd
 from nbops.kernels.cpu.native.loaders import read_block
-from nbops.kernels.cpu.native.simd import Pointer, native, reader
-from nbops.runtime.cpu.intrinsics import exchange, fetch_add, peek, words_at
+from nbops.kernels.cpu.native.simd import native
+from nbops.llvm.cpu import HostPointerType, reader
+from nbops.runtime.cpu.atomics import atomic_load, exchange, words_at
+from nbops.runtime.cpu.job_queue import LINE_WORDS
 
 
 @native
@@ -33,20 +25,13 @@ def _evaluate(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progres
     read_block(matmul.a, task.row, task.rows, task.column, task.columns, to, pitch)
 
 
-@native
-def _line_of(launch: int, task: int) -> Any:
-    return words_at(launch + 8 * LINE_WORDS * (task + 1))
-
-
 _KERNELS = {"tiled": product.multiply, "winograd": winograd.multiply, "evaluate": _evaluate}
 
 
 def define(name: str, dtype: np.dtype) -> Callable[..., None]:
-    kernel, pointer = _KERNELS[name], Pointer(numba.from_dtype(dtype))
-    matmul_at, task_at = (
-        reader(_record_type(Matmul, pointer)),
-        reader(_record_type(MatmulTask, pointer)),
-    )
+    """Build the entry point of one kernel for one dtype."""
+    kernel, pointer = _KERNELS[name], HostPointerType(numba.from_dtype(dtype))
+    matmul_at, task_at = (reader(_record_type(each, pointer)) for each in (Matmul, MatmulTask))
     array_at = reader(pointer)
 
     @native
@@ -55,22 +40,21 @@ def define(name: str, dtype: np.dtype) -> Callable[..., None]:
         kernel(matmul, task, array_at(scratch), array_at(line[SUMS]), line)
         exchange(line, CLOSED, 1)
 
-    def entry(launch: int, seat: int, scratch: int) -> None:
-        """Start tasks until none is left, then help with those that others have not finished."""
-        header = words_at(launch)
-        count, index = header[COUNT], fetch_add(header, NEXT, 1)
-        while index < count:
-            work_on(launch, _line_of(launch, index), scratch)
-            index = fetch_add(header, NEXT, 1)
-        for index in range(count - 1, -1, -1):
-            if not peek(_line_of(launch, index), CLOSED):
-                work_on(launch, _line_of(launch, index), scratch)
+    def entry(launch: int, task: int, _: int, scratch: int) -> None:
+        """Run one task. A number past the last means to help with those still running."""
+        words = words_at(launch)
+        if task < words[COUNT]:
+            work_on(launch, words + LINE_WORDS * (task + 1), scratch)
+            return
+        for other in range(words[COUNT], 0, -1):
+            if not atomic_load(words + LINE_WORDS * other, CLOSED):
+                work_on(launch, words + LINE_WORDS * other, scratch)
 
     return entry
 
 
-def _record_type(annotation: Any, pointer: Pointer) -> Any:
-    """Every field is eight bytes, so the record lies in memory as ``descriptors.fields`` lists it."""
+def _record_type(annotation: Any, pointer: HostPointerType) -> Any:
+    """Every field is eight bytes, so a record lies in memory as ``descriptors.fields`` lists it."""
     if annotation is int:
         return types.int64
     if not hasattr(annotation, "_fields"):

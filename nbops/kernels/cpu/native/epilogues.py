@@ -4,7 +4,7 @@ from typing import Any
 
 from nbops.kernels.cpu.descriptors import EpilogueKind, Formula, MatmulTask, OutputMatrix
 from nbops.kernels.cpu.native.loaders import before_relu
-from nbops.kernels.cpu.native.micro_kernel import prefetch_tile
+from nbops.kernels.cpu.native.panels import prefetch_tile
 from nbops.kernels.cpu.native.simd import (
     if_positive,
     inlined,
@@ -12,16 +12,14 @@ from nbops.kernels.cpu.native.simd import (
     keep_out_of_line,
     lanes,
     load,
-    load_some,
     magnitude,
     native,
     polynomial,
     store,
-    store_some,
     zeros,
 )
 
-_NORMAL_TAIL = (5.383e-6, 4.88906e-5, 3.80036e-5, 0.0032776263, 0.0211410061, 0.049867347, 1.0)
+_NORMAL_TAIL = (1.0, 0.049867347, 0.0211410061, 0.0032776263, 3.80036e-5, 4.88906e-5, 5.383e-6)
 
 
 @inlined
@@ -66,12 +64,12 @@ def _mask(
     total = total1 = total2 = zeros(totals)
     for i in range(rows):
         at = offsets[i] + column
-        gradient = load_some(output.data + at, live)
+        gradient = load(output.data + at, live)
         if not is_null(output.addend):
-            gradient = gradient + load_some(output.addend + at, live)
+            gradient = gradient + load(output.addend + at, live)
         z, centred1, centred2 = before_relu(output.values, at, channel, live)
         gradient = if_positive(z, gradient, zeros(totals))
-        store_some(output.data + at, gradient, live)
+        store(output.data + at, gradient, live)
         total, total1 = total + gradient, total1 + gradient * centred1
         if output.values.formula == Formula.DUAL:
             total2 = total2 + gradient * centred2
@@ -85,10 +83,10 @@ def _mask(
 def _add_moments(data: Any, offsets: Any, rows: int, live: int, totals: Any, pitch: int) -> None:
     """Welford's update, on distances from the first value so that a large mean costs no digits."""
     count = load(totals)
-    origin = if_positive(count, load(totals + pitch), load_some(data + offsets[0], live))
+    origin = if_positive(count, load(totals + pitch), load(data + offsets[0], live))
     mean, deviations = load(totals + 2 * pitch), zeros(totals)
     for i in range(rows):
-        value = load_some(data + offsets[i], live) - origin
+        value = load(data + offsets[i], live) - origin
         count = count + 1
         gap = value - mean
         mean = mean + gap * (1 / count)
@@ -105,11 +103,11 @@ def _activate(
 ) -> None:
     _, row_scales, column_scales, biases, _ = output.values
     zero = zeros(biases)
-    scale = zero + 1 if is_null(column_scales) else load_some(column_scales + channel, live)
-    bias = zero if is_null(biases) else load_some(biases + channel, live)
+    scale = zero + 1 if is_null(column_scales) else load(column_scales + channel, live)
+    bias = zero if is_null(biases) else load(biases + channel, live)
     for i in range(rows):
         place = output.data + offsets[i] + column
-        value = load_some(place, live)
+        value = load(place, live)
         if not is_null(row_scales):
             value = value * row_scales[row + i]
         value = value * scale + bias
@@ -117,7 +115,7 @@ def _activate(
             value = if_positive(value, value, zero)
         elif output.epilogue == EpilogueKind.GELU:
             value = _gelu(value)
-        store_some(place, value, live)
+        store(place, value, live)
 
 
 @inlined

@@ -9,9 +9,8 @@ from nbops.kernels.cpu.native.simd import (
     keep_out_of_line,
     lanes,
     load,
-    load_some,
     native,
-    store_some,
+    store,
     zeros,
 )
 
@@ -36,11 +35,11 @@ def next_pixel(image: int, y: int, x: int, height: int, width: int) -> tuple[int
 def before_relu(values: Values, at: int, channel: int, live: int) -> tuple[Any, Any, Any]:
     """A vector of ReLU inputs, and the centred inputs of their one or two batch norms."""
     vectors, pitch = values.vectors + channel, values.pitch
-    first = load_some(values.first + at, live) - load(vectors)
+    first = load(values.first + at, live) - load(vectors)
     z = first * load(vectors + pitch) + load(vectors + 2 * pitch)
     if values.formula == Formula.NORM:
         return z, first, zeros(vectors)
-    second = load_some(values.second + at, live)
+    second = load(values.second + at, live)
     if values.formula == Formula.SHORTCUT:
         return z + second, first, zeros(vectors)
     second = second - load(vectors + 3 * pitch)
@@ -53,15 +52,15 @@ def _formed(values: Values, at: int, channel: int, live: int) -> Any:
         z = before_relu(values, at, channel, live)[0]
         return if_positive(z, z, zeros(values.first))
     vectors, pitch = values.vectors + channel, values.pitch
-    centred = load_some(values.second + at, live) - load(vectors + 2 * pitch)
-    gradient = load_some(values.first + at, live) - load(vectors + pitch)
+    centred = load(values.second + at, live) - load(vectors + 2 * pitch)
+    gradient = load(values.first + at, live) - load(vectors + pitch)
     return load(vectors) * (gradient - centred * load(vectors + 3 * pitch))
 
 
 @inlined
 def _fill_with_zeros(to: Any, count: int) -> None:
     while count > 0:
-        store_some(to, zeros(to), count)
+        store(to, zeros(to), count)
         to, count = to + lanes(to), count - lanes(to)
 
 
@@ -83,17 +82,17 @@ def read_run(
     if values.formula == Formula.STORED:
         while i + 2 * lanes(to) <= end:
             for part in (i, i + lanes(to)):
-                store_some(to + part, load(values.first + at + part), lanes(to))
+                store(to + part, load(values.first + at + part))
             i += 2 * lanes(to)
         while i < end:
-            store_some(to + i, load_some(values.first + at + i, end - i), end - i)
+            store(to + i, load(values.first + at + i, end - i), end - i)
             i += lanes(to)
         return
     while i + lanes(to) <= end:
-        store_some(to + i, _formed(values, at + i, channel + i, lanes(to)), lanes(to))
+        store(to + i, _formed(values, at + i, channel + i, lanes(to)), lanes(to))
         i += lanes(to)
     if i < end:
-        store_some(to + i, _formed(values, at + i, channel + i, end - i), end - i)
+        store(to + i, _formed(values, at + i, channel + i, end - i), end - i)
 
 
 @native

@@ -21,7 +21,7 @@ from nbops.kernels.cpu.descriptors import (
 )
 from nbops.kernels.cpu.native import epilogues
 from nbops.kernels.cpu.native.loaders import next_pixel, offset_of, pixel_of, read_block
-from nbops.kernels.cpu.native.micro_kernel import (
+from nbops.kernels.cpu.native.panels import (
     OutputTile,
     Panels,
     Rows,
@@ -33,16 +33,15 @@ from nbops.kernels.cpu.native.simd import (
     is_null,
     keep_out_of_line,
     lanes,
-    load_some,
+    load,
     native,
-    per_cache_line,
-    prefetch,
     stack_table,
     store,
     transpose,
 )
-from nbops.kernels.cpu.registers import TILE_ROWS
-from nbops.runtime.cpu.intrinsics import fetch_add, wait_for
+from nbops.llvm.cpu import per_cache_line, prefetch
+from nbops.llvm.host import TILE_ROWS
+from nbops.runtime.cpu.atomics import fetch_add, wait_for
 
 _STAGED_ROWS = 8
 
@@ -161,7 +160,7 @@ def _copy_rows(staged: Any, pitch: int, rows: int, live: int, to: Any, width: in
     for i in range(_STAGED_ROWS):
         if i < rows:
             for part in range(0, width, lanes(to)):
-                store(to + i * width + part, load_some(staged + i * pitch + part, live - part))
+                store(to + i * width + part, load(staged + i * pitch + part, live - part))
 
 
 @inlined

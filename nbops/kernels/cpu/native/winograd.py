@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from nbops.kernels.cpu.descriptors import PLANES, EpilogueKind, InputMatrix, Matmul, MatmulTask
 from nbops.kernels.cpu.native import epilogues
 from nbops.kernels.cpu.native.loaders import pixel_of, read_run
-from nbops.kernels.cpu.native.micro_kernel import (
+from nbops.kernels.cpu.native.panels import (
     OutputTile,
     Panels,
     Rows,
@@ -23,13 +23,13 @@ from nbops.kernels.cpu.native.simd import (
     inlined,
     keep_out_of_line,
     lanes,
-    load_some,
+    load,
     native,
     stack_table,
     store,
     zeros,
 )
-from nbops.kernels.cpu.registers import TILE_ROWS
+from nbops.llvm.host import TILE_ROWS
 
 _CELLS = PLANES * PLANES
 
@@ -188,5 +188,5 @@ def _transform_back(
 def _vector_sum(row: Any, count: int) -> Any:
     total = zeros(row)
     for first in range(0, count, lanes(row)):
-        total = total + load_some(row + first, count - first)
+        total = total + load(row + first, count - first)
     return total

@@ -1,4 +1,4 @@
-"""LLVM vectors with Python's operators, for writing the functions that generated code calls.
+"""LLVM vectors with Python's operators, for writing primitives as ordinary arithmetic.
 
 A vector of one lane stands for all lanes. No operation is contracted or reordered, so an expression
 gives the same bits in every kernel that computes it.
@@ -9,18 +9,21 @@ from typing import Any
 
 from llvmlite import ir
 
-Builder = Any  # an llvmlite IRBuilder
-
-BIT, BYTE, HALF_WORD, WORD, LONG = map(ir.IntType, (1, 8, 16, 32, 64))
-SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
-
-
-def call(builder: Builder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
-    function = builder.module.globals.get(name)
-    if function is None:
-        kind = ir.FunctionType(result, [operand.type for operand in operands])
-        function = ir.Function(builder.module, kind, name)
-    return builder.call(function, operands)
+from nbops.llvm.instructions import (
+    BIT,
+    DOUBLE,
+    LONG,
+    SINGLE,
+    WORD,
+    Builder,
+    assemble,
+    call,
+    convert,
+    is_float,
+    smaller,
+    split,
+    suffix,
+)
 
 
 def _operator(on_integers: str, on_floats: str, reflected: bool = False) -> Callable:
@@ -43,23 +46,22 @@ def _comparison(symbol: str) -> Callable:
 
 
 class Vector:
+    """An LLVM vector value, with the builder that its operators emit into."""
+
     def __init__(self, builder: Builder, value: ir.Value) -> None:
         self.builder, self.value = builder, value
         self.element, self.lanes = value.type.element, value.type.count
-        self.is_float = not isinstance(self.element, ir.IntType)
+        self.is_float = is_float(self.element)
 
     @classmethod
     def of(cls, builder: Builder, scalars: Sequence[ir.Value]) -> "Vector":
-        value = ir.VectorType(scalars[0].type, len(scalars))(ir.Undefined)
-        for lane, scalar in enumerate(scalars):
-            value = builder.insert_element(value, scalar, WORD(lane))
-        return cls(builder, value)
+        return cls(builder, assemble(builder, scalars))
 
     def holding(self, value: ir.Value) -> "Vector":
         return Vector(self.builder, value)
 
     def scalars(self) -> list[ir.Value]:
-        return [self.builder.extract_element(self.value, WORD(lane)) for lane in range(self.lanes)]
+        return split(self.builder, self.value)
 
     def picked(self, lanes: Sequence[int]) -> "Vector":
         order = ir.VectorType(WORD, len(lanes))(list(lanes))
@@ -69,15 +71,18 @@ class Vector:
         return self if self.lanes == lanes else self.picked([0] * lanes)
 
     def like(self, number: Any) -> "Vector":
-        """A Python number in this vector's type."""
+        """Splat a Python number or an LLVM scalar, in this vector's type."""
         if isinstance(number, Vector):
             return number
+        if isinstance(number, ir.Value):
+            scalar = convert(self.builder, number, self.element)
+            return Vector.of(self.builder, [scalar]).spread(self.lanes)
         return self.holding(
             self.value.type([float(number) if self.is_float else number] * self.lanes)
         )
 
     def beside(self, *others: Any) -> list["Vector"]:
-        """This vector and the others, all with the same number of lanes."""
+        """Broadcast this vector and the others to the same number of lanes."""
         vectors = [self, *map(self.like, others)]
         lanes = max(vector.lanes for vector in vectors)
         return [vector.spread(lanes) for vector in vectors]
@@ -93,10 +98,17 @@ class Vector:
         return self.converted("bitcast", DOUBLE if self.element == LONG else SINGLE)
 
     def intrinsic(self, name: str, *others: Any) -> "Vector":
-        operands = self.beside(*others)
-        suffix = f"v{operands[0].lanes}f{64 if self.element == DOUBLE else 32}"
-        values = [operand.value for operand in operands]
-        return self.holding(call(self.builder, f"llvm.{name}.{suffix}", values[0].type, *values))
+        """Call ``llvm.<name>`` on this vector and the others."""
+        values = [operand.value for operand in self.beside(*others)]
+        kind = values[0].type
+        return self.holding(call(self.builder, f"llvm.{name}.{suffix(kind)}", kind, *values))
+
+    def polynomial(self, coefficients: Sequence[Any]) -> "Vector":
+        """Evaluate by Horner's rule, with FMAs if there are any. The constant term is first."""
+        result = self.like(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            result = result.intrinsic("fmuladd", self, coefficient)
+        return result
 
     def __neg__(self) -> "Vector":
         return (self.bits() ^ self.sign_bit).as_float() if self.is_float else 0 - self
@@ -130,14 +142,14 @@ def where(condition: Vector, yes: Any, no: Any) -> Vector:
 
 
 def maximum(a: Vector, b: Vector) -> Vector:
-    """NaN wins."""
+    """The larger of each pair of lanes, or NaN if either is."""
     larger = where(a > b, a, b)
     return where(a.differs(a), a, larger) if a.is_float else larger
 
 
 def minimum(a: Vector, b: Vector) -> Vector:
-    smaller = where(a < b, a, b)
-    return where(a.differs(a), a, smaller) if a.is_float else smaller
+    least = where(a < b, a, b)
+    return where(a.differs(a), a, least) if a.is_float else least
 
 
 def sign(x: Vector) -> Vector:
@@ -145,16 +157,17 @@ def sign(x: Vector) -> Vector:
 
 
 def cast(x: Vector, element: ir.Type) -> Vector:
-    if x.element == element:
-        return x
-    if element == BIT:
+    """Convert to another element type, as NumPy's ``astype`` does."""
+    if element == BIT and x.element != BIT:
         return x.differs(0)
-    if not isinstance(element, ir.IntType):
-        between_floats = "fpext" if element == DOUBLE else "fptrunc"
-        from_integer = "uitofp" if x.element == BIT else "sitofp"
-        return x.converted(between_floats if x.is_float else from_integer, element)
-    if x.is_float:  # LLVM leaves NaN and overflow undefined; this is NumPy's answer on x86
-        limit = 1 << (element.width - 1)
-        return where(abs(x) < limit, x.converted("fptosi", element), -limit)
-    widening = "zext" if x.element == BIT else "sext"
-    return x.converted(widening if element.width > x.element.width else "trunc", element)
+    converted = x.holding(convert(x.builder, x.value, ir.VectorType(element, x.lanes)))
+    if converted.is_float or not x.is_float:
+        return converted
+    limit = 1 << (element.width - 1)  # LLVM leaves NaN and overflow undefined; x86 gives -limit
+    return where(abs(x) < limit, converted, -limit)
+
+
+def live_lanes(builder: Builder, live: Any, lanes: int) -> Vector:
+    """A mask of the first ``live`` lanes."""
+    count = builder.trunc(smaller(builder, live, lanes), WORD)
+    return Vector(builder, ir.VectorType(WORD, lanes)(list(range(lanes)))) < count

@@ -1,0 +1,130 @@
+"""Primitives on the CPU: pointers, vector operators, and masked loads and stores.
+
+In Numba code, vectors take ``+ - * /`` with one another or with numbers, and each operation rounds
+as NumPy's does. ``pointer + n`` moves by elements, and ``pointer[n]`` reads one.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from nbops.llvm.host import CACHE_LINE
+from nbops.llvm.instructions import BYTE, DOUBLE, LONG, SINGLE, WORD, Builder, call, choose, suffix
+from nbops.llvm.primitives import Primitives, Typed
+from nbops.llvm.vectors import live_lanes
+
+_ELEMENTS = {SINGLE: types.float32, DOUBLE: types.float64, LONG: types.int64}
+
+
+class HostPointerType(types.CPointer):
+    """Numba's C pointer, with ``+``."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"Pointer({dtype})"
+
+
+class _CpuPrimitives(Primitives):
+    def operand(self, builder: Builder, kind: types.Type, value: ir.Value) -> Any:
+        if isinstance(kind, types.Literal):
+            return value.type(kind.literal_value)
+        return super().operand(builder, kind, value)
+
+    def result(self, builder: Builder, result: Any) -> Typed:
+        if isinstance(getattr(result, "type", None), ir.PointerType):
+            return Typed(result, HostPointerType(_ELEMENTS[result.type.pointee]))
+        return super().result(builder, result)
+
+
+register_model(HostPointerType)(models.PointerModel)
+_PRIMITIVES = _CpuPrimitives("cpu")
+primitive = _PRIMITIVES.define
+
+
+def _apply(operation: Callable, builder: Builder, left: Any, right: Any) -> Any:
+    return operation(left, right)
+
+
+def _advance(builder: Builder, pointer: ir.Value, elements: ir.Value) -> ir.Value:
+    return builder.gep(pointer, [elements])
+
+
+_VECTOR = _PRIMITIVES.vector_type
+_PAIRS = (_VECTOR, _VECTOR), (_VECTOR, types.Number), (types.Number, _VECTOR)
+for _operation in (operator.add, operator.sub, operator.mul, operator.truediv):
+    _PRIMITIVES.overload(_operation, functools.partial(_apply, _operation), *_PAIRS)
+_PRIMITIVES.overload(operator.add, _advance, (HostPointerType, types.Integer))
+
+
+def reader(kind: types.Type) -> Any:
+    """Define a primitive that takes an address as a ``kind`` of pointer, or reads a record there."""
+
+    def read(builder: Builder, address: ir.Value) -> Typed:
+        layout = _PRIMITIVES.context.get_value_type(kind)
+        if isinstance(kind, HostPointerType):
+            return Typed(builder.inttoptr(address, layout), kind)
+        return Typed(builder.load(builder.inttoptr(address, layout.as_pointer())), kind)
+
+    return primitive(read)
+
+
+def itemsize(pointer: ir.Value) -> int:
+    return _ELEMENTS[pointer.type.pointee].bitwidth // 8
+
+
+def whole_or_part(builder: Builder, live: Any, lanes: int, emit: Callable[[Any], Any]) -> Any:
+    """Run ``emit(None)`` if all lanes are live, and else ``emit(live)``.
+
+    Masked accesses are slow on some processors, so only a ragged edge should use them.
+    """
+    if live is None:
+        return emit(None)
+    is_whole = builder.icmp_signed(">=", live, LONG(lanes))
+    return choose(builder, is_whole, lambda: emit(None), lambda: emit(live), likely=True)
+
+
+def load_vector(builder: Builder, pointer: ir.Value, lanes: int, live: Any = None) -> ir.Value:
+    """Load ``lanes`` elements, or by a mask the first ``live`` with zeros after them."""
+    kind = ir.VectorType(pointer.type.pointee, lanes)
+    address = builder.bitcast(pointer, kind.as_pointer())
+    if live is None:
+        return builder.load(address, align=1)
+    mask, name = live_lanes(builder, live, lanes).value, f"llvm.masked.load.{suffix(kind)}.p0"
+    return call(builder, name, kind, address, WORD(1), mask, kind(None))
+
+
+def store_vector(builder: Builder, pointer: ir.Value, vector: ir.Value, live: Any = None) -> None:
+    """Store all lanes, or by a mask the first ``live``."""
+    kind = vector.type
+    address = builder.bitcast(pointer, kind.as_pointer())
+    if live is None:
+        builder.store(vector, address, align=1)
+        return
+    mask, name = live_lanes(builder, live, kind.count).value, f"llvm.masked.store.{suffix(kind)}.p0"
+    call(builder, name, ir.VoidType(), vector, address, WORD(1), mask)
+
+
+@primitive
+def per_cache_line(builder: Builder, pointer: ir.Value) -> ir.Value:
+    return LONG(CACHE_LINE // itemsize(pointer))
+
+
+@primitive
+def prefetch(builder: Builder, pointer: ir.Value) -> None:
+    """Prefetch a cache line. This never faults, wherever it points."""
+    for_reading, into_every_level, as_data = WORD(0), WORD(3), WORD(1)
+    address = builder.bitcast(pointer, BYTE.as_pointer())
+    call(
+        builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_every_level, as_data
+    )
+
+
+def opaque(builder: Builder, value: ir.Value) -> ir.Value:
+    """Hide a value's origin, so that LLVM does not rewrite the addresses made from it."""
+    copy = ir.InlineAsm(ir.FunctionType(value.type, [value.type]), "", "=r,0")
+    return builder.call(copy, [value])

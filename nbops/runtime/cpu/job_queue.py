@@ -1,0 +1,35 @@
+"""The memory that the scheduler's Python side and its native loops share, as 64-bit words."""
+
+from typing import NamedTuple
+
+from nbops.llvm.host import CACHE_LINE
+
+LINE_WORDS = CACHE_LINE // 8  # a counter has a cache line to itself
+
+
+class ParallelLoop(NamedTuple):
+    """Tasks that run in parallel, as calls of ``kernel(table, first, last, scratch)``.
+
+    A job queue is the number of its loops, and then each one's fields. A loop starts when all the
+    tasks of the one before it have finished.
+    """
+
+    kernel: int  # the address of a ``cpu_jit.NativeFunction``
+    table: int  # where the kernel's first argument points, in words from the start of the data
+    tasks: int
+    grain: int = 1  # how many tasks a thread claims at a time
+    in_order: bool = False  # whether they start in order, or each thread begins on its own range
+
+
+# A run of a queue is a line of these, and then for each loop: a count of its finished tasks, and a
+# count of the claimed ones in each thread's range.
+QUEUE, DATA, THREADS, SHARED_SCRATCH, SCRATCH_BYTES, FAILED = range(6)
+
+# A worker team's mailbox.
+RUN = 0  # the address of the current run
+VACANCIES = 1  # how many more workers may join it
+FINISHED = 2  # how many of those that joined are done
+STATE = 3
+DEPARTED = 4  # how many workers have stopped polling
+
+IDLE, BUSY, DISMISSED = range(3)  # no worker leaves a busy team

@@ -1,0 +1,105 @@
+"""The scheduler of native CPU kernels: it runs a queue of parallel loops on the thread pool.
+
+Waking a thread and hearing back from it costs over 100 µs, a tenth of a 512 x 512 product. So each
+calling thread has a team of workers, which poll in native code for a moment after each run. They
+need no GIL to join the next. Their code is in ``worker_loops``.
+"""
+
+import array
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nbops.llvm.host import CACHE_LINE
+from nbops.runtime.cpu import cpu_jit, threads
+from nbops.runtime.cpu.host_memory import address
+from nbops.runtime.cpu.job_queue import BUSY, DEPARTED, DISMISSED, IDLE, STATE, ParallelLoop
+
+_this_thread = threading.local()
+
+
+class JobQueue:
+    """Parallel loops to run one after another, any number of times and from any threads.
+
+    Each thread's kernels get ``scratch_bytes`` of memory. Keep the kernels alive meanwhile.
+    """
+
+    def __init__(self, loops: Sequence[ParallelLoop], scratch_bytes: int) -> None:
+        self._words = array.array("q", [len(loops), *(field for loop in loops for field in loop)])
+        self._address, self._loops = self._words.buffer_info()[0], len(loops)
+        self._scratch_bytes = scratch_bytes
+
+    def run(self, data: int, most_threads: int, shared_scratch: int = 0) -> None:
+        """Run every task on the tables at the address ``data``. The caller is one of the threads.
+
+        Scratch memory is each thread's own, unless ``shared_scratch`` is the address of room for all.
+        """
+        own_bytes = 0 if shared_scratch else self._scratch_bytes
+        team = _team(most_threads - 1, own_bytes) if most_threads > 1 else None
+        count = 1 if team is None else team.size + 1
+        run = scratch(CACHE_LINE * (1 + self._loops * (count + 1)) + own_bytes)
+        arguments = self._address, data, count, run, shared_scratch, self._scratch_bytes
+        if team is None:
+            _native("caller", 6)(None, *arguments)
+        else:
+            team.run(arguments)
+
+
+class WorkerTeam:
+    """The workers that one calling thread has borrowed from the pool."""
+
+    def __init__(self, pool: threads.ThreadPool, size: int, scratch_bytes: int) -> None:
+        self.size, self.scratch_bytes = size, scratch_bytes
+        self._pool = pool
+        self._mailbox = (ctypes.c_int64 * (DEPARTED + 1))()
+        self._submitted = 0
+
+    def run(self, arguments: tuple[int, ...]) -> None:
+        mailbox, caller, worker = self._mailbox, _native("caller", 6), _native("worker", 1)
+        try:
+            mailbox[STATE] = BUSY  # first, so that none leaves between being counted and needed
+            while self._submitted - mailbox[DEPARTED] < self.size:
+                if not self._pool.submit(lambda: worker(mailbox, scratch(self.scratch_bytes))):
+                    break
+                self._submitted += 1
+            caller(mailbox, *arguments)
+        finally:
+            mailbox[STATE] = IDLE
+
+    def dismiss(self) -> None:
+        """Give the workers back to the pool, for good."""
+        self._mailbox[STATE] = DISMISSED
+
+
+def scratch(size: int) -> int:
+    """Return the address of this thread's scratch memory, kept so that its pages fault only once."""
+    if getattr(_this_thread, "size", -1) < size:
+        _this_thread.memory = memory = np.zeros(size + CACHE_LINE, np.uint8)
+        _this_thread.address = address(memory) + -address(memory) % CACHE_LINE
+        _this_thread.size = size
+    return _this_thread.address
+
+
+def _team(workers: int, scratch_bytes: int) -> WorkerTeam | None:
+    """This thread's team, or None inside ``threads.run``, which has the cores busy already."""
+    pool = threads.pool
+    if pool.this_thread.is_working:
+        return None
+    size, team = min(workers, pool.size), pool.this_thread.team
+    if team is None or team.size != size or team.scratch_bytes < scratch_bytes:
+        pool.dismiss_team()
+        team = pool.this_thread.team = WorkerTeam(pool, size, scratch_bytes)
+    return team
+
+
+@functools.cache
+def _native(name: str, numbers: int) -> cpu_jit.NativeFunction:
+    def define() -> Callable[..., None]:
+        from nbops.runtime.cpu import worker_loops
+
+        return getattr(worker_loops, name)
+
+    return cpu_jit.load(["scheduler", name], ["int64*"] + ["int64"] * numbers, define)
