@@ -62,7 +62,7 @@ _PRIMITIVES.overload(operator.add, _advance, (HostPointerType, types.Integer))
 
 
 def reader(kind: types.Type) -> Any:
-    """Define a primitive that takes an address as a ``kind`` of pointer, or reads a record there."""
+    """Define a primitive that casts an address to a ``kind`` of pointer, or loads a record."""
 
     def read(builder: Builder, address: ir.Value) -> Typed:
         layout = _PRIMITIVES.context.get_value_type(kind)

@@ -10,7 +10,7 @@ from tests.ops.test_catalogue import assert_all_close, expected
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
+@pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_value_and_gradients_match_pytorch(case, device):
     arrays = case.arrays()

@@ -15,7 +15,7 @@ from nbops.compiler.execution import cpu_runner, gpu_runner
 from nbops.ir import REGISTRY
 from tests.compiler.programs import assert_close, check, on
 
-DEVICES = pytest.mark.parametrize("device", ["cpu", "emulator"])
+DEVICES = pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
 rng = np.random.default_rng(0)
 
 

@@ -9,7 +9,7 @@ import nbops
 from nbops import ops
 from tests.compiler.programs import assert_close, check, on
 
-DEVICES = pytest.mark.parametrize("device", ["cpu", "emulator"])
+DEVICES = pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
 rng = np.random.default_rng(0)
 
 

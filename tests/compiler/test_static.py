@@ -111,7 +111,7 @@ def test_results_do_not_alias_the_arguments():
     assert_array_equal(y, X.T)
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
+@pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
 def test_third_order_through_nested_static_functions(device):
     inner = to_static(lambda x, rate: ops.softmax(x * rate) * x)
     outer = to_static(lambda x: inner(x, 0.5) + grad(lambda x: inner(x, 2.0).sum())(x))

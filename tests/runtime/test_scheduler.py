@@ -11,90 +11,128 @@ import pytest
 
 from nbops import flags_guard
 from nbops.runtime.cpu import cpu_jit, threads
+from nbops.runtime.cpu.job_queue import ParallelLoop
+from nbops.runtime.cpu.scheduler import JobQueue
 
-ARRIVED, EXPECTED, FAILING_SEAT, FIRST_SEAT = range(4)
-SEATS = 6
+ARRIVED, EXPECTED, FAILING_TASK, FIRST_TASK = range(4)
 
 
-def define():
-    from nbops.runtime.cpu.intrinsics import fetch_add, give_way, microseconds, peek, words_at
+def define_meet():
+    from nbops.runtime.cpu.atomics import atomic_load, fetch_add, microseconds, yield_core
 
-    def meet(address, seat, scratch):
-        """Wait for the expected number of threads, then sign in with the scratch's address."""
-        words, start = words_at(address), microseconds()
+    def meet(words, task, last, scratch):
+        """Wait for the expected number of tasks to start, then sign with the scratch's address."""
+        start = microseconds()
         fetch_add(words, ARRIVED, 1)
-        while peek(words, ARRIVED) < words[EXPECTED] and microseconds() - start < 30_000_000:
-            give_way()
-        if seat == words[FAILING_SEAT]:
+        while atomic_load(words, ARRIVED) < words[EXPECTED] and microseconds() - start < 30_000_000:
+            yield_core()
+        if task == words[FAILING_TASK]:
             raise ValueError
-        for _ in range(20 * seat):  # so that the caller is done first
-            give_way()
-        fetch_add(words, FIRST_SEAT + seat, scratch)
+        for _ in range(20 * task):  # so that the caller is done first
+            yield_core()
+        fetch_add(words, FIRST_TASK + task, scratch)
 
     return meet
 
 
+def define_follow():
+    from nbops.runtime.cpu.atomics import yield_core
+
+    def follow(row, first, last, scratch):
+        """Add one more than the least of the 50 numbers before this row."""
+        least = row[-1]
+        for i in range(50):
+            least = min(least, row[-1 - i])
+        yield_core()
+        for task in range(first, last):
+            row[task] += least + 1
+
+    return follow
+
+
 @functools.cache
-def kernel():
-    return cpu_jit.load(Path(__file__).read_text(), ["int64"] * 3, define)
+def kernel(define):
+    source = [Path(__file__).read_text(), define.__name__]
+    return cpu_jit.load(source, ["int64*"] + ["int64"] * 3, define)
 
 
-def meet(workers, expected, failing_seat=-1, scratch_bytes=64):
-    """How many threads came, and what those that finished wrote."""
-    words = np.array([0, expected, failing_seat] + [0] * SEATS)
-    threads.run_native(kernel(), words.ctypes.data, workers, scratch_bytes)
-    return words[ARRIVED], words[FIRST_SEAT:].copy()
+def meet(workers, expected, failing_task=-1, scratch_bytes=64, shared_scratch=0):
+    """Run a task for each worker. Returns the scratch address that each task was given."""
+    words = np.array([0, expected, failing_task] + [0] * workers)
+    queue = JobQueue([ParallelLoop(kernel(define_meet).address, 0, workers)], scratch_bytes)
+    queue.run(words.ctypes.data, workers, shared_scratch)
+    assert words[ARRIVED] == workers
+    return words[FIRST_TASK:].copy()
+
+
+def threads_in(workers, expected):
+    return len(set(meet(workers, expected)))
 
 
 def run_script(script):
-    command = [sys.executable, "-c", f"from tests.runtime.test_crew import meet\n{script}"]
+    command = [
+        sys.executable,
+        "-c",
+        f"from tests.runtime.test_scheduler import meet, threads_in\n{script}",
+    ]
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=100)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 5])
-def test_each_seat_is_one_thread_with_its_own_scratch(large_pool, workers):
+def test_each_thread_has_its_own_scratch(large_pool, workers):
     for size in (64, 64, 1 << 20, 64):
-        arrived, addresses = meet(workers, workers, scratch_bytes=size)
-        assert arrived == workers
-        assert addresses[:workers].all()
-        assert not addresses[workers:].any()
+        addresses = meet(workers, workers, scratch_bytes=size)
+        assert addresses.all()
         assert not (addresses % 64).any()
-        assert (np.diff(np.sort(addresses[:workers])) >= size).all()
+        assert (np.diff(np.sort(addresses)) >= size).all()
+    shared = meet(workers, workers, scratch_bytes=100, shared_scratch=5000)
+    assert sorted(shared) == [5000 + 100 * thread for thread in range(workers)]
 
 
-def test_a_smaller_crew_follows_a_larger_one(large_pool):
-    assert meet(6, 6)[0] == 6
-    assert {meet(2, 2)[0] for _ in range(50)} == {2}
+@pytest.mark.parametrize("in_order", [False, True])
+@pytest.mark.parametrize("workers", [1, 4, 9])
+def test_every_task_runs_once_and_after_the_loop_before_it(large_pool, workers, in_order):
+    address, rows = kernel(define_follow).address, np.zeros((9, 50), np.int64)
+    loops = [ParallelLoop(address, 50 * row, 50, row, in_order) for row in range(1, 9)]
+    queue = JobQueue([*loops[:3], ParallelLoop(address, 50, 0), *loops[3:]], 0)
+    for _ in range(20):
+        rows[:] = 0
+        queue.run(rows.ctypes.data, workers)
+        assert (rows == np.arange(9)[:, None]).all()
+
+
+def test_a_smaller_team_follows_a_larger_one(large_pool):
+    assert threads_in(6, 6) == 6
+    assert {threads_in(2, 2) for _ in range(50)} == {2}
 
 
 def test_whoever_comes_is_waited_for_when_callers_compete(large_pool):
     def call(workers):
         for _ in range(300):
-            arrived, addresses = meet(workers, 1)
-            assert 1 <= np.count_nonzero(addresses) == arrived <= workers
+            assert meet(workers, 1).all()
 
     with ThreadPoolExecutor(3) as callers:
         list(callers.map(call, [2, 4, 6]))
 
 
-@pytest.mark.parametrize("seat", [0, 1])
-def test_a_failure_is_raised_and_the_crew_goes_on(large_pool, seat):
+@pytest.mark.parametrize("task", [0, 1])
+def test_a_failure_is_raised_and_the_team_goes_on(large_pool, task):
     with pytest.raises(RuntimeError, match="raised an exception"):
-        meet(2, 2, failing_seat=seat)
-    assert meet(2, 2)[0] == 2
+        meet(2, 2, failing_task=task)
+    assert threads_in(2, 2) == 2
 
 
-def test_helpers_go_back_to_the_pool_by_themselves_and_are_called_again(large_pool):
+def test_workers_go_back_to_the_pool_by_themselves_and_are_called_again(large_pool):
     for _ in range(2):
-        assert meet(6, 6)[0] == 6
+        assert threads_in(6, 6) == 6
         all_free = threading.Barrier(5, timeout=30)
-        list(threads._state.pool.map(lambda barrier: barrier.wait(), [all_free] * 5))
+        list(threads.pool.executor.map(lambda barrier: barrier.wait(), [all_free] * 5))
 
 
 def test_a_kernel_inside_pooled_work_stays_on_its_thread(large_pool):
     counts = []
     with flags_guard({"num_threads": 2}):
-        threads.run(lambda _: counts.append(meet(4, 1)[0]), range(20))
+        threads.run(lambda _: counts.append(threads_in(4, 1)), range(20))
     assert counts == [1] * 20
 
 
@@ -113,13 +151,13 @@ print(started.wait())
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_crew_works_after_a_fork_and_at_exit():
+def test_a_team_works_after_a_fork_and_at_exit():
     script = """
 import atexit, os
-assert meet(2, 2)[0] == 2
+assert threads_in(2, 2) == 2
 if os.fork() == 0:
-    os._exit(int(meet(2, 2)[0] != 2))
+    os._exit(int(threads_in(2, 2) != 2))
 assert os.wait()[1] == 0
-atexit.register(lambda: print(meet(2, 1)[0]))
+atexit.register(lambda: print(threads_in(2, 1)))
 """
     assert run_script(script) == b"1\n"

@@ -103,7 +103,7 @@ def test_the_pool_works_after_a_fork_and_at_exit():
     script = """
 import atexit, os, threading
 from nbops import set_flags
-from nbops.runtime import threads
+from nbops.runtime.cpu import threads
 set_flags({"num_threads": 2})
 meeting = threading.Barrier(2, timeout=30)
 threads.run(lambda _: meeting.wait(), range(2))

@@ -81,7 +81,7 @@ def asm(
     guard: Value = True,
     pure: bool = False,
 ) -> list[ir.Value]:
-    """Emit inline PTX. ``$0`` onward are the results, or the ``updated`` values; then the operands."""
+    """Emit inline PTX. ``$0`` onward are the results or ``updated`` values, then the operands."""
     operands = [word(value) for value in operands]
     results = [value.type for value in updated] or list(results)
     if guard is not True:

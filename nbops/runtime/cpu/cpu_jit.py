@@ -24,7 +24,7 @@ RETURNED = (0, -2)  # Numba's statuses for a function that ended, with a value o
 
 
 class NativeFunction:
-    """A compiled function. Python calls this object, and other native code calls its ``address``."""
+    """A compiled function. Python calls this object, and native code calls its ``address``."""
 
     def __init__(self, engine: Any, parameters: Sequence[str]) -> None:
         self._engine = engine  # which owns the code

@@ -35,7 +35,7 @@ class JobQueue:
     def run(self, data: int, most_threads: int, shared_scratch: int = 0) -> None:
         """Run every task on the tables at the address ``data``. The caller is one of the threads.
 
-        Scratch memory is each thread's own, unless ``shared_scratch`` is the address of room for all.
+        ``shared_scratch`` is the address of scratch memory for all, in place of each thread's own.
         """
         own_bytes = 0 if shared_scratch else self._scratch_bytes
         team = _team(most_threads - 1, own_bytes) if most_threads > 1 else None
@@ -75,7 +75,7 @@ class WorkerTeam:
 
 
 def scratch(size: int) -> int:
-    """Return the address of this thread's scratch memory, kept so that its pages fault only once."""
+    """Return the address of this thread's scratch memory, which is kept to spare page faults."""
     if getattr(_this_thread, "size", -1) < size:
         _this_thread.memory = memory = np.zeros(size + CACHE_LINE, np.uint8)
         _this_thread.address = address(memory) + -address(memory) % CACHE_LINE

@@ -18,7 +18,7 @@ from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64
 from nbops.kernels.cpu import blocking, tiled_gemm
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.host import planning
-from nbops.runtime.cpu import crew, host_memory
+from nbops.runtime.cpu import host_memory, scheduler
 from tests.kernels.reference import assert_close, normal, wide
 from tests.kernels.test_conv import check_all_three
 from tests.kernels.test_fused_backward import MODES, Unit
@@ -53,7 +53,7 @@ def case(request, force_native, monkeypatch, large_pool):
         held.append(at_a_cliff(np.full(size, 0xFF, np.uint8)))
         return held[-1].ctypes.data
 
-    monkeypatch.setattr(crew, "scratch", scratch)
+    monkeypatch.setattr(scheduler, "scratch", scratch)
     monkeypatch.setattr(
         host_memory, "empty", lambda *kind: at_a_cliff(np.full(kind[0], np.nan, kind[1]))
     )
@@ -207,8 +207,8 @@ if os.fork() == 0:
     os._exit(int(not (kernels.gemm(a, a) == 300).all()))
 assert os.wait()[1] == 0
 """
-    one = np.ones((1, 1), FLOAT32)
-    kernels.gemm(one, one, config=CpuConfig())
+    with nbops.flags_guard({"num_threads": 2}):
+        kernels.gemm(*np.ones((2, 300, 300), FLOAT32))
     subprocess.run([sys.executable, "-c", script], check=True, timeout=100)
 
 
@@ -218,8 +218,8 @@ def test_the_tiles_of_other_processors(name):
     """LLVM splits or joins the vectors to suit this one, so all the indexing is the other's."""
     script = f"""
 import sys, pytest
-from nbops.kernels.cpu import registers
-registers.host = lambda: registers.{name}
+from nbops.llvm import host
+host.registers = lambda: host.{name}
 sys.exit(pytest.main(["-q", "-k", "test_gemm or convolutions or fused_kernels", sys.argv[1]]))
 """
     subprocess.run([sys.executable, "-c", script, __file__], check=True)
