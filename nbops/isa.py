@@ -21,7 +21,8 @@ from numba.cuda.extending import _intrinsic
 from nbops.dtypes import INT8, TABLE
 from nbops.kernels.isa import loops, memory, tensor_cores
 from nbops.kernels.isa.lowering import Pointer
-from nbops.llvm.instructions import LONG, WORD, Builder, assemble, split
+from nbops.llvm.instructions import Builder, assemble, split
+from nbops.llvm.scalars import LONG, WORD
 
 __all__ = ["cp_async", "cp_async_commit", "cp_async_wait", "ldmatrix", "mma", "static_range"]
 

@@ -57,7 +57,7 @@ _PIPELINE = Pipeline(
 
 class CompiledFunction(StaticFunction):
     def stages(self, *args: Any, backward: bool = False, **kwargs: Any) -> dict[str, Any]:
-        """What ``program`` is after each stage, by the stage's name. Each can be printed.
+        """Return the program after each compiler stage, by the stage's name, for printing.
 
         Where a gradient is required, the stages before ``"group"`` hold forward and backward.
         """
@@ -73,7 +73,7 @@ class CompiledFunction(StaticFunction):
         return found
 
     def source(self, *args: Any, backward: bool = False, **kwargs: Any) -> str:
-        """The generated kernels' Python source, for contiguous arguments. Nothing is compiled."""
+        """Return the generated Python source, for contiguous arguments. Nothing is compiled."""
         leaves, trace = self._lookup(args, kwargs)
         sizes = {}
         for value, leaf in zip(trace.staged.program.inputs, leaves, strict=False):
@@ -84,7 +84,7 @@ class CompiledFunction(StaticFunction):
 
 
 def compile(f: Callable[..., Any], specs: Spec | Sequence[Any] | None = None) -> CompiledFunction:
-    """``f``, decomposed into primitives and fused into generated kernels.
+    """Compile ``f``: trace it, decompose it into primitives and fuse those into kernels.
 
     ``specs`` has a ``Spec``, a nest of them or None for each leading argument. A size that a Spec
     names is symbolic, and one compile serves all its values. Otherwise this is as ``to_static``.

@@ -1,4 +1,4 @@
-"""Noticing that a traced function would now read other Tensors, numbers or code than it did.
+"""Guards: checks that a traced function would still read the same Tensors, numbers and code.
 
 A captured Tensor is an input, so changing it in place needs no new trace. All else that the
 function reads is fixed in the trace, so each link on the way to it is watched.
@@ -16,7 +16,7 @@ from nbops.errors import NbopsWarning
 
 
 class Guards:
-    """Make it before tracing. ``roots`` are the function and its fixed arguments."""
+    """Records what ``roots``, a function and its fixed arguments, refer to before tracing."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots = roots
@@ -24,7 +24,7 @@ class Guards:
         self._before = self._survey.links_from(roots)
 
     def after_trace(self, captured: Collection[Tensor]) -> Assumption:
-        """The test that a call would find what the trace found."""
+        """Return the check that a later call would find what the trace found."""
         survey, inputs = self._survey, set(map(id, captured))
         after = survey.links_from(self._roots)
         if not all(map(survey.has_reached, captured)):

@@ -1,4 +1,4 @@
-"""What a function can reach by the names in its code: variables, items and attributes."""
+"""Finding the variables, items and attributes that a function can reach, for its guards."""
 
 import contextlib
 import functools
@@ -44,7 +44,7 @@ _WRAPPED = {
 
 
 class Link(NamedTuple):
-    """One reference, and what it gave."""
+    """One reference to watch: how to read it, and the value that it had."""
 
     read: Callable[[], Any]
     value: Any
@@ -82,7 +82,7 @@ def _namespace(holder: Any) -> Mapping[str, Any]:
 
 
 class Survey:
-    """Follows links. An attribute counts, on any object, once any code on the way has named it."""
+    """Walks the object graph. An attribute is followed once any code on the way has named it."""
 
     def __init__(self) -> None:
         self.reads_any_attribute = False
@@ -91,7 +91,7 @@ class Survey:
         self._parts: dict[str, set[Any]] = {}  # what is read of the values that have each name
 
     def links_from(self, roots: Sequence[Any]) -> dict[Any, Link]:
-        """Code that turns up late may name more of what was passed, so this may go round again."""
+        """Collect every link, walking again while newly found code names more attributes."""
         vocabulary = None
         while vocabulary != (vocabulary := self._vocabulary()):
             self._links: dict[Any, Link] = {}

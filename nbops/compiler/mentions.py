@@ -1,4 +1,4 @@
-"""The outside variables and attributes that a function's bytecode reads, and how much of each.
+"""Bytecode analysis: the globals, cells and attributes that a function reads.
 
 A pattern that is not recognised counts as reading everything, so a new Python can only make this
 less precise.
@@ -37,7 +37,7 @@ class Mention(NamedTuple):
 
 @functools.lru_cache(4096)
 def mentions(code: types.CodeType) -> frozenset[Mention]:
-    """With those of the functions inside it."""
+    """List what a code object reads, with the functions nested in it."""
     inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
     found = {mention for each in inner for mention in mentions(each)}
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]

@@ -1,4 +1,4 @@
-"""Which forward values the backward computes again: arithmetic is cheaper than memory."""
+"""Rematerialisation: choosing forward values that the backward computes again instead of saving."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class _Recipe(NamedTuple):
 
 
 def recomputed(forward: Sequence[Node], kept: set[Value], read: set[Value]) -> list[Node]:
-    """The nodes to run again. No choice saves more large arrays than it spares."""
+    """Pick the forward nodes to run again. No choice saves more large arrays than it spares."""
     cheap = [node for node in forward if _is_cheap_kind(node)]
     inside = set(map(id, cheap))
     stored = kept | {

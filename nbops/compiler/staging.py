@@ -25,7 +25,7 @@ Recompute = Callable[[Sequence[Node], set[Value], set[Value]], Sequence[Node]]
 
 
 class Pipeline(NamedTuple):
-    """What tells ``to_static`` from ``compile``."""
+    """The stages from a traced program to a runnable one, for ``to_static`` or ``compile``."""
 
     #: The passes. For training they see forward and backward together, before the two are split.
     transform: Callable[[Program], Program]
@@ -55,7 +55,9 @@ class LazyProgram:
 
 
 class Training(NamedTuple):
-    """``forward`` gives the outputs and then the residuals. ``backward`` takes the residuals and
+    """The forward and backward programs of a training step.
+
+    ``forward`` gives the outputs and then the residuals. ``backward`` takes the residuals and
     then the cotangents of the outputs in ``given``, and gives the wanted gradients.
     """
 

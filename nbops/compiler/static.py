@@ -1,4 +1,4 @@
-"""Functions that are traced once for each signature."""
+"""``to_static``: functions that are traced once for each signature."""
 
 import functools
 import threading
@@ -37,8 +37,9 @@ def _flag_values(generation: int) -> tuple[Any, ...]:
 
 
 class StaticFunction:
-    """Calls ``function`` through a program. ``specs``, one nest for each positional argument,
-    declare shapes that may be symbolic; None stands for an argument's own.
+    """A function that runs as a traced program, with a cache of traces by signature.
+
+    ``specs`` declare each positional argument's shapes, which may be symbolic; None is its own.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class StaticFunction:
         return program.out_tree.build(results)
 
     def program(self, *args: Any, backward: bool = False, **kwargs: Any) -> Program:
-        """What runs for these arguments, which may be Specs, or what ``backward()`` then runs.
+        """Return the program for these arguments, which may be Specs, or its backward.
 
         If no Tensor requires a gradient, the backward program is that for all the float arrays.
         """
@@ -181,7 +182,7 @@ def _decompose_as_flagged(program: Program) -> Program:
 
 
 def to_static(f: Callable[..., Any], passes: Iterable[Pass] = ()) -> StaticFunction:
-    """``f``, run as a program: traced, put through ``passes``, then decomposed as the flags say.
+    """Run ``f`` as a program: traced, put through ``passes``, then decomposed as the flags say.
 
     Arrays, floats and captured Tensors are inputs of the program. Other arguments are fixed, and a
     new one, a new shape or a changed flag traces again. The results are Tensors, and can be

@@ -1,6 +1,6 @@
 """Primitives on the CPU: pointers, vector operators, and masked loads and stores.
 
-In Numba code, vectors take ``+ - * /`` with one another or with numbers, and each operation rounds
+In Numba code, vectors take ``abs`` and ``+ - * /``, with numbers too, and each operation rounds
 as NumPy's does. ``pointer + n`` moves by elements, and ``pointer[n]`` reads one.
 """
 
@@ -14,8 +14,9 @@ from numba import types
 from numba.extending import models, register_model
 
 from nbops.llvm.host import CACHE_LINE
-from nbops.llvm.instructions import BYTE, DOUBLE, LONG, SINGLE, WORD, Builder, call, choose, suffix
+from nbops.llvm.instructions import Builder, call, choose
 from nbops.llvm.primitives import Primitives, Typed
+from nbops.llvm.scalars import BYTE, DOUBLE, LONG, SINGLE, WORD, suffix
 from nbops.llvm.vectors import live_lanes
 
 _ELEMENTS = {SINGLE: types.float32, DOUBLE: types.float64, LONG: types.int64}
@@ -46,8 +47,8 @@ _PRIMITIVES = _CpuPrimitives("cpu")
 primitive = _PRIMITIVES.define
 
 
-def _apply(operation: Callable, builder: Builder, left: Any, right: Any) -> Any:
-    return operation(left, right)
+def _apply(operation: Callable, builder: Builder, *operands: Any) -> Any:
+    return operation(*operands)
 
 
 def _advance(builder: Builder, pointer: ir.Value, elements: ir.Value) -> ir.Value:
@@ -58,6 +59,7 @@ _VECTOR = _PRIMITIVES.vector_type
 _PAIRS = (_VECTOR, _VECTOR), (_VECTOR, types.Number), (types.Number, _VECTOR)
 for _operation in (operator.add, operator.sub, operator.mul, operator.truediv):
     _PRIMITIVES.overload(_operation, functools.partial(_apply, _operation), *_PAIRS)
+_PRIMITIVES.overload(abs, functools.partial(_apply, abs), (_VECTOR,))
 _PRIMITIVES.overload(operator.add, _advance, (HostPointerType, types.Integer))
 
 

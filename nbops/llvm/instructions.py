@@ -5,24 +5,9 @@ from typing import Any
 
 from llvmlite import ir
 
+from nbops.llvm.scalars import BIT, DOUBLE, WORD, is_float, long
+
 Builder = Any  # an llvmlite IRBuilder
-
-BIT, BYTE, HALF_WORD, WORD, LONG = map(ir.IntType, (1, 8, 16, 32, 64))
-SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
-
-
-def word(value: Any) -> ir.Value:
-    """Make a Python integer a 32-bit constant. An LLVM value stays as it is."""
-    return WORD(int(value)) if isinstance(value, int) else value
-
-
-def long(value: Any) -> ir.Value:
-    """Make a Python integer a 64-bit constant. An LLVM value stays as it is."""
-    return LONG(value) if isinstance(value, int) else value
-
-
-def is_float(kind: ir.Type) -> bool:
-    return not isinstance(getattr(kind, "element", kind), ir.IntType)
 
 
 def smaller(builder: Builder, a: Any, b: Any) -> ir.Value:
@@ -36,11 +21,6 @@ def call(builder: Builder, name: str, result: ir.Type, *operands: ir.Value) -> i
         kind = ir.FunctionType(result, [operand.type for operand in operands])
         function = ir.Function(builder.module, kind, name)
     return builder.call(function, operands)
-
-
-def suffix(kind: ir.VectorType) -> str:
-    """Spell a vector type as the names of intrinsics do: ``v8f32``."""
-    return f"v{kind.count}{kind.element.intrinsic_name}"
 
 
 def choose(

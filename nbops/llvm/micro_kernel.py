@@ -13,7 +13,8 @@ from numba.core import cgutils
 
 from nbops.llvm import cpu
 from nbops.llvm.host import CACHE_LINE, TILE_ROWS
-from nbops.llvm.instructions import LONG, Builder, choose, long
+from nbops.llvm.instructions import Builder, choose
+from nbops.llvm.scalars import LONG, long
 from nbops.llvm.vectors import Vector
 
 _STEPS_AHEAD = 8  # some 50 cycles: enough for B to arrive from the second or third cache level

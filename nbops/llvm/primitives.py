@@ -13,7 +13,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from nbops.llvm.instructions import BIT, DOUBLE, LONG, SINGLE, Builder
+from nbops.llvm.instructions import Builder
+from nbops.llvm.scalars import BIT, DOUBLE, LONG, SINGLE
 from nbops.llvm.vectors import Vector
 
 Emitter = Callable[..., Any]

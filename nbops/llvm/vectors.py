@@ -9,21 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from nbops.llvm.instructions import (
-    BIT,
-    DOUBLE,
-    LONG,
-    SINGLE,
-    WORD,
-    Builder,
-    assemble,
-    call,
-    convert,
-    is_float,
-    smaller,
-    split,
-    suffix,
-)
+from nbops.llvm.instructions import Builder, assemble, call, convert, smaller, split
+from nbops.llvm.scalars import BIT, DOUBLE, LONG, SINGLE, WORD, is_float, suffix
 
 
 def _operator(on_integers: str, on_floats: str, reflected: bool = False) -> Callable:

@@ -1,1 +1,1 @@
-"""From a kernel's description to Numba source, and the vector types that source uses."""
+"""Code generation: Python source for fused kernels, and its lowering to LLVM on each device."""

@@ -11,8 +11,9 @@ from numba.core import cgutils
 
 from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView
 from nbops.compiler.fusion.rules import DTYPES
-from nbops.llvm.instructions import LONG, Builder
+from nbops.llvm.instructions import Builder
 from nbops.llvm.primitives import LlvmType, Primitives, Typed
+from nbops.llvm.scalars import LONG
 from nbops.runtime.cache.store import digest
 
 _OPERATORS = {

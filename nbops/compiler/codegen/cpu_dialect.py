@@ -1,4 +1,4 @@
-"""Generated code on the CPU, which works in one thread's vector registers."""
+"""The CPU's lowering of generated source: SIMD loads, stores and maths in one thread."""
 
 import functools
 import operator
@@ -15,17 +15,8 @@ from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView, dtype_
 from nbops.dtypes import FLOAT16, is_bfloat16
 from nbops.llvm import cpu, micro_kernel
 from nbops.llvm.host import TILE_ROWS
-from nbops.llvm.instructions import (
-    HALF_WORD,
-    LONG,
-    SINGLE,
-    WORD,
-    Builder,
-    assemble,
-    choose,
-    long,
-    smaller,
-)
+from nbops.llvm.instructions import Builder, assemble, choose, smaller
+from nbops.llvm.scalars import HALF_WORD, LONG, SINGLE, WORD, long
 from nbops.llvm.vectors import Vector, where
 
 
@@ -114,7 +105,7 @@ class CpuDialect(Dialect):
     def spare(
         self, builder: Builder, scratch: ir.Value, start: Any, dtype: int, lanes: int
     ) -> TileView:
-        """This thread's scratch memory from byte ``start`` on. A row is one vector."""
+        """View this thread's scratch memory from byte ``start`` on. A row is one vector."""
         form = TileFormat(dtype_of(dtype), lanes)
         address = builder.add(scratch, long(start))
         return TileView(form, address, LONG(lanes * form.itemsize), LONG(form.itemsize))
@@ -122,7 +113,7 @@ class CpuDialect(Dialect):
     def multiply_block(
         self, builder: Builder, a: TileView, panel: TileView, c: TileView, *bounds: Any
     ) -> None:
-        """Add the product of some rows of ``a`` and a panel to ``c``, or start it there."""
+        """Run the micro-kernel on six rows of ``a`` and a panel, storing or adding to ``c``."""
         row, height, column, live, start, steps = bounds
         remaining = builder.sub(height, row)
 

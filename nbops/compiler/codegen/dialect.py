@@ -13,10 +13,12 @@ import numpy as np
 from llvmlite import ir
 
 from nbops.compiler.codegen.table import BufferRef, axis_entry, operand_entry
+from nbops.compiler.fusion.kernel import REDUCTIONS
 from nbops.compiler.fusion.rules import DTYPES
-from nbops.dtypes import BOOL, FLOAT32, FLOAT64, as_dtype, wide
+from nbops.dtypes import BOOL, as_dtype, wide
 from nbops.llvm import vectors
-from nbops.llvm.instructions import BIT, DOUBLE, LONG, SINGLE, WORD, Builder, long, smaller
+from nbops.llvm.instructions import Builder, smaller
+from nbops.llvm.scalars import BIT, LONG, SINGLE, WORD, long, scalar_type
 from nbops.llvm.vectors import Vector, live_lanes, where
 
 _ELEMENTWISE: dict[str, Callable[..., Vector]] = {
@@ -47,17 +49,12 @@ def dtype_of(code: int) -> np.dtype:
     return as_dtype(DTYPES[code])
 
 
-def _in_memory(dtype: np.dtype) -> ir.Type:
-    """LLVM's type for a stored element. A narrow float is just its bits."""
-    return {FLOAT32: SINGLE, FLOAT64: DOUBLE}.get(dtype) or ir.IntType(8 * dtype.itemsize)
-
-
 def _in_registers(dtype: np.dtype) -> ir.Type:
-    return BIT if dtype == BOOL else _in_memory(wide(dtype))
+    return BIT if dtype == BOOL else scalar_type(wide(dtype))
 
 
 class TileFormat(NamedTuple):
-    """What is known of a window when it is compiled."""
+    """What is known of a ``TileView`` at compile time."""
 
     dtype: np.dtype
     lanes: int
@@ -69,11 +66,11 @@ class TileFormat(NamedTuple):
 
     @property
     def stored(self) -> ir.VectorType:
-        return ir.VectorType(_in_memory(self.dtype), self.lanes)
+        return ir.VectorType(scalar_type(self.dtype), self.lanes)
 
 
 class TileView(NamedTuple):
-    """One operand's part of a tile, as rows and columns."""
+    """The address and byte strides of one operand's part of a tile."""
 
     form: TileFormat
     address: ir.Value
@@ -91,19 +88,18 @@ class TileView(NamedTuple):
 class Dialect(abc.ABC):
     exported: tuple[str, ...] = (
         *("locate", "extent", "window", "strided_window", "number", "constant"),
-        *("load", "store", "cast", "rounded", "only_live", "least"),
+        *("load", "store", "cast", "rounded", "only_live"),
     )
 
     def functions(self) -> dict[str, Callable[..., Any]]:
-        """By the names that generated source uses."""
+        """Return every primitive, by the name that generated source uses."""
         math = self.mathematics()
         math["rsqrt"] = lambda x: 1 / math["sqrt"](x)
         math["sigmoid"] = lambda x: 1 / (1 + math["exp"](-x))
         math |= _ELEMENTWISE
         found = {name: _without_builder(function) for name, function in math.items()}
-        folds = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-        found |= {f"fold_{name}": self._folder(math[step]) for name, step in folds.items()}
-        return found | {name: getattr(self, name) for name in self.exported}
+        found |= {f"fold_{name}": self._folder(math[step]) for name, step in REDUCTIONS.items()}
+        return found | {"least": smaller} | {name: getattr(self, name) for name in self.exported}
 
     def _folder(self, combine: Callable[..., Vector]) -> Callable[..., Vector]:
         def fold(builder: Builder, x: Vector, team: int = 1) -> Vector:
@@ -135,17 +131,17 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def widen(self, stored: Vector, dtype: np.dtype) -> Vector:
-        """The bits of 16-bit floats as float32."""
+        """Convert the bits of 16-bit floats to float32."""
 
     @abc.abstractmethod
     def narrow(self, x: Vector, dtype: np.dtype) -> Vector: ...
 
     def quotient(self, builder: Builder, tile: ir.Value, count: ir.Value) -> ir.Value:
-        """Tiles are counted in 32 bits, which divide much faster."""
+        """Divide tile numbers in 32 bits, which is much faster."""
         return builder.zext(builder.udiv(*(builder.trunc(x, WORD) for x in (tile, count))), LONG)
 
     def locate(self, builder: Builder, table: Any, tile: ir.Value, rank: int) -> tuple:
-        """A tile's coordinates."""
+        """Unravel a tile's number into its coordinates."""
         coordinates = []
         for axis in range(rank - 1, 0, -1):
             count = self.entry(builder, table, axis_entry(axis, "tiles"))
@@ -159,9 +155,6 @@ class Dialect(abc.ABC):
             self.entry(builder, table, axis_entry(axis, field)) for field in ("size", "per_tile")
         )
         return smaller(builder, per_tile, builder.sub(size, builder.mul(at[axis], per_tile)))
-
-    def least(self, builder: Builder, a: Any, b: Any) -> ir.Value:
-        return smaller(builder, a, b)
 
     def window(
         self, builder: Builder, table: Any, at: tuple, operand: int, dtype: int, lanes: int
@@ -178,7 +171,7 @@ class Dialect(abc.ABC):
         return window._replace(form=window.form._replace(strided=True))
 
     def number(self, builder: Builder, table: Any, at: tuple, operand: int, dtype: int) -> Vector:
-        """A value that depends on the sizes."""
+        """Read a scalar that depends on the symbolic sizes from the table."""
         bits = Vector.of(builder, [self.entry(builder, table, operand_entry(len(at), operand) + 1)])
         element = _in_registers(dtype_of(dtype))
         if element == SINGLE:
@@ -196,7 +189,7 @@ class Dialect(abc.ABC):
         return self.widen(self.narrow(x, dtype_of(dtype)), dtype_of(dtype))
 
     def only_live(self, builder: Builder, x: Vector, live: ir.Value, rest: Vector) -> Vector:
-        """``x`` in the first ``live`` lanes, and ``rest`` in the others."""
+        """Select ``x`` in the first ``live`` lanes, and ``rest`` in the others."""
         return where(live_lanes(builder, live, rest.lanes), x, rest)
 
     def load(

@@ -6,7 +6,7 @@ Every comparison is written so that NaN takes the side that keeps it.
 import math
 from typing import NamedTuple
 
-from nbops.llvm.instructions import DOUBLE, WORD
+from nbops.llvm.scalars import DOUBLE, WORD
 from nbops.llvm.vectors import Vector, where
 
 # ln 2 in two parts. The first is short enough that its product with any exponent is exact.

@@ -1,4 +1,4 @@
-"""Generated code on a GPU: a team of threads stands where the CPU has one vector."""
+"""The GPU's lowering of generated source. A *team* of threads shares a tile, as SIMD lanes do."""
 
 import functools
 import math
@@ -12,18 +12,8 @@ from nbops.compiler.codegen import trigonometry
 from nbops.compiler.codegen.binding import Binding
 from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView
 from nbops.kernels import isa
-from nbops.llvm.instructions import (
-    DOUBLE,
-    HALF_WORD,
-    LONG,
-    WORD,
-    Builder,
-    assemble,
-    call_per_lane,
-    choose,
-    long,
-    split,
-)
+from nbops.llvm.instructions import Builder, assemble, call_per_lane, choose, split
+from nbops.llvm.scalars import DOUBLE, HALF_WORD, LONG, WORD, long
 from nbops.llvm.vectors import Vector
 
 _WARP = 32
@@ -44,7 +34,7 @@ def _lanewise(single: str, double: str) -> Callable[..., Vector]:
 
 
 def _multiply(a: Vector, b: Vector) -> Vector:
-    """A plain product might be fused with an addition in one kernel and not in another."""
+    """Multiply with no FMA contraction, which could happen in one kernel and not in another."""
     return _lanewise("__nv_fmul_rn", "__nv_dmul_rn")(a, b) if a.is_float else a * b
 
 
@@ -82,7 +72,7 @@ class GpuDialect(Dialect):
     def _is_wide(
         self, builder: Builder, window: TileView, address: ir.Value, live: Any
     ) -> ir.Value:
-        """Asked at run time, so that one kernel serves every size and every offset."""
+        """Test at run time if a vector access is aligned, so one kernel serves every offset."""
         form = window.form
         misalignment = builder.and_(address, LONG(_piece(form)[0] - 1))
         is_dense = builder.icmp_signed("==", window.step(), LONG(form.itemsize))
@@ -159,7 +149,7 @@ class GpuDialect(Dialect):
         return halves.picked(range(x.lanes))
 
     def fold_team(self, x: Vector, combine: Callable[..., Vector], team: int) -> Vector:
-        """Every member gets the same bits. A team larger than a warp is a whole block."""
+        """All-reduce across a team by warp shuffles. A team larger than a warp is a whole block."""
         builder, thread = x.builder, isa.thread_index(x.builder)
         within = min(team, _WARP)
         first = builder.and_(thread, WORD(_WARP - within))
@@ -182,7 +172,7 @@ class GpuDialect(Dialect):
 
 
 def _shuffled(x: Vector, distance: int, members: ir.Value) -> Vector:
-    """From the member ``distance`` away. Other teams of the warp may have left the loop."""
+    """Butterfly shuffle among ``members``, as the warp's other teams may have left the loop."""
     builder = x.builder
     count = 2 if x.element in (DOUBLE, LONG) else 1
     words = split(builder, builder.bitcast(x.value, ir.VectorType(WORD, count)))

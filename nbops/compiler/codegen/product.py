@@ -1,4 +1,4 @@
-"""The source of the CPU's kernel for small and thin matrix products, with its epilogue."""
+"""Generating the CPU kernel for a small or thin matmul, with its epilogue."""
 
 import functools
 
@@ -15,7 +15,7 @@ PANEL_DEPTH = 128  # so that a panel and a transposed operand share the first ca
 def product_source(
     dtype: np.dtype, lanes: int, rank: int, epilogue: FusedKernel | None
 ) -> KernelSource:
-    """Its operands are ``a``, ``b``, ``c`` and any bias. The epilogue reads the last two."""
+    """Write a matmul on ``a``, ``b``, ``c`` and any bias. The epilogue reads the last two."""
     lines, kind = Lines(), dtype_name(dtype)
     with lines.cpu_kernel("gemm", rank):
         lines.add(

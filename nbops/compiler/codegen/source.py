@@ -16,7 +16,6 @@ from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.kernel import REDUCTIONS, KernelOp
 from nbops.dtypes import FLOAT32, FLOAT64, is_float
 
-_COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _WORTH_STASHING = 8  # the cost above which a later sweep loads a value instead of computing it
 _PLAIN = ("load", "constant", "number", "round", "cast")
 
@@ -28,14 +27,14 @@ class OperandForm(NamedTuple):
 
 
 class StoredValue(NamedTuple):
-    """For a reduction that is not folded, the operand lacks those of the two axes that it sums."""
+    """An op's result and where it is stored. A partial reduction lacks the axes that it sums."""
 
     instruction: int
     operand: OperandForm
 
 
 class Nest(NamedTuple):
-    """A kernel's description with its loops chosen. Equal nests give equal source."""
+    """A loop nest: a fused kernel with its loops chosen. Equal nests give equal source."""
 
     instructions: tuple[KernelOp, ...]
     folds: frozenset[int]  # the reductions over the swept axis that finish in the kernel
@@ -79,9 +78,7 @@ _TILE, _OUTER, _SWEEP = range(3)  # how deep in the loops a value must be comput
 
 
 class _Total(NamedTuple):
-    """Where a reduction adds up. A fold has one, and so has each partial result: two results may
-    be the same instruction, and each must be written.
-    """
+    """A reduction's accumulator. Each partial result has its own, even if two share one op."""
 
     instruction: int
     name: str
@@ -310,7 +307,7 @@ class _Writer:
 
     def _accumulate(self, total: _Total) -> None:
         op, dtype, *_ = self.instructions[total.instruction]
-        term, combiner = self.names[self._term(total)], KernelOp(_COMBINERS[op], dtype)
+        term, combiner = self.names[self._term(total)], KernelOp(REDUCTIONS[op], dtype)
         if self._is_in_memory(total):
             place = self._destination(total)
             self.lines.add(f"store({expression(combiner, [f'load({place})', term])}, {place})")

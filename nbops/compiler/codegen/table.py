@@ -18,7 +18,7 @@ class TiledAxis(NamedTuple):
 
     @classmethod
     def whole(cls, size: int) -> "TiledAxis":
-        """One tile, even if it is empty."""
+        """An axis that is one tile, even if it is empty."""
         return cls(1, size, size)
 
 

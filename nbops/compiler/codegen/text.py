@@ -1,4 +1,4 @@
-"""The pieces of text that all generated kernels are made of."""
+"""Writing source text: indentation, expressions, and the outer loop of every generated kernel."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -66,9 +66,8 @@ class Lines:
 
     def _locate(self, rank: int) -> None:
         self.add(f"at = locate(table, tile, {rank})")
-        self.add(
-            f"height = extent(table, at, {rank - 2})", f"width = extent(table, at, {rank - 1})"
-        )
+        self.add(f"height = extent(table, at, {rank - 2})")
+        self.add(f"width = extent(table, at, {rank - 1})")
 
     def __str__(self) -> str:
         return "\n".join(self._lines) + "\n"

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from nbops.llvm.instructions import LONG, SINGLE, WORD, assemble, choose
+from nbops.llvm.instructions import assemble, choose
+from nbops.llvm.scalars import LONG, SINGLE, WORD
 from nbops.llvm.vectors import Vector, where
 
 Fma = Callable[..., Vector]

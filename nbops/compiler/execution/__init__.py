@@ -1,1 +1,1 @@
-"""Running a grouped program: buffers, tiles and launches."""
+"""Running a fused program: memory planning, tiling and kernel launches."""

@@ -1,4 +1,4 @@
-"""A kernel launch, complete but for its buffers' addresses."""
+"""A generated kernel's call: its source, its tiles and its operands, less their addresses."""
 
 import math
 from collections.abc import Callable, Sequence

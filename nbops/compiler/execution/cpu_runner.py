@@ -1,4 +1,4 @@
-"""Running a plan on the CPU: every thread goes through all of its kernels in one native call."""
+"""Running a segment's kernels on the CPU, as one job queue for the thread pool."""
 
 import functools
 import itertools
@@ -9,7 +9,8 @@ import numpy as np
 from nbops.compiler.codegen.text import KernelSource
 from nbops.compiler.execution.planning import SegmentPlan
 from nbops.runtime import profiling
-from nbops.runtime.cpu import cpu_jit, host_memory, threads
+from nbops.runtime.cpu import cpu_jit, threads
+from nbops.runtime.cpu.host_memory import address, pooled, skewed
 from nbops.runtime.cpu.job_queue import ParallelLoop
 from nbops.runtime.cpu.scheduler import JobQueue
 
@@ -34,11 +35,9 @@ class CpuRunner:
         self._names = [call.source.name for call in plan.calls if call.tiles]
         self._work = sum(call.work for call in plan.calls)
         # Pooled with the workspace, as it grows with a row and a thread's own is kept for good.
-        self._scratch = host_memory.skewed(max(call.scratch_bytes for call in plan.calls))
-        starts = [
-            *itertools.accumulate(plan.workspace, lambda a, b: host_memory.skewed(a + b), initial=0)
-        ]
-        self._workspace = starts.pop()
+        self._scratch = skewed(max(call.scratch_bytes for call in plan.calls))
+        ends = itertools.accumulate(plan.workspace, lambda a, b: skewed(a + b), initial=0)
+        *starts, self._workspace = ends
         # Held, as they own the code: when threads race to load one, the cache keeps just one copy.
         self._kernels = [_kernel(call.source) for call in plan.calls]
 
@@ -59,13 +58,13 @@ class CpuRunner:
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         workers = self._work // _WORK_PER_THREAD
         workers = min(workers, threads.count()) if workers > 1 else 1
-        outputs = [host_memory.pooled(shape, dtype) for shape, dtype, _ in self._outputs]
-        workspace = host_memory.pooled((self._workspace + workers * self._scratch,), _BYTES)
-        addresses = [host_memory.address(array) for array in (*inputs, *outputs, workspace)]
+        outputs = [pooled(shape, dtype) for shape, dtype, _ in self._outputs]
+        workspace = pooled((self._workspace + workers * self._scratch,), _BYTES)
+        addresses = [address(array) for array in (*inputs, *outputs, workspace)]
 
         tables = self._table.copy()
         tables[self._entries] = np.array(addresses, np.int64)[self._arrays]
-        self._queue.run(host_memory.address(tables), workers, addresses[-1] + self._workspace)
+        self._queue.run(address(tables), workers, addresses[-1] + self._workspace)
         for name in self._names:
             profiling.record_launch(name, "cpu")
         pairs = zip(outputs, self._outputs, strict=True)

@@ -44,7 +44,7 @@ def _remembered(cache: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any
 
 
 class Executor:
-    """Maps a program's inputs to its outputs. It changes no input and no earlier result."""
+    """Runs a fused program on arrays. It changes no input and no earlier result."""
 
     def __init__(self, program: Program) -> None:
         self._signature = program.signature
@@ -73,7 +73,7 @@ def _sequence(
     outputs: Sequence[Value],
     constants: Mapping[Value, Array],
 ) -> Run:
-    """The steps in order. Each array is dropped after its last use."""
+    """Chain steps into one function, which frees each array after its last use."""
     used, schedule = set(outputs), []
     for step in reversed(steps):
         last_used = tuple({*step.inputs, *step.outputs} - used)
@@ -165,7 +165,7 @@ class _SegmentRun:
 
 
 def _with_graphs(steps: Sequence[_Runnable], program: Program) -> list[_Runnable]:
-    """With each run of steps that can be captured as one step, which replays a graph."""
+    """Replace each run of capturable steps with one step that replays a CUDA graph."""
     last_read = {value: position for position, step in enumerate(steps) for value in step.inputs}
     last_read |= dict.fromkeys(program.outputs, len(steps))
     joined, end = [], 0

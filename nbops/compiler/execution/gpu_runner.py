@@ -1,4 +1,4 @@
-"""Running a plan on ``cuda`` or ``emulator``."""
+"""Compiling and launching a segment's kernels on ``cuda`` or ``emulator``."""
 
 import functools
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def _prepare(device: GpuDevice, call: KernelCall) -> Launcher | None:
 
 
 class GpuRunner:
-    """CuPy's pool hands the same memory out again from call to call."""
+    """Allocates a segment's buffers from the device's pool, and launches its kernels."""
 
     def __init__(self, plan: SegmentPlan, device: GpuDevice) -> None:
         self._device, self._outputs, self._workspace = device, plan.outputs, plan.workspace

@@ -1,4 +1,4 @@
-"""Where a value's elements lie, once the sizes are known. Views only move these numbers."""
+"""Strided views of buffers: shape, strides and offset, and what each view op does to them."""
 
 import itertools
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ class StridedView(NamedTuple):
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> Sizes:
-    """An empty axis counts as 1, so that it merges with its neighbours as any other would."""
+    """Return C-contiguous strides. An empty axis counts as 1, so that it merges like any other."""
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)
@@ -72,7 +72,7 @@ def keeps_axes(reshape: Node) -> bool:
 
 
 def viewed(node: Node, attrs: Attrs, layout: StridedView) -> list[StridedView]:
-    """The results of a view node, whose attributes have been resolved."""
+    """Apply a view op, whose attributes have been resolved, to a layout."""
     if node.name == "transpose":
         return [layout.transposed(attrs["axes"])]
     if node.name == "broadcast_to":

@@ -1,4 +1,4 @@
-"""Cutting a grouped program into segments, and giving their values buffers by liveness.
+"""Memory planning: cutting a fused program into segments, and reusing buffers by liveness.
 
 A *segment* is a run of ops that generated code performs, with no Python between them. A value that
 never leaves its segment lives in a numbered buffer, which a later value takes over once it is dead.
@@ -37,7 +37,7 @@ def _is_generated(node: Node) -> bool:
 
 
 class MemoryPlan:
-    """``steps`` are segments, and nodes that run as ordinary ops. ``apart`` joins no two nodes."""
+    """A program as ``steps``: segments, and ordinary ops. With ``apart``, each node is a step."""
 
     def __init__(self, program: Program, apart: bool = False) -> None:
         self.program = program

@@ -24,7 +24,7 @@ _TILE_LIMIT = 2**31  # kernels count their tiles in 32 bits
 
 
 class Allocation(NamedTuple):
-    """A result is a dense array of ``shape``, transposed by ``axes`` if there are any."""
+    """An output to allocate: a dense array of ``shape``, transposed by ``axes`` if any."""
 
     shape: Sizes
     dtype: np.dtype
@@ -32,7 +32,7 @@ class Allocation(NamedTuple):
 
 
 class SegmentPlan:
-    """Buffers are numbered: the inputs, the outputs, and then those in ``workspace``."""
+    """A segment's kernel calls. Buffers are numbered: inputs, outputs, then ``workspace``."""
 
     def __init__(
         self, segment: KernelSegment, sizes: dims.Sizes, inputs: Sequence[Any] | None

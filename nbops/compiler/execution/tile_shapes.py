@@ -1,4 +1,4 @@
-"""How wide a kernel's vectors are, and how large its tiles: all that differs between devices.
+"""Choosing a kernel's vector width and tile size, for the CPU and for a GPU.
 
 What decides the code depends only on sizes that are fixed, so symbolic ones never compile again.
 Tiles do not depend on the number of threads either, so results are the same for any.
@@ -39,7 +39,7 @@ class Needs(NamedTuple):
     strided: bool
 
 
-class Vectors(NamedTuple):
+class VectorShape(NamedTuple):
     lanes: int
     team: int  # 0 on the CPU
     single_trip: bool
@@ -54,25 +54,24 @@ def cpu_lanes(itemsize: int) -> int:
     return host.registers().vector_bytes // max(itemsize, 4)
 
 
-def cpu_vectors(needs: Needs) -> Vectors:
+def cpu_vectors(needs: Needs) -> VectorShape:
     lanes, width = cpu_lanes(needs.itemsize), needs.width
     if width and width <= lanes and needs.rows != 1:
-        return Vectors(width, 0, True, True)
+        return VectorShape(width, 0, True, True)
     if needs.rows == 1 and not (needs.folds_columns or needs.sums_columns):
         width = None  # one tail in all costs nothing, and then every size shares the kernel
-    if needs.cost <= _CHEAP_KERNEL and (
-        not width or width % (2 * lanes) == 0 or width > 16 * lanes
-    ):
+    suits_pairs = not width or width % (2 * lanes) == 0 or width > 16 * lanes
+    if needs.cost <= _CHEAP_KERNEL and suits_pairs:
         lanes *= 2
-    return Vectors(lanes, 0, width == lanes, width is not None and width % lanes == 0)
+    return VectorShape(lanes, 0, width == lanes, width is not None and width % lanes == 0)
 
 
 def is_long_sum(length: int | None, per_step: int) -> bool:
     return length is None or length > _LONGEST_FLOAT32_SUM * per_step
 
 
-def cpu_tile(needs: Needs, vectors: Vectors, height: int, width: int) -> tuple[int, int]:
-    """The rows and columns of a tile. A folded axis is never cut, whatever this says."""
+def cpu_tile(needs: Needs, vectors: VectorShape, height: int, width: int) -> tuple[int, int]:
+    """Choose the rows and columns of a tile. A folded axis is never cut, whatever this says."""
     if needs.folds_rows:
         return height, _rounded_up(_CPU_TILE // max(height, 1), 4 * vectors.lanes)
     if not needs.folds_columns:
@@ -88,10 +87,10 @@ def cpu_tile(needs: Needs, vectors: Vectors, height: int, width: int) -> tuple[i
     return max(rows, 1), max(width, 1)
 
 
-def gpu_vectors(needs: Needs) -> Vectors:
+def gpu_vectors(needs: Needs) -> VectorShape:
     lanes, width = 16 // max(needs.itemsize, 2), needs.width
     if needs.rows == 1 and not (needs.folds_columns or needs.sums_columns):
-        return Vectors(lanes, _LARGEST_TEAM, False, False)
+        return VectorShape(lanes, _LARGEST_TEAM, False, False)
     if width and needs.rows != 1:
         lanes = math.gcd(lanes, width)  # or most rows would start off a vector's boundary
     if width is not None:
@@ -101,10 +100,10 @@ def gpu_vectors(needs: Needs) -> Vectors:
     fits = bool(width) and width is not None and width <= lanes * team
     single_trip = fits or needs.folds_rows or (_sums_only_rows(needs) and not needs.folds_columns)
     whole = width is not None and width % (lanes * team if single_trip else lanes) == 0
-    return Vectors(lanes, team, single_trip, whole)
+    return VectorShape(lanes, team, single_trip, whole)
 
 
-def gpu_tile(needs: Needs, vectors: Vectors, height: int, width: int) -> tuple[int, int]:
+def gpu_tile(needs: Needs, vectors: VectorShape, height: int, width: int) -> tuple[int, int]:
     trips = _GPU_TRIPS * (4 if needs.sums_columns else 1)
     columns = vectors.span * (1 if vectors.single_trip else trips)
     columns = max(width, 1) if needs.folds_columns else columns

@@ -1,4 +1,4 @@
-"""From a kernel's description and its operands' layouts to launches.
+"""Tiling: from a fused kernel and its operands' strides to kernel calls.
 
 Axes that every operand steps through evenly are merged. The last is then a tile's columns, another
 its rows, and the rest are a batch. A reduction that spans several tiles leaves a partial result for
@@ -20,6 +20,8 @@ from nbops.compiler.execution.layouts import Sizes, StridedView, dense_strides
 from nbops.compiler.fusion import rules
 from nbops.compiler.fusion.kernel import REDUCTIONS, ArrayAccess, FusedKernel, KernelOp
 from nbops.dtypes import is_float, wide
+
+_Fixed = tuple[bool, ...]  # for each axis, whether its size is a fixed number
 
 _MEMORY_WORK = 4  # of an operand, in additions
 
@@ -53,7 +55,7 @@ class Tiler:
         numbers: Sequence[float] = (),
         order: Sequence[int] | None = None,
     ) -> list[KernelCall]:
-        """``order`` is that of the loop's axes, outermost first."""
+        """Tile a kernel. ``order`` is that of the loop's axes, outermost first."""
         before: list[KernelCall] = []
         reads = [self._prepared(kernel, sizes, x, inputs[x.position], before) for x in kernel.reads]
         accesses = [*reads, *zip(kernel.writes, outputs, strict=True)]
@@ -62,16 +64,12 @@ class Tiler:
         layouts = [layout for _, layout in accesses]
         return before + _Tiling(self, kernel, _arranged(loops, layouts), layouts).calls(numbers)
 
-    def copy(
-        self, source: StridedView, target: StridedView, static: tuple[bool, ...]
-    ) -> list[KernelCall]:
+    def copy(self, source: StridedView, target: StridedView, static: _Fixed) -> list[KernelCall]:
         axes, shape = _non_unit(static, target.shape)
         kernel = _copy_kernel(source.dtype, axes, tuple(static[k] for k in _present(axes)))
         return self.calls(kernel, shape, [source], [target])
 
-    def fill(
-        self, number: float, target: StridedView, static: tuple[bool, ...]
-    ) -> list[KernelCall]:
+    def fill(self, number: float, target: StridedView, static: _Fixed) -> list[KernelCall]:
         axes, shape = _non_unit(static, target.shape)
         instruction = KernelOp("number", wide(target.dtype), detail=0)
         known = tuple(static[k] for k in _present(axes))
@@ -123,18 +121,15 @@ def _present(axes: Sequence[int | None]) -> list[int]:
     return [position for position, axis in enumerate(axes) if axis is not None]
 
 
-def _copy_kernel(
-    dtype: np.dtype, axes: tuple[int | None, ...], static: tuple[bool, ...]
-) -> FusedKernel:
+def _copy_kernel(dtype: np.dtype, axes: tuple[int | None, ...], static: _Fixed) -> FusedKernel:
     access = (ArrayAccess(0, axes),)
     return FusedKernel(static, (), (KernelOp("load", wide(dtype), detail=0),), access, access)
 
 
-def _finish_kernel(op: str, dtype: np.dtype, static: tuple[bool, ...], axis: int) -> FusedKernel:
+def _finish_kernel(op: str, dtype: np.dtype, static: _Fixed, axis: int) -> FusedKernel:
     instructions = KernelOp("load", dtype, detail=0), KernelOp(op, dtype, (0,), (axis,))
-    return FusedKernel(
-        static, (axis,), instructions, (ArrayAccess(0, (0, 1)),), (ArrayAccess(1, (1 - axis,)),)
-    )
+    read, write = ArrayAccess(0, (0, 1)), ArrayAccess(1, (1 - axis,))
+    return FusedKernel(static, (axis,), instructions, (read,), (write,))
 
 
 def _strides(access: ArrayAccess, layout: StridedView, sizes: Sizes) -> list[int]:
@@ -220,9 +215,8 @@ class _Tiling:
         on_gpu, needs = self.tiler.on_gpu, self._needs()
         vectors = (tile_shapes.gpu_vectors if on_gpu else tile_shapes.cpu_vectors)(needs)
         tile = tile_shapes.gpu_tile if on_gpu else tile_shapes.cpu_tile
-        shape = [1] * (len(self.loops) - 2) + [
-            *tile(needs, vectors, self.rows.size, self.columns.size)
-        ]
+        batch = [1] * (len(self.loops) - 2)
+        shape = [*batch, *tile(needs, vectors, self.rows.size, self.columns.size)]
         axes = [
             TiledAxis.whole(loop.size) if loop.folded else TiledAxis.cut(loop.size, per_tile)
             for loop, per_tile in zip(self.loops, shape, strict=True)
@@ -233,22 +227,19 @@ class _Tiling:
             if op == "number":
                 operands.append(TiledOperand.number(numbers[detail], dtype, len(axes)))
         code = source.fused_source(self._nest(vectors))
-        work = math.prod(loop.size for loop in self.loops) * (
-            self.cost + _MEMORY_WORK * len(operands)
-        )
+        elements = math.prod(loop.size for loop in self.loops)
+        work = elements * (self.cost + _MEMORY_WORK * len(operands))
         scratch = code.stashes * 8 * (self.columns.size + vectors.lanes)
         return [KernelCall(code, axes, operands, work, scratch), *after]
 
     def _form(self, position: int) -> source.OperandForm:
         dtype, stride = self.layouts[position].dtype, self.columns.strides[position]
-        if position in self.columns.loose:
-            columns = "strided"
-        else:
-            columns = (
-                "same" if not stride else "adjacent" if stride == dtype.itemsize else "strided"
-            )
         if position in self.partials and stride:
             columns = "adjacent"
+        elif position in self.columns.loose or stride not in (0, dtype.itemsize):
+            columns = "strided"
+        else:
+            columns = "adjacent" if stride else "same"
         has_rows = bool(self.rows.strides[position]) or position in self.rows.loose
         return source.OperandForm(dtype, columns, has_rows)
 
@@ -257,9 +248,7 @@ class _Tiling:
         itemsize = self.itemsize
         if self.tiler.on_gpu:
             stored = (form.dtype for form in self.forms if form.columns == "adjacent")
-            itemsize = min(
-                (dtype.itemsize for dtype in stored if is_float(dtype)), default=itemsize
-            )
+            itemsize = min((each.itemsize for each in stored if is_float(each)), default=itemsize)
         return tile_shapes.Needs(
             width=self.columns.size if self.columns.static else None,
             rows=math.prod(x.size for x in outer) if all(x.static for x in outer) else None,
@@ -296,8 +285,8 @@ class _Tiling:
             after += self.tiler.finish(self.partials[position], layout, target, static)
         return TiledOperand(BufferRef(layout.buffer, layout.offset, *strides[-2:]), between)
 
-    def _nest(self, vectors: tile_shapes.Vectors) -> source.Nest:
-        count = len(self.kernel.reads)
+    def _nest(self, vectors: tile_shapes.VectorShape) -> source.Nest:
+        count, instructions = len(self.kernel.reads), self.kernel.instructions
         by_columns = self.rows.folded
         swept = self.rows if by_columns else self.columns
         length = swept.size if swept.static else None
@@ -305,10 +294,7 @@ class _Tiling:
         is_long |= not (self.rows.reduced & self.columns.reduced).isdisjoint(self.partials)
         results = zip(self.kernel.writes, self.forms[count:], strict=True)
         return source.Nest(
-            tuple(
-                x._replace(detail=None) if x.op in REDUCTIONS else x
-                for x in self.kernel.instructions
-            ),
+            tuple(x._replace(detail=None) if x.op in REDUCTIONS else x for x in instructions),
             self.folds,
             tuple(self.forms[:count]),
             tuple(source.StoredValue(write.position, form) for write, form in results),

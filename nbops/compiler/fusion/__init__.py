@@ -1,1 +1,1 @@
-"""Gathering primitives into groups, and describing each group as one kernel."""
+"""Operator fusion: gathering primitives into groups, and describing each group as one kernel."""

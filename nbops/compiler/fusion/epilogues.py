@@ -1,4 +1,4 @@
-"""Moving a bias and an activation into the matrix product before them."""
+"""Epilogue fusion: moving a bias and an activation into the matmul before them."""
 
 import functools
 import math
@@ -80,7 +80,7 @@ GEMM = Op(
 
 
 def is_thin_product(node: Node) -> bool:
-    """Whether generated code takes a CPU product. BLAS is left those that are large every way."""
+    """Whether a CPU matmul is thin enough for generated code to beat BLAS."""
     if node.op is not GEMM and node.op is not REGISTRY["matmul"]:
         return False
     a, b, *_ = node.inputs
@@ -102,7 +102,7 @@ def epilogue_kernel(activation: str | None, has_bias: bool, dtype: np.dtype) -> 
 
 
 def fuse_epilogues(program: Program, blacklist: tuple[str, ...]) -> Program:
-    """Only a value that nothing else reads is absorbed, so a backward may leave just the bias."""
+    """Fuse each matmul with the bias and activation after it, if nothing else reads between."""
     consumers, results = program.consumers(), set(program.outputs)
 
     def only_reader(node: Node) -> Node | None:
@@ -149,7 +149,7 @@ def _activation(node: Node) -> str | None:
 
 
 def expand_degenerate_products(program: Program) -> Program:
-    """On the CPU, an outer product or a short one with a vector fuses with its neighbours."""
+    """Rewrite CPU outer products and short matrix-vector ones as ops that can fuse."""
 
     def is_degenerate(node: Node) -> bool:
         is_matmul = node.op is REGISTRY["matmul"]

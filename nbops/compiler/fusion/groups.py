@@ -1,4 +1,4 @@
-"""Merging the loops of roots into groups, greedily, without ever making a cycle.
+"""Greedy loop fusion: merging the loops of roots into groups, without making a cycle.
 
 A group loops over its ``domain``. Its ``folded`` axes make up a *row*: reductions over just those
 axes finish inside the kernel, and later ops may read them. A root that lacks those axes is computed
@@ -33,7 +33,7 @@ _MOST_SIBLINGS = 16
 
 @dataclass(eq=False)
 class FusionGroup:
-    """A group, or else one node that stays as it is."""
+    """Roots that become one kernel, or else one node that stays as it is."""
 
     position: int
     node: Node | None = None
@@ -59,7 +59,7 @@ class Grouping:
                 self._add(FusionGroup(position, node, inputs=dict.fromkeys(node.inputs)), node)
 
     def in_order(self) -> list[FusionGroup]:
-        """As written, as far as can be. Transfers go first, or they would cut a graph in two."""
+        """Sort the groups topologically. Transfers go first, or they would cut a graph in two."""
         waiting = {unit: len(self._parents(unit)) for unit in self.units}
         children: dict[FusionGroup, list[FusionGroup]] = {unit: [] for unit in self.units}
         for unit in self.units:

@@ -16,7 +16,8 @@ from nbops.dtypes import wide
 from nbops.ir import Node, Program, Value, dims
 from nbops.ir.dims import Shape
 
-REDUCTIONS = ("sum", "prod", "max", "min")
+#: Each reduction, and the op that combines two of its terms.
+REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 _LARGEST_MULTIPLIED_POWER = 16
 # These give a 16-bit float back exactly. After any other op it is rounded, as it is when run alone:
@@ -26,8 +27,10 @@ _UNLISTED = ("load", "constant", "number", "round")
 
 
 class KernelOp(NamedTuple):
-    """``detail`` is a load's read, a number's position, a constant's text, a reduction's axes, or
-    the dtype to round to. 16-bit floats are held in float32.
+    """One operation of a fused kernel. 16-bit floats are held in float32.
+
+    ``detail`` is a load's read, a number's position, a constant's text, a reduction's axes, or
+    the dtype to round to.
     """
 
     op: str

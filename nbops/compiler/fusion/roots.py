@@ -1,4 +1,4 @@
-"""Choosing the values that get a loop of their own. The rest are inlined where they are read."""
+"""Choosing *roots*, the values that get a loop of their own. The rest are inlined into them."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -30,7 +30,7 @@ class Expression(NamedTuple):
 
 
 def with_dense_reshapes(program: Program) -> Program:
-    """With a copy wherever a reshape would merge or split the axes of a view."""
+    """Insert a copy wherever a reshape would merge or split the axes of a view."""
     strided: set[Value] = set()
     nodes = []
     for node in program.nodes:
@@ -47,7 +47,7 @@ def with_dense_reshapes(program: Program) -> Program:
 
 
 def with_narrow_reductions(program: Program) -> Program:
-    """With each reduction that is only cast to 16 bits storing those itself."""
+    """Fold a cast to 16 bits into the reduction before it, if that has no other reader."""
     consumers, replaced = program.consumers(), dict[int, Node | None]()
     returned = set(program.outputs)
     for node in program.nodes:
@@ -63,7 +63,7 @@ def with_narrow_reductions(program: Program) -> Program:
 
 
 class Roots:
-    """``expressions`` has every fusible value; ``roots``, those that are not inlined."""
+    """Decides what to inline. ``roots`` are the ``expressions`` that are not inlined."""
 
     def __init__(self, program: Program) -> None:
         self.expressions: dict[Value, Expression] = {}

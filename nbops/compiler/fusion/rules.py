@@ -89,7 +89,7 @@ def loop_shape(node: Node) -> Shape:
 
 
 def reduced_axes(node: Node) -> Axes:
-    """Among the core axes of its loop. There are none unless the node is a reduction."""
+    """The core axes of its loop that a node reduces; none unless it is a reduction."""
     if node.op.kind is not Kind.REDUCTION:
         return ()
     axes = core_axes(node.inputs[0].shape)

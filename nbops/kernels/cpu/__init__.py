@@ -1,1 +1,1 @@
-"""The ``cpu`` device's kernels."""
+"""The ``cpu`` device's kernels: on NumPy's BLAS, or ``native`` ones that ``host`` launches."""

@@ -1,4 +1,4 @@
-"""A GEMM's activation, as a pass of its own."""
+"""Applying a GEMM's activation with NumPy, when the epilogue cannot."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -13,7 +13,7 @@ _WORTH_COMPILING = 1 << 20  # calls of a user's function: a fraction of a second
 
 
 def activate(result: np.ndarray, activation: str | Callable[[Any], Any] | None) -> None:
-    """In place, on float32 or float64."""
+    """Apply the activation in place, to float32 or float64."""
     if activation == "relu":
         np.maximum(result, 0, out=result)
     elif activation is not None:
@@ -32,7 +32,7 @@ def _gelu(x: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _compiled(function: Callable[[Any], Any]) -> np.ufunc | None:
-    """None if only Python can run it. Python would call it with a float64, and so does this."""
+    """Compile a user's function as a float64 ufunc, or return None if Numba cannot."""
     import numba
 
     try:

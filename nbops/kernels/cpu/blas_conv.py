@@ -1,4 +1,4 @@
-"""Convolutions through NumPy's BLAS, unfolding a bounded block of pixels at a time."""
+"""Convolutions through NumPy's BLAS, by im2col on a bounded block of pixels at a time."""
 
 from collections.abc import Iterator
 
@@ -36,7 +36,7 @@ def forward_with_moments(
 
 
 def dgrad(geometry: ConvGeometry, grad_output: ConvOperand, weight: np.ndarray) -> np.ndarray:
-    """In the accumulator's dtype."""
+    """Compute the input's gradient, in the accumulator's dtype."""
     filters = _as_matrix(weight)
     dx = np.zeros(geometry.input_shape, filters.dtype)
     for block in _output_blocks(geometry):
@@ -71,7 +71,7 @@ def masked_dgrad(
 
 
 def wgrad(geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand) -> np.ndarray:
-    """As ``[K, R, S, C]``, in the accumulator's dtype."""
+    """Compute the weight's gradient as ``[K, R, S, C]``, in the accumulator's dtype."""
     dtype = accumulator(leading_array(x).dtype)
     dw = np.zeros((geometry.k, geometry.r * geometry.s * geometry.c), dtype)
     for block in _output_blocks(geometry):
@@ -80,7 +80,7 @@ def wgrad(geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand) -> n
 
 
 def evaluate(operand: FusedRelu | PendingGradient, out: np.ndarray | None) -> np.ndarray:
-    """Fill ``out``, which may be one of the operand's own arrays."""
+    """Compute a fused operand into ``out``, which may be one of its own arrays."""
     like = leading_array(operand)
     out = np.empty(like.shape, like.dtype) if out is None else out
     for block in _pixel_blocks(out):

@@ -11,6 +11,7 @@ import numpy as np
 
 from nbops.dtypes import FLOAT64
 from nbops.kernels.cpu.host.matrices import dense
+from nbops.kernels.cpu.host.planning import ELEMENTS_PER_TASK
 from nbops.kernels.cpu.native import channel_loops
 from nbops.kernels.cpu.native_conv import NativeConv
 from nbops.kernels.cpu.operands import ChannelMoments
@@ -20,7 +21,6 @@ from nbops.runtime.cpu import cpu_jit, host_memory, threads
 
 Pair = tuple[int, int]
 
-_ELEMENTS_PER_TASK = 1 << 19  # whole huge pages, so that two threads seldom fault on the same one
 _ELEMENTS_IN_CACHE = 1 << 16  # for a task that reads its rows twice
 
 
@@ -36,7 +36,7 @@ def statistics(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def normalise(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """``(x - mean) * scale + bias``."""
+    """Compute ``(x - mean) * scale + bias``."""
     x, y = dense(x), host_memory.empty(x.shape, x.dtype)
     vectors = np.array([mean, scale, bias], x.dtype)
     _run("normalise", [(x[rows], vectors, y[rows], *x[rows].shape) for rows in _blocks(*x.shape)])
@@ -61,7 +61,7 @@ def batch_norm_backward(
 def max_pool(
     x: np.ndarray, shape: Shape4, size: Pair, stride: Pair, padding: Padding
 ) -> list[np.ndarray]:
-    """The maxima, of the given shape, and the tap of the window that each came from."""
+    """Return the maxima, of the given shape, and the tap of the window that each came from."""
     x, y, won = dense(x), host_memory.empty(shape, x.dtype), np.empty(shape, np.uint8)
     _pool("max_pool", x, y, won, size, stride, padding)
     return [y, won]
@@ -90,7 +90,7 @@ def _pool(
     _run(name, [(large[at], small[at], won[at], sizes, at.stop - at.start) for at in blocks])
 
 
-def _blocks(count: int, elements_each: int, elements: int = _ELEMENTS_PER_TASK) -> list[slice]:
+def _blocks(count: int, elements_each: int, elements: int = ELEMENTS_PER_TASK) -> list[slice]:
     step = max(elements // max(elements_each, 1), 1)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
@@ -107,5 +107,4 @@ def _run(name: str, calls: list[tuple[np.ndarray | int, ...]]) -> None:
 
 @functools.cache
 def _compiled(name: str, types: tuple[str, ...]) -> Callable[..., None]:
-    source = ["channelwise", name]
-    return cpu_jit.load(source, types, lambda: getattr(channel_loops, name))
+    return cpu_jit.load(["channelwise", name], types, lambda: getattr(channel_loops, name))

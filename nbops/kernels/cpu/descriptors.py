@@ -1,4 +1,4 @@
-"""What the native kernels are told: records that Python fills in and native code reads.
+"""The arguments of the native kernels: records that Python fills in and native code reads.
 
 Sizes, steps and pitches count elements. Everything here is a run-time value, so one compiled
 kernel for each dtype serves every shape, geometry and fusion.
@@ -15,7 +15,7 @@ PLANES = 6  # along each axis of a Winograd tile
 
 
 class LaunchArgument(NamedTuple):
-    """A place in one of the arrays that a launch is given each time it runs."""
+    """An address inside one of the arrays that a launch is given each time it runs."""
 
     position: int
     skipped_bytes: int = 0
@@ -49,7 +49,7 @@ class Values(NamedTuple):
 
 
 class WindowAxis(NamedTuple):
-    """Tap ``t`` of pixel ``i`` lies at ``start + i * step + t * tap_step``."""
+    """One axis of a sliding window: tap t of pixel i is at ``start + i * step + t * tap_step``."""
 
     pixels: int = 1
     step: int = 0
@@ -60,7 +60,7 @@ class WindowAxis(NamedTuple):
 
 
 class InputMatrix(NamedTuple):
-    """Images read as a matrix: a row for each pixel, holding a run of elements for each tap.
+    """An implicit im2col matrix: a row for each pixel, holding a run of elements for each tap.
 
     Positions along ``y`` count lines, and along ``x`` elements, so that neighbouring taps can
     be one run. A plain matrix is a batch of one-pixel images, and alone has no line pitch.
@@ -101,7 +101,7 @@ class Transforms(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """``output = a @ b``."""
+    """The operands of ``output = a @ b``."""
 
     a: InputMatrix
     b: InputMatrix
@@ -142,7 +142,7 @@ CLAIMED, FINISHED = 4, 5  # steps
 
 
 def fields(record: tuple) -> list[Any]:
-    """In the order that native code reads them, with each inner record in its place."""
+    """Flatten a record into its fields, in the order that native code reads them."""
     flat: list[Any] = []
     for field in record:
         if isinstance(field, tuple) and not isinstance(field, LaunchArgument):

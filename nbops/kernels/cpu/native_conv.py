@@ -1,4 +1,4 @@
-"""Convolutions and their fused epilogues on the native kernels. ``blas_conv`` is its twin."""
+"""Convolutions and their fused epilogues on the native kernels, with ``blas_conv``'s interface."""
 
 import contextlib
 import functools
@@ -25,8 +25,6 @@ from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import PendingGradient
 from nbops.runtime.cpu import host_memory, threads
 
-_ELEMENTS_PER_TASK = 1 << 19  # whole huge pages, so that two threads seldom fault on the same one
-
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -35,7 +33,7 @@ class _Spoilt(Exception):
 
 
 def _redone_if_spoilt(method: _Method) -> _Method:
-    """By its twin, which needs no compile for so rare a case."""
+    """Fall back on ``blas_conv``, which needs no compile for so rare a case."""
 
     @functools.wraps(method)
     def run(self: "NativeConv", *operands: Any) -> Any:
@@ -119,12 +117,12 @@ class NativeConv:
         rows = out.reshape(-1, out.shape[-1])
         source = matrices.pixels(operand)
         matmul = Matmul(source, source, matrices.matrix_output(rows, rows.shape[1]))
-        plan = planning.plan_rows(*rows.shape, max(_ELEMENTS_PER_TASK // rows.shape[1], 1))
+        plan = planning.plan_rows(*rows.shape)
         launch.run("evaluate", out.dtype, [(matmul, plan, None)])
         return out
 
     def _run(self, products: list[SizedMatmul], output: np.ndarray) -> np.ndarray:
-        """The epilogue's sums: ``[blocks of rows, 4, channels]``."""
+        """Run the matmuls, and return the epilogue's sums: ``[blocks of rows, 4, channels]``."""
         channels, dtype = output.shape[-1], output.dtype
         work = []
         for matmul, m, n, k in products:
@@ -143,7 +141,7 @@ class NativeConv:
 
 
 def _dense(gradient: ConvOperand) -> ConvOperand:
-    """Copied here if need be, and not once for each matmul that reads it."""
+    """Make a gradient contiguous here, and not once for each matmul that reads it."""
     if isinstance(gradient, PendingGradient):
         return PendingGradient(*map(matrices.dense, gradient))
     return matrices.dense(leading_array(gradient))

@@ -1,4 +1,4 @@
-"""What a convolution reads and writes when something is fused into it."""
+"""The operands and extra results of a convolution that has a batch norm or a ReLU fused in."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ quietly = np.errstate(all="ignore")
 
 
 class FusedRelu(NamedTuple):
-    """``relu(affine1(x1) + affine2(x2))``, less whatever is None, formed as it is loaded."""
+    """The operand ``relu(affine1(x1) + affine2(x2))``, computed as it is loaded."""
 
     x1: np.ndarray
     affine1: Affine
@@ -30,7 +30,7 @@ class MaskedGradient(NamedTuple):
 
 
 class ChannelMoments(NamedTuple):
-    """Per channel and in float64, of ``size`` values."""
+    """The count, mean and sum of squared deviations of each channel, in float64."""
 
     size: int
     mean: np.ndarray
@@ -40,7 +40,7 @@ class ChannelMoments(NamedTuple):
     def merged(
         cls, sizes: np.ndarray, means: np.ndarray, deviations: np.ndarray
     ) -> "ChannelMoments":
-        """From those of parts, which run along the first axis. Nothing here can cancel."""
+        """Combine the moments of parts, along the first axis, with no cancellation."""
         weights = sizes[:, None]
         mean = means[0] + (weights * (means - means[0])).sum(0) / sizes.sum()
         between = weights * (means - mean) ** 2

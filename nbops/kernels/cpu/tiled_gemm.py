@@ -58,7 +58,7 @@ def _launch(
     activation: EpilogueKind | None,
     workers: int,
 ) -> CpuLaunch:
-    """For A, B, the result, and those given of the row scales, the column scales and the bias."""
+    """Plan a launch on A, B, the result, and any given row scales, column scales and bias."""
     positions = itertools.count(len(layouts))
     scale_a, scale_b, bias = (LaunchArgument(next(positions)) if each else None for each in given)
     values = Values(first=scale_a, second=scale_b, vectors=bias)

@@ -1,41 +1,25 @@
-"""Making vectors, and the arithmetic that has no operator."""
+"""Vector constructors, and the arithmetic that has no operator: FMA, ReLU, rsqrt and erf."""
 
 import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils
 
-from nbops.dtypes import FLOAT32, FLOAT64, INT32, accumulator
+from nbops.dtypes import accumulator
 from nbops.kernels.isa.lowering import Value, asm, primitive
 from nbops.kernels.isa.operators import broadcast, register_at
 from nbops.kernels.isa.threads import since_sm80
-from nbops.llvm.instructions import (
-    DOUBLE,
-    SINGLE,
-    WORD,
-    Builder,
-    assemble,
-    call,
-    call_per_lane,
-    convert,
-    is_float,
-    split,
-    word,
-)
-
-
-def lane_type(dtype: np.dtype) -> ir.Type:
-    """What a register holds for an element of ``dtype``."""
-    return {FLOAT32: SINGLE, FLOAT64: DOUBLE, INT32: WORD}[accumulator(dtype)]
+from nbops.llvm.instructions import Builder, assemble, call, call_per_lane, convert, split
+from nbops.llvm.scalars import DOUBLE, SINGLE, WORD, is_float, scalar_type, word
 
 
 @primitive
 def zeros(builder: Builder, dtype: np.dtype, lanes: int) -> ir.Value:
-    return ir.VectorType(lane_type(dtype), lanes)(None)
+    return ir.VectorType(scalar_type(accumulator(dtype)), lanes)(None)
 
 
 @primitive
 def registers(builder: Builder, count: int, initial: Value) -> ir.Value:
-    """``count`` mutable copies of a value. Pass them to device functions; never return them."""
+    """Allocate ``count`` mutable copies of a value. Pass them to functions; never return them."""
     initial = word(initial)
     storage = cgutils.alloca_once(builder, ir.ArrayType(initial.type, count))
     for position in range(count):
@@ -45,7 +29,7 @@ def registers(builder: Builder, count: int, initial: Value) -> ir.Value:
 
 @primitive
 def length(builder: Builder, values: Value) -> int:
-    """Of a tuple or a vector, as a constant that other primitives can see."""
+    """The length of a tuple or a vector, as a constant that other primitives can see."""
     return len(values) if isinstance(values, tuple) else values.type.count
 
 
@@ -56,7 +40,7 @@ def join(builder: Builder, vectors: tuple[ir.Value, ...]) -> ir.Value:
 
 @primitive
 def portion(builder: Builder, vector: ir.Value, first: Value, lanes: int) -> ir.Value:
-    """``lanes`` adjacent lanes, from ``first`` on."""
+    """Slice ``lanes`` adjacent lanes, from ``first`` on."""
     positions = [builder.add(word(first), WORD(lane)) for lane in range(lanes)]
     return assemble(builder, [builder.extract_element(vector, lane) for lane in positions])
 
@@ -96,7 +80,7 @@ def fma(builder: Builder, left: Value, right: Value, addend: Value) -> ir.Value:
 
 @primitive
 def relu(builder: Builder, vector: ir.Value) -> ir.Value:
-    """NaN stays NaN."""
+    """``max(x, 0)`` in each lane. NaN stays NaN."""
     zero = vector.type(None)
     compare = builder.fcmp_ordered if is_float(vector.type) else builder.icmp_signed
     selected = builder.select(compare("<", vector, zero), zero, vector)
@@ -119,7 +103,7 @@ def erf(builder: Builder, vector: ir.Value) -> ir.Value:
 
 @primitive
 def fast_reciprocal(builder: Builder, vector: ir.Value) -> ir.Value:
-    """Within one unit in the last place for float32, in one instruction; exact for float64."""
+    """``1 / x``: in one instruction and within one ulp for float32, and exact for float64."""
     if vector.type.element == DOUBLE:
         return builder.fdiv(*broadcast(builder, 1, vector))
     text = "rcp.approx.ftz.f32 $0, $1;"
@@ -129,12 +113,12 @@ def fast_reciprocal(builder: Builder, vector: ir.Value) -> ir.Value:
 
 @primitive
 def scalar(builder: Builder, vector: ir.Value, lane: Value) -> ir.Value:
-    """One lane as an ordinary Numba number."""
+    """Extract one lane as an ordinary Numba number."""
     return builder.extract_element(vector, word(lane))
 
 
 @primitive
 def like(builder: Builder, number: Value, vector: ir.Value) -> ir.Value:
-    """An ordinary Numba number as one lane of ``vector``'s type."""
+    """Convert an ordinary Numba number to one lane of ``vector``'s type."""
     number = word(number)
     return assemble(builder, [convert(builder, number, vector.type.element)])

@@ -1,4 +1,4 @@
-"""The instructions of sm_90a: transaction barriers, the copy engine (TMA) and wgmma."""
+"""The instructions of sm_90a: mbarriers, the Tensor Memory Accelerator (TMA) and wgmma."""
 
 import re
 
@@ -9,7 +9,8 @@ from nbops.dtypes import INT8
 from nbops.kernels.isa.lowering import Value, asm, braces, primitive
 from nbops.kernels.isa.operators import register_at
 from nbops.kernels.isa.tensor_cores import product_types
-from nbops.llvm.instructions import LONG, WORD, Builder, assemble, split
+from nbops.llvm.instructions import Builder, assemble, split
+from nbops.llvm.scalars import LONG, WORD
 
 MBARRIER_BYTES = 8
 _TENSOR_MAP = "nbops_tensor_map_"
@@ -19,7 +20,7 @@ _DESCRIPTOR_HIGH = (1024 >> 4) | (1 << 30)
 
 @primitive
 def warpgroup_index(builder: Builder) -> ir.Value:
-    """Through a shuffle, which tells ptxas that a warp's lanes agree on it."""
+    """``threadIdx.x // 128``, by a shuffle, which tells ptxas that it is warp-uniform."""
     text = (
         "{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 7; shfl.sync.idx.b32 $0, t, 0, 31, -1; }"
     )
@@ -60,7 +61,7 @@ def mbarrier_expect(builder: Builder, address: ir.Value, size: int) -> None:
 
 @primitive
 def mbarrier_wait(builder: Builder, address: ir.Value, parity: ir.Value, patience: int) -> None:
-    """Wait out the phase of this parity, for at most ``patience`` nanoseconds unless that is 0."""
+    """Wait for the phase of this parity, for at most ``patience`` nanoseconds unless that is 0."""
     attempt = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1;"
     text = f"{{ .reg .pred p; WAIT: {attempt} @!p bra WAIT; }}"
     if patience:
@@ -124,7 +125,7 @@ def _update(
 
 @primitive
 def pin(builder: Builder, sums: ir.Value) -> None:
-    """No instruction, but the compiler moves no use of the sums across it."""
+    """A compiler fence: it emits nothing, but no use of the accumulators moves across it."""
     _update(builder, "", sums, WORD(0), sums.type.pointee.count, [])
 
 

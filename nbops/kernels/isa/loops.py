@@ -1,4 +1,4 @@
-"""Loops over indices, and the compile-time ones that NVVM would decline to unroll."""
+"""Loops over 32-bit indices, and ``static_range``, which is ``#pragma unroll``."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,8 @@ from numba.cuda.typing.templates import Signature, signature
 from nbops.kernels.isa.lowering import declare
 from nbops.kernels.isa.structs import CallType
 from nbops.kernels.isa.types import index, narrowed
-from nbops.llvm.instructions import WORD, Builder
+from nbops.llvm.instructions import Builder
+from nbops.llvm.scalars import WORD
 
 
 def static_range(*bounds: int) -> range:

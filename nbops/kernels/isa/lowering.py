@@ -20,8 +20,9 @@ from nbops.kernels.isa.types import (
     VectorType,
     index,
 )
-from nbops.llvm.instructions import DOUBLE, LONG, SINGLE, WORD, Builder, word
+from nbops.llvm.instructions import Builder
 from nbops.llvm.primitives import Primitives, Typed
+from nbops.llvm.scalars import DOUBLE, LONG, SINGLE, WORD, word
 
 Value = Any
 

@@ -9,7 +9,8 @@ from llvmlite import ir
 
 from nbops.kernels.isa.lowering import Pointer, Value, asm, braces, primitive
 from nbops.kernels.isa.packing import pack, unpack
-from nbops.llvm.instructions import WORD, Builder, assemble, split
+from nbops.llvm.instructions import Builder, assemble, split
+from nbops.llvm.scalars import WORD
 
 CHUNK = 16  # bytes in the widest access
 _SHARED_SPACE = 3
@@ -63,7 +64,7 @@ def _write(
 
 @primitive
 def load_words(builder: Builder, pointer: Pointer, lanes: int, valid: Value = True) -> ir.Value:
-    """``lanes`` elements, still packed."""
+    """Load ``lanes`` elements from global memory, still packed in words."""
     return assemble(builder, _read(builder, pointer, lanes * pointer.dtype.itemsize, valid))
 
 
@@ -74,7 +75,7 @@ def load(builder: Builder, pointer: Pointer, lanes: int, valid: Value = True) ->
 
 @primitive
 def load_constant(builder: Builder, pointer: Pointer, lanes: int) -> ir.Value:
-    """From memory that this launch never writes, so repeated loads are merged and hoisted."""
+    """Load read-only memory (``ld.global.nc``), so repeated loads are merged and hoisted."""
     size = lanes * pointer.dtype.itemsize
     count = min(size, CHUNK) // 4
     words = []
@@ -122,7 +123,7 @@ def _elements(
 
 @primitive
 def gather(builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value) -> ir.Value:
-    """A chunk of words from ``count`` elements that lie ``stride`` apart, then zeros."""
+    """Load a chunk of words from ``count`` elements that lie ``stride`` apart, then zeros."""
     size = first.dtype.itemsize
     words = [WORD(0)] * (CHUNK // 4)
     for lane, (pointer, valid) in enumerate(_elements(builder, first, stride, count)):
@@ -137,7 +138,7 @@ def gather(builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value) 
 def scatter(
     builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value, chunk: ir.Value
 ) -> None:
-    """The inverse of ``gather``."""
+    """Store the first ``count`` elements of a chunk ``stride`` apart."""
     size = first.dtype.itemsize
     words = split(builder, chunk)
     for lane, (pointer, valid) in enumerate(_elements(builder, first, stride, count)):

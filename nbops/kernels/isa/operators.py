@@ -8,8 +8,9 @@ from numba.cuda import types
 
 from nbops.kernels.isa.lowering import Pointer, Value, overload
 from nbops.kernels.isa.types import IndexType, MachineType, RegistersType, VectorType
-from nbops.llvm.instructions import DOUBLE, SINGLE, WORD, Builder, assemble, is_float, word
+from nbops.llvm.instructions import Builder, assemble
 from nbops.llvm.primitives import Typed
+from nbops.llvm.scalars import DOUBLE, SINGLE, WORD, is_float, word
 
 # Name: (on integers, on floats). Division is unsigned: no kernel divides a negative index.
 _ARITHMETIC = {

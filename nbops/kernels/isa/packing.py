@@ -1,13 +1,13 @@
-"""Between elements as memory holds them, packed in 32-bit words, and vectors of numbers."""
+"""Converting between elements packed in 32-bit words, as in memory, and vectors of numbers."""
 
 import numpy as np
 from llvmlite import ir
 
-from nbops.dtypes import FLOAT16, FLOAT64, INT8, element_type, is_bfloat16
-from nbops.kernels.isa.arithmetic import lane_type
+from nbops.dtypes import FLOAT16, FLOAT64, INT8, accumulator, element_type, is_bfloat16
 from nbops.kernels.isa.lowering import asm, primitive
 from nbops.kernels.isa.threads import since_sm80
-from nbops.llvm.instructions import DOUBLE, SINGLE, WORD, Builder, assemble, convert, split
+from nbops.llvm.instructions import Builder, assemble, convert, split
+from nbops.llvm.scalars import DOUBLE, SINGLE, WORD, scalar_type
 
 _WIDEN_FLOAT16 = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
 _NARROW_FLOAT16 = (
@@ -17,7 +17,7 @@ _NARROW_FLOAT16 = (
 
 @primitive
 def unpack(builder: Builder, words: ir.Value, dtype: np.dtype) -> ir.Value:
-    """The elements in ``words``, widened to the type that they accumulate in."""
+    """Unpack ``words``, widening each element to its accumulator's type."""
     parts = split(builder, words)
     if dtype == FLOAT64:
         pairs = zip(parts[::2], parts[1::2], strict=True)
@@ -28,8 +28,9 @@ def unpack(builder: Builder, words: ir.Value, dtype: np.dtype) -> ir.Value:
 
 @primitive
 def pack(builder: Builder, values: ir.Value, dtype: np.dtype) -> ir.Value:
-    """Words holding ``values`` rounded to nearest even in ``dtype``."""
-    lanes = [convert(builder, lane, lane_type(dtype)) for lane in split(builder, values)]
+    """Round ``values`` to nearest even in ``dtype``, and pack them in words."""
+    kind = scalar_type(accumulator(dtype))
+    lanes = [convert(builder, lane, kind) for lane in split(builder, values)]
     if dtype.itemsize == 2:
         pairs = zip(lanes[::2], lanes[1::2], strict=True)
         return assemble(builder, [_narrow(builder, low, high, dtype) for low, high in pairs])
@@ -50,7 +51,7 @@ def _widen(builder: Builder, part: ir.Value, dtype: np.dtype) -> list[ir.Value]:
         return [builder.ashr(builder.shl(part, WORD(up)), WORD(24)) for up in (24, 16, 8, 0)]
     if dtype.itemsize != 4:
         raise TypeError(f"there is no instruction to unpack {dtype}")
-    return [builder.bitcast(part, lane_type(dtype))]
+    return [builder.bitcast(part, scalar_type(dtype))]
 
 
 def _narrow(builder: Builder, low: ir.Value, high: ir.Value, dtype: np.dtype) -> ir.Value:

@@ -1,4 +1,4 @@
-"""A user's function of one float32, compiled so that it stays in float32.
+"""Compiling a user's function of one float32 so that it stays in float32.
 
 Numba takes ``0.5 * x`` and ``max(x, 0)`` to float64, which many GPUs run at a 32nd of the speed or
 less. Here Python's numbers take the type of ``x``, as they do in NumPy.
@@ -24,7 +24,7 @@ _copies: weakref.WeakKeyDictionary[FunctionType, set[CodeType]] = weakref.WeakKe
 
 
 def in_single_precision(function: FunctionType, *callers: CodeType) -> FunctionType:
-    """A copy for Numba to narrow, unless the function asks for float64 by name."""
+    """Copy a function for Numba to compile in float32, unless it asks for float64 by name."""
     code = function.__code__
     if "float64" in (*code.co_names, *code.co_freevars):
         return function

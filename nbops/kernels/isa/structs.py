@@ -64,7 +64,7 @@ class DeviceFunction:
 
     @functools.cached_property
     def name(self) -> str:
-        """The same in every process, and different for any function that behaves differently."""
+        """A cache key: the same in every process, and different if the behaviour differs."""
         if self._is_ours:
             return f"{self.function.__module__}.{self.function.__qualname__}"
         return compiled_fingerprint(self.function)
@@ -127,7 +127,7 @@ class StructType(types.Type):
 
 
 class CallType(types.Callable):
-    """A device function. As a method it carries its owner."""
+    """The Numba type of a device function. As a method it carries its owner."""
 
     def __init__(self, function: DeviceFunction, owner: StructType | None = None) -> None:
         self.function = function
@@ -159,7 +159,7 @@ class CallType(types.Callable):
 
 
 def type_of(value: Any, annotation: Any = None) -> types.Type:
-    """The Numba type of a host value."""
+    """Return the Numba type of a host value."""
     if isinstance(value, Struct):
         fields = value._hints.items()
         return StructType(type(value), [type_of(getattr(value, n), hint) for n, hint in fields])
@@ -177,7 +177,7 @@ def type_of(value: Any, annotation: Any = None) -> types.Type:
 
 
 def run_time_values(value: Any, annotation: Any = None) -> Iterator[Any]:
-    """What is left of a host value once its type is known, in the order of its fields."""
+    """Yield the fields of a host value that become kernel parameters, in order."""
     if isinstance(value, Struct):
         for name, hint in value._hints.items():
             yield from run_time_values(getattr(value, name), hint)
@@ -189,7 +189,7 @@ def run_time_values(value: Any, annotation: Any = None) -> Iterator[Any]:
 
 
 def entry_point(kind: StructType) -> tuple[Callable[..., None], tuple[types.Type]]:
-    """A kernel function and signature that rebuild a struct from its values and call ``run``."""
+    """Make a kernel and its signature, which rebuild a struct from parameters and call ``run``."""
     parameters = types.Tuple(list(_leaves(kind)))
 
     def rebuild(values: Any) -> Any: ...
@@ -237,17 +237,10 @@ def _leaves(kind: types.Type) -> Iterator[types.Type]:
 def _from_leaves(context: Any, builder: ir.IRBuilder, kind: Any, leaves: Any) -> ir.Value:
     if (parts := _parts(kind)) is not None:
         members = [_from_leaves(context, builder, part, leaves) for part in parts]
-        return _aggregate(context, builder, kind, members)
+        return context.make_tuple(builder, kind, members)
     if isinstance(kind, types.Literal):
         return context.get_constant(kind.literal_type, kind.literal_value)
     return context.get_dummy_value() if isinstance(kind, Constant) else next(leaves)
-
-
-def _aggregate(context: Any, builder: ir.IRBuilder, kind: Any, members: Any) -> ir.Value:
-    value = context.get_value_type(kind)(ir.Undefined)
-    for position, member in enumerate(members):
-        value = builder.insert_value(value, member, position)
-    return value
 
 
 class _Record(ir.BaseStructType):
@@ -278,7 +271,7 @@ class _AggregateModel(core_models.PrimitiveModel):
 
 typeof_impl.register(DeviceFunction)(lambda value, context: CallType(value))
 lower_constant(CallType)(
-    lambda context, builder, kind, value: _aggregate(context, builder, kind, [])
+    lambda context, builder, kind, value: context.make_tuple(builder, kind, [])
 )
 
 
@@ -294,7 +287,7 @@ def _constructor_signature(cls: type[Struct], kinds: Sequence[types.Type]) -> Si
 
 
 def _construct(context: Any, builder: ir.IRBuilder, called: Signature, values: Any) -> ir.Value:
-    return _aggregate(context, builder, called.return_type, values)
+    return context.make_tuple(builder, called.return_type, values)
 
 
 def _with_field_signature(typing: Any, kind: Any, name: Any, value: Any) -> Signature | None:
@@ -313,7 +306,7 @@ def _with_field(context: Any, builder: ir.IRBuilder, called: Signature, values: 
         values[2] if name == called.args[1].literal_value else builder.extract_value(values[0], i)
         for i, name in enumerate(called.return_type.members)
     ]
-    return _aggregate(context, builder, called.return_type, members)
+    return context.make_tuple(builder, called.return_type, members)
 
 
 @infer_getattr
@@ -330,5 +323,5 @@ def _attribute(context: Any, builder: ir.IRBuilder, owner: Any, value: Any, name
     if name in owner.members and not isinstance(kind, types.Literal):
         return builder.extract_value(value, list(owner.members).index(name))
     if isinstance(kind, CallType):
-        return _aggregate(context, builder, kind, [value])
+        return context.make_tuple(builder, kind, [value])
     return _from_leaves(context, builder, kind, iter(()))

@@ -1,11 +1,12 @@
-"""The warp-level matrix instructions of sm_80."""
+"""The tensor core instructions of sm_80: ldmatrix and mma."""
 
 import numpy as np
 from llvmlite import ir
 
 from nbops.dtypes import FLOAT32, TABLE, element_type, is_float
 from nbops.kernels.isa.lowering import asm, braces, primitive
-from nbops.llvm.instructions import WORD, Builder, assemble, split
+from nbops.llvm.instructions import Builder, assemble, split
+from nbops.llvm.scalars import WORD
 
 
 def product_types(dtype: np.dtype) -> tuple[int, str, str]:
@@ -18,7 +19,7 @@ def product_types(dtype: np.dtype) -> tuple[int, str, str]:
 
 @primitive
 def ldmatrix(builder: Builder, address: ir.Value, transposed: bool) -> ir.Value:
-    """Four 8x8 matrices, one to a word. Lanes 8j to 8j+7 give the rows of matrix j."""
+    """Load four 8x8 matrices, one to a word. Lanes 8j to 8j+7 give the rows of matrix j."""
     form = "x4.trans" if transposed else "x4"
     text = f"ldmatrix.sync.aligned.m8n8.{form}.shared.b16 {braces(0, 4)}, [$4];"
     return assemble(builder, asm(builder, text, [address], [WORD] * 4))

@@ -1,9 +1,10 @@
-"""Who a thread is, and how threads meet."""
+"""Thread and block indices, barriers and warp shuffles."""
 
 from llvmlite import ir
 
 from nbops.kernels.isa.lowering import Value, asm, primitive
-from nbops.llvm.instructions import BYTE, DOUBLE, WORD, Builder, assemble, call, split
+from nbops.llvm.instructions import Builder, assemble, call, split
+from nbops.llvm.scalars import BYTE, DOUBLE, WORD
 
 
 def _special(builder: Builder, name: str) -> ir.Value:
@@ -51,7 +52,7 @@ def sync_warp(builder: Builder) -> None:
 
 @primitive
 def shuffle_xor(builder: Builder, values: Value, distance: Value) -> Value:
-    """The vector, or tuple of vectors, that the lane ``lane ^ distance`` holds."""
+    """``__shfl_xor_sync``: the vector, or tuple of them, of the lane ``lane ^ distance``."""
     if isinstance(values, tuple):
         return tuple(shuffle_xor(builder, member, distance) for member in values)
     text = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"

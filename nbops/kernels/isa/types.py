@@ -1,4 +1,4 @@
-"""Numba types that keep a kernel's arithmetic as narrow as it is written.
+"""The Numba types of device code: 32-bit indices, vectors, pointers and register arrays.
 
 Numba widens int32 arithmetic to int64, and float32 to float64 beside a literal. These do not.
 """
@@ -11,8 +11,8 @@ from numba.cuda import types
 from numba.cuda.extending import core_models, lower_cast, register_model
 from numba.cuda.typeconv import Conversion
 
-from nbops.llvm.instructions import LONG, WORD
 from nbops.llvm.primitives import LlvmType
+from nbops.llvm.scalars import LONG, WORD
 
 
 class MachineType(LlvmType):

@@ -13,7 +13,8 @@ from numba import types
 from numba.core import cgutils
 
 from nbops.llvm.cpu import HostPointerType, primitive, reader
-from nbops.llvm.instructions import LONG, WORD, Builder, call
+from nbops.llvm.instructions import Builder, call
+from nbops.llvm.scalars import LONG, WORD
 from nbops.runtime.cpu import cpu_jit
 
 _EAGER_SPINS = 20_000  # some tens of microseconds

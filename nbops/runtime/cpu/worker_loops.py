@@ -5,17 +5,8 @@ from typing import Any
 from numba import types
 
 from nbops.llvm.cpu import reader
-from nbops.runtime.cpu import cpu_jit
-from nbops.runtime.cpu.atomics import (
-    atomic_load,
-    call_at,
-    exchange,
-    fetch_add,
-    microseconds,
-    wait_for,
-    words_at,
-    yield_core,
-)
+from nbops.runtime.cpu import atomics, cpu_jit
+from nbops.runtime.cpu.atomics import atomic_load, exchange, fetch_add, wait_for, words_at
 from nbops.runtime.cpu.job_queue import (
     BUSY,
     DATA,
@@ -63,7 +54,7 @@ def _work(run: Any, thread: int, scratch: int) -> None:
                 first = begin + fetch_add(run, claimed, loop.grain)
                 last = min(first + loop.grain, end)
                 if first < last:
-                    if not call_at(loop.kernel, table, first, last, scratch):
+                    if not atomics.call_at(loop.kernel, table, first, last, scratch):
                         exchange(run, FAILED, 1)
                     fetch_add(run, done, last - first)
         if index < count - 1:  # after the last, the caller waits for the workers themselves
@@ -95,13 +86,13 @@ def caller(
 
 def worker(mailbox: Any, scratch: int) -> None:
     """Poll the mailbox and join each run, until the team is idle for a while or dismissed."""
-    arrived = last_busy = microseconds()
+    arrived = last_busy = atomics.microseconds()
     while True:
         thread = fetch_add(mailbox, VACANCIES, -1) if atomic_load(mailbox, VACANCIES) > 0 else 0
         if thread > 0:  # the caller now waits for this thread, so the run's memory stays
             _work(words_at(mailbox[RUN]), thread, scratch)
             fetch_add(mailbox, FINISHED, 1)
-        now, state = microseconds(), atomic_load(mailbox, STATE)
+        now, state = atomics.microseconds(), atomic_load(mailbox, STATE)
         if state == BUSY or thread > 0:
             last_busy = now
         is_due = now - last_busy > _LINGER_MICROSECONDS or now - arrived > _STAY_MICROSECONDS
@@ -110,4 +101,4 @@ def worker(mailbox: Any, scratch: int) -> None:
             if atomic_load(mailbox, STATE) != BUSY:
                 return
             fetch_add(mailbox, DEPARTED, -1)  # the caller may have counted this thread just before
-        yield_core()
+        atomics.yield_core()

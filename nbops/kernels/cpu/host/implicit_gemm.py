@@ -1,4 +1,4 @@
-"""A convolution and its gradients as implicit GEMMs: the matmuls for the tiled kernel."""
+"""Describing a convolution and its gradients as implicit GEMMs, for the tiled kernel."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from nbops.kernels.geometry import ConvGeometry
 def forward(
     geometry: ConvGeometry, x: ConvOperand, filters: np.ndarray, y: OutputMatrix
 ) -> list[SizedMatmul]:
-    """``filters`` is a dense ``[K, R, S, C]`` array."""
+    """Describe the forward pass. ``filters`` is a dense ``[K, R, S, C]`` array."""
     depth = filters[0].size
     b = matrices.matrix(filters, (depth, geometry.k), (1, depth))
     pixels = geometry.n * geometry.p * geometry.q
@@ -25,7 +25,7 @@ def forward(
 def wgrad(
     geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand, dw: np.ndarray
 ) -> Matmul:
-    """Into a dense ``[K, R, S, C]`` array."""
+    """Describe the weight's gradient, written to a dense ``[K, R, S, C]`` array."""
     a = matrices.pixels(grad_output)._replace(transposed=True)
     return Matmul(a, _windows(geometry, x), matrices.matrix_output(dw, dw[0].size))
 
@@ -37,7 +37,7 @@ def wgrad_sizes(geometry: ConvGeometry) -> tuple[int, int, int]:
 def dgrad(
     geometry: ConvGeometry, grad_output: ConvOperand, filters: np.ndarray, dx: OutputMatrix
 ) -> list[SizedMatmul]:
-    """A product for each class of input pixels that the same taps reach, so none adds zeros."""
+    """Describe the input's gradient: a matmul for each stride phase, so none multiplies zeros."""
     products = []
     columns = list(_phases(geometry, 1, geometry.w, geometry.s))
     for y in _phases(geometry, 0, geometry.h, geometry.r):

@@ -1,4 +1,4 @@
-"""Arrays and fused operands, described for the native kernels."""
+"""Describing arrays and fused operands as the matrices that the native kernels read and write."""
 
 from collections.abc import Sequence
 
@@ -24,12 +24,8 @@ def dense(array: np.ndarray) -> np.ndarray:
     return array.copy()
 
 
-def steps(array: np.ndarray) -> list[int]:
-    return [stride // array.itemsize for stride in array.strides]
-
-
 def table(vectors: Sequence[np.ndarray], repeats: int = 1) -> tuple[np.ndarray, int]:
-    """Per-channel vectors as padded rows, each repeated to cover a run, and their pitch."""
+    """Pack per-channel vectors as padded rows, each repeated to cover a run. Also the pitch."""
     channels = len(vectors[0])
     rows = np.zeros((len(vectors), vector_pitch(repeats * channels)), vectors[0].dtype)
     rows[:, : repeats * channels] = np.tile(vectors, repeats)
@@ -58,14 +54,14 @@ def readable(array: np.ndarray) -> np.ndarray:
 
 
 def matrix(data: ArrayField, shape: Sequence[int], distances: Sequence[int]) -> InputMatrix:
-    """One of ``distances``, between rows and between columns, is a single element."""
+    """Describe a plain matrix. One of its two strides, ``distances``, must be one element."""
     if distances[1] == 1:
         return _rows(Values(first=data), distances[0], shape[1])
     return _rows(Values(first=data), distances[1], shape[0], transposed=True)
 
 
 def pixels(operand: ConvOperand) -> InputMatrix:
-    """A row for each pixel, holding its channels."""
+    """Describe an NHWC operand with a row for each pixel, holding its channels."""
     channels = leading_array(operand).shape[-1]
     return _rows(values(operand), channels, channels)
 
@@ -73,25 +69,20 @@ def pixels(operand: ConvOperand) -> InputMatrix:
 def windows(
     operand: ConvOperand, y: WindowAxis, x: WindowAxis, join_taps: bool = True
 ) -> InputMatrix:
-    """A row for each window of an NHWC operand. Here ``x`` counts pixels, as ``y`` does."""
+    """Describe an NHWC operand with a row for each window. Here ``x`` counts pixels too."""
     _, height, width, channels = leading_array(operand).shape
     joined = x.taps if join_taps and x.tap_step == 1 else 1
     line = width * channels
-    x = WindowAxis(
-        x.pixels,
-        x.step * channels,
-        x.start * channels,
-        x.taps // joined,
-        x.tap_step * channels,
-        line,
-    )
+    step, start, tap_step = (pixels * channels for pixels in (x.step, x.start, x.tap_step))
+    x = WindowAxis(x.pixels, step, start, x.taps // joined, tap_step, line)
     y = y._replace(limit=height)
     return InputMatrix(values(operand, joined), height * line, line, y, x, joined * channels)
 
 
 def stacked_rows(array: np.ndarray) -> InputMatrix:
-    """The rows of a four-dimensional view, whose last axis is contiguous."""
-    (_, height, width, length), (image_pitch, line_pitch, pitch, _) = array.shape, steps(array)
+    """Describe the rows of a four-dimensional view, whose last axis is contiguous."""
+    _, height, width, length = array.shape
+    image_pitch, line_pitch, pitch, _ = (stride // array.itemsize for stride in array.strides)
     if array.shape[:2] == (1, 1):
         return _rows(Values(first=array), pitch, length)
     y, x = WindowAxis(height, 1, limit=height), WindowAxis(width, pitch, limit=_UNBOUNDED)
@@ -103,7 +94,7 @@ def matrix_output(data: ArrayField, pitch: int) -> OutputMatrix:
 
 
 def image_output(array: np.ndarray) -> OutputMatrix:
-    """For a dense NHWC array."""
+    """Describe a dense NHWC array as an output."""
     _, height, width, channels = array.shape
     return OutputMatrix(
         array, 0, height, width, height * width * channels, width * channels, channels

@@ -1,4 +1,4 @@
-"""Cutting a product into tasks, and the scratch memory that they need."""
+"""Cutting a matmul into tasks for the threads, and sizing their scratch memory."""
 
 import array
 import functools
@@ -13,6 +13,7 @@ from nbops.kernels.cpu.descriptors import BLOCK_ROWS, PLANES, MatmulTask
 from nbops.llvm import host
 from nbops.llvm.host import TILE_ROWS
 
+ELEMENTS_PER_TASK = 1 << 19  # whole huge pages, so that two threads seldom fault on the same one
 _DEPTH_UNIT = 16  # blocks of the depth start on whole vectors
 # Rough costs, in multiply-adds, for choosing how to cut a product into tasks.
 _PACKING_COST = {"tiled": 12, "winograd": 20}  # of an element
@@ -31,13 +32,14 @@ class TaskPlan(NamedTuple):
 
 
 def vector_pitch(channels: int) -> int:
-    """Room for a per-channel vector, such that a whole register can be read at any channel."""
+    """Pad a channel count, so that a whole register can be read at any channel."""
     return _round_up(channels, 16) + 16
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_rows(m: int, n: int, rows: int) -> TaskPlan:
-    """Tasks of whole rows, for a kernel that sums nothing."""
+def plan_rows(m: int, n: int) -> TaskPlan:
+    """Cut an elementwise kernel into tasks of whole rows."""
+    rows = max(ELEMENTS_PER_TASK // n, 1)
     tasks = [MatmulTask(*cut, 0, n) for cut in _cuts(m, -(-m // rows), 1)]
     return TaskPlan(_records(tasks), len(tasks), 1, 0)
 
@@ -50,7 +52,7 @@ def _records(tasks: list[MatmulTask]) -> list[array.array]:
 def plan(
     config: CpuConfig, dtype: np.dtype, m: int, n: int, k: int, workers: int, split_size: int = 0
 ) -> TaskPlan:
-    """Given ``split_size``, the size of the output, the depth may be split among threads too."""
+    """Cut a matmul into tasks. Given ``split_size``, the output's size, it may use split-K."""
     width = host.registers().tile_columns(dtype.itemsize)
     row_parts, column_parts, splits = _parts(config, width, m, n, k, split_size > 0, workers)
     row_cuts, column_cuts = _cuts(m, row_parts, TILE_ROWS), _cuts(n, column_parts, width)

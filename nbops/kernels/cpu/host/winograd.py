@@ -1,4 +1,4 @@
-"""A 3x3 convolution of stride 1 and its gradients by Winograd's F(4x4, 3x3): the matmuls.
+"""Describing a 3x3 convolution of stride 1 and its gradients, for Winograd's F(4x4, 3x3).
 
 A 4x4 tile of outputs costs 36 multiplications for each pair of channels, in place of 144. With
 ``evaluate(n)`` evaluating a polynomial of n coefficients at six points, in one dimension
@@ -25,7 +25,7 @@ from nbops.kernels.cpu.descriptors import (
     WindowAxis,
 )
 from nbops.kernels.cpu.host import matrices
-from nbops.kernels.cpu.operands import ConvOperand
+from nbops.kernels.cpu.operands import ConvOperand, leading_array
 from nbops.kernels.geometry import ConvGeometry
 from nbops.runtime.cpu import host_memory, threads
 
@@ -38,9 +38,9 @@ _FILTERS_PER_COPY = 32
 def forward(
     geometry: ConvGeometry, x: ConvOperand, filters: np.ndarray, y: OutputMatrix
 ) -> list[SizedMatmul]:
-    """``filters`` is a dense ``[K, R, S, C]`` array."""
+    """Describe the forward pass. ``filters`` is a dense ``[K, R, S, C]`` array."""
     (top, _), (left, _) = geometry.padding
-    return _correlate(geometry.n, x, top, left, _transposed(filters), y)
+    return _correlate(x, top, left, _transposed(filters), y)
 
 
 def dgrad(
@@ -48,20 +48,19 @@ def dgrad(
 ) -> list[SizedMatmul]:
     (top, _), (left, _) = geometry.padding
     reach = _TAPS - 1
-    return _correlate(geometry.n, grad_output, reach - top, reach - left, filters, dx, flip=True)
+    return _correlate(grad_output, reach - top, reach - left, filters, dx, flip=True)
 
 
 def wgrad(
     geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand, dw: np.ndarray
 ) -> Matmul:
-    """Into a dense ``[K, R, S, C]`` array."""
+    """Describe the weight's gradient, written to a dense ``[K, R, S, C]`` array."""
     (top, _), (left, _) = geometry.padding
     a = _patches(grad_output, geometry.p, geometry.q, 0, 0, _TILE)._replace(transposed=True)
     b = _patches(x, geometry.p, geometry.q, top, left, PLANES)
     of_inputs, of_filters, of_outputs = _matrices(dw.dtype)
-    transforms = Transforms(
-        of_outputs, of_inputs, of_filters.T.copy(), _TAPS, np.zeros(1, dw.dtype)
-    )
+    spoilt = np.zeros(1, dw.dtype)
+    transforms = Transforms(of_outputs, of_inputs, of_filters.T.copy(), _TAPS, spoilt)
     return Matmul(a, b, matrices.image_output(dw), transforms)
 
 
@@ -70,13 +69,7 @@ def wgrad_sizes(geometry: ConvGeometry) -> tuple[int, int, int]:
 
 
 def _correlate(
-    images: int,
-    x: ConvOperand,
-    top: int,
-    left: int,
-    filters: np.ndarray,
-    y: OutputMatrix,
-    flip: bool = False,
+    x: ConvOperand, top: int, left: int, filters: np.ndarray, y: OutputMatrix, flip: bool = False
 ) -> list[SizedMatmul]:
     """``filters`` is ``[input channels, R, S, output channels]``."""
     depth, _, _, channels = filters.shape
@@ -87,7 +80,7 @@ def _correlate(
         of_filters = np.roll(of_filters[:, ::-1], _TAPS, axis=1)
     spoilt = np.zeros(1, filters.dtype)
     transforms = Transforms(of_inputs, of_filters, of_outputs.T.copy(), _TILE, spoilt)
-    tiles = images * _tiles(y.height) * _tiles(y.width)
+    tiles = len(leading_array(x)) * _tiles(y.height) * _tiles(y.width)
     return [SizedMatmul(Matmul(a, b, y, transforms), tiles, channels, depth)]
 
 
@@ -107,7 +100,7 @@ def _patches(
 
 
 def _transposed(filters: np.ndarray) -> np.ndarray:
-    """As ``[C, R, S, K]``, copied in strips that stay in the cache."""
+    """Transpose filters to ``[C, R, S, K]``, in strips that stay in the cache."""
     result = host_memory.empty((filters.shape[3], _TAPS, _TAPS, len(filters)), filters.dtype)
 
     def copy(first: int) -> None:
@@ -120,7 +113,7 @@ def _transposed(filters: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _matrices(dtype: np.dtype) -> tuple[np.ndarray, ...]:
-    """What takes six inputs, three taps and four outputs to the six points, padded with zeros."""
+    """The transforms of six inputs, three taps and four outputs, padded with zeros."""
 
     def evaluate(coefficients: int) -> np.ndarray:
         matrix = np.zeros((PLANES, PLANES))

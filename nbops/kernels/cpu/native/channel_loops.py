@@ -1,4 +1,4 @@
-"""The loops behind ``channelwise``, for Numba to compile. Arrays are pointers to dense memory.
+"""The batch norm and max pooling loops of ``channelwise``. Arrays are pointers to dense memory.
 
 Channels are innermost and free of branches, so that LLVM turns those loops into vector code.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def moments(x: Any, out: Any, rows: int, channels: int) -> None:
-    """Into the two zeroed float64 rows of ``out``: the mean, and the squared deviations' sum."""
+    """Write each channel's mean and sum of squared deviations to the zeroed rows of ``out``."""
     for row in range(rows):
         for c in range(channels):  # distances from the first row keep a constant channel exact
             out[c] += x[row * channels + c] * 1.0 - x[c]
@@ -21,7 +21,7 @@ def moments(x: Any, out: Any, rows: int, channels: int) -> None:
 
 
 def normalise(x: Any, vectors: Any, y: Any, rows: int, channels: int) -> None:
-    """The rows of ``vectors`` are the mean, the scale and the bias."""
+    """Apply a batch norm. The rows of ``vectors`` are the mean, the scale and the bias."""
     for row in range(rows):
         for c in range(channels):
             centred = x[row * channels + c] - vectors[c]
@@ -38,7 +38,7 @@ def gradient_sums(dy: Any, x: Any, mean: Any, out: Any, rows: int, channels: int
 
 
 def max_pool(x: Any, y: Any, won: Any, sizes: Any, images: int) -> None:
-    """The first of several maxima wins, and a NaN is a maximum."""
+    """Max-pool images. The first of several maxima wins, and a NaN is a maximum."""
     height, width, channels, rows, columns = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
     taps_y, taps_x, step_y, step_x = sizes[5], sizes[6], sizes[7], sizes[8]
     for pixel in range(images * rows * columns):
@@ -60,7 +60,7 @@ def max_pool(x: Any, y: Any, won: Any, sizes: Any, images: int) -> None:
 
 
 def max_unpool(dx: Any, dy: Any, won: Any, sizes: Any, images: int) -> None:
-    """Each line of ``dx`` gathers from the windows that cover it, while it is in the cache."""
+    """Backward of ``max_pool``: each line of ``dx`` gathers from the windows that cover it."""
     height, width, channels, rows, columns = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
     taps_y, taps_x, step_y, step_x = sizes[5], sizes[6], sizes[7], sizes[8]
     for line in range(images * height):

@@ -1,42 +1,31 @@
-"""What happens to a few finished rows of the output, while they are still in the nearest cache."""
+"""Epilogues: bias, activation, ReLU mask and batch norm sums, on output rows still in the cache."""
 
 from typing import Any
 
 from nbops.kernels.cpu.descriptors import EpilogueKind, Formula, MatmulTask, OutputMatrix
+from nbops.kernels.cpu.native import simd
 from nbops.kernels.cpu.native.loaders import before_relu
 from nbops.kernels.cpu.native.panels import prefetch_tile
-from nbops.kernels.cpu.native.simd import (
-    if_positive,
-    inlined,
-    is_null,
-    keep_out_of_line,
-    lanes,
-    load,
-    magnitude,
-    native,
-    polynomial,
-    store,
-    zeros,
-)
+from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store, zeros
 
 _NORMAL_TAIL = (1.0, 0.049867347, 0.0211410061, 0.0032776263, 3.80036e-5, 4.88906e-5, 5.383e-6)
 
 
 @inlined
 def pixel_offset(output: OutputMatrix, task: MatmulTask, image: int, y: int, x: int) -> int:
-    """Of the task's first column."""
+    """Return where the task's first column of a pixel lies in the output."""
     pixel = image * output.image_pitch + y * output.line_pitch + x * output.pixel_pitch
     return output.start + task.shift + pixel + task.column
 
 
 @inlined
 def prefetch_inputs(output: OutputMatrix, offsets: Any, rows: int, column: int) -> None:
-    """Ask for one tile of the arrays that ``finish`` will read."""
+    """Prefetch one tile of the arrays that ``finish`` will read."""
     if output.epilogue == EpilogueKind.MASK:
         prefetch_tile(output.values.first + column, offsets, rows)
-        if not is_null(output.values.second):
+        if not simd.is_null(output.values.second):
             prefetch_tile(output.values.second + column, offsets, rows)
-        if not is_null(output.addend):
+        if not simd.is_null(output.addend):
             prefetch_tile(output.addend + column, offsets, rows)
 
 
@@ -44,8 +33,8 @@ def prefetch_inputs(output: OutputMatrix, offsets: Any, rows: int, column: int) 
 def finish(
     output: OutputMatrix, task: MatmulTask, offsets: Any, row: int, rows: int, sums: Any
 ) -> None:
-    """The epilogue, on the task's columns of the rows at ``offsets``, numbered from ``row``."""
-    keep_out_of_line()
+    """Run the epilogue on the task's columns of the rows at ``offsets``, numbered from ``row``."""
+    simd.keep_out_of_line()
     for column in range(0, task.columns, lanes(sums)):
         channel, live = task.column + column, task.columns - column
         totals = sums + task.sums + channel
@@ -65,10 +54,10 @@ def _mask(
     for i in range(rows):
         at = offsets[i] + column
         gradient = load(output.data + at, live)
-        if not is_null(output.addend):
+        if not simd.is_null(output.addend):
             gradient = gradient + load(output.addend + at, live)
         z, centred1, centred2 = before_relu(output.values, at, channel, live)
-        gradient = if_positive(z, gradient, zeros(totals))
+        gradient = simd.if_positive(z, gradient, zeros(totals))
         store(output.data + at, gradient, live)
         total, total1 = total + gradient, total1 + gradient * centred1
         if output.values.formula == Formula.DUAL:
@@ -83,7 +72,7 @@ def _mask(
 def _add_moments(data: Any, offsets: Any, rows: int, live: int, totals: Any, pitch: int) -> None:
     """Welford's update, on distances from the first value so that a large mean costs no digits."""
     count = load(totals)
-    origin = if_positive(count, load(totals + pitch), load(data + offsets[0], live))
+    origin = simd.if_positive(count, load(totals + pitch), load(data + offsets[0], live))
     mean, deviations = load(totals + 2 * pitch), zeros(totals)
     for i in range(rows):
         value = load(data + offsets[i], live) - origin
@@ -103,16 +92,16 @@ def _activate(
 ) -> None:
     _, row_scales, column_scales, biases, _ = output.values
     zero = zeros(biases)
-    scale = zero + 1 if is_null(column_scales) else load(column_scales + channel, live)
-    bias = zero if is_null(biases) else load(biases + channel, live)
+    scale = zero + 1 if simd.is_null(column_scales) else load(column_scales + channel, live)
+    bias = zero if simd.is_null(biases) else load(biases + channel, live)
     for i in range(rows):
         place = output.data + offsets[i] + column
         value = load(place, live)
-        if not is_null(row_scales):
+        if not simd.is_null(row_scales):
             value = value * row_scales[row + i]
         value = value * scale + bias
         if output.epilogue == EpilogueKind.RELU:
-            value = if_positive(value, value, zero)
+            value = simd.if_positive(value, value, zero)
         elif output.epilogue == EpilogueKind.GELU:
             value = _gelu(value)
         store(place, value, live)
@@ -121,8 +110,8 @@ def _activate(
 @inlined
 def _gelu(x: Any) -> Any:
     """For float32: the normal tail, within 1.5e-7, by Abramowitz and Stegun's 26.2.19."""
-    base = polynomial(magnitude(x), _NORMAL_TAIL)
+    base = simd.polynomial(abs(x), _NORMAL_TAIL)
     for _ in range(4):
         base = base * base
     tail = 0.5 / base
-    return x * if_positive(x, 1 - tail, tail)
+    return x * simd.if_positive(x, 1 - tail, tail)

@@ -3,16 +3,8 @@
 from typing import Any
 
 from nbops.kernels.cpu.descriptors import Formula, InputMatrix, Values
-from nbops.kernels.cpu.native.simd import (
-    if_positive,
-    inlined,
-    keep_out_of_line,
-    lanes,
-    load,
-    native,
-    store,
-    zeros,
-)
+from nbops.kernels.cpu.native import simd
+from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store, zeros
 
 
 @inlined
@@ -33,7 +25,7 @@ def next_pixel(image: int, y: int, x: int, height: int, width: int) -> tuple[int
 
 @inlined
 def before_relu(values: Values, at: int, channel: int, live: int) -> tuple[Any, Any, Any]:
-    """A vector of ReLU inputs, and the centred inputs of their one or two batch norms."""
+    """Load a vector of ReLU inputs, and the centred inputs of their one or two batch norms."""
     vectors, pitch = values.vectors + channel, values.pitch
     first = load(values.first + at, live) - load(vectors)
     z = first * load(vectors + pitch) + load(vectors + 2 * pitch)
@@ -50,7 +42,7 @@ def before_relu(values: Values, at: int, channel: int, live: int) -> tuple[Any, 
 def _formed(values: Values, at: int, channel: int, live: int) -> Any:
     if values.formula != Formula.PENDING:
         z = before_relu(values, at, channel, live)[0]
-        return if_positive(z, z, zeros(values.first))
+        return simd.if_positive(z, z, zeros(values.first))
     vectors, pitch = values.vectors + channel, values.pitch
     centred = load(values.second + at, live) - load(vectors + 2 * pitch)
     gradient = load(values.first + at, live) - load(vectors + pitch)
@@ -68,7 +60,7 @@ def _fill_with_zeros(to: Any, count: int) -> None:
 def read_run(
     source: InputMatrix, image: int, y: int, x: int, channel: int, count: int, to: Any
 ) -> None:
-    """``count`` elements from position ``x`` of a line on, the first of them of ``channel``."""
+    """Copy ``count`` elements of a line from position ``x`` on, with zeros for padding."""
     begin, end = 0, count
     if y < 0 or y >= source.y.limit:
         end = 0
@@ -99,8 +91,8 @@ def read_run(
 def read_block(
     source: InputMatrix, row: int, rows: int, column: int, columns: int, to: Any, pitch: int
 ) -> None:
-    """A block of the source's matrix, into rows that lie ``pitch`` apart."""
-    keep_out_of_line()
+    """Copy a block of the source's matrix into rows that lie ``pitch`` apart."""
+    simd.keep_out_of_line()
     corner = pixel_of(row, source.y.pixels, source.x.pixels)
     done = 0
     while done < columns:
@@ -118,7 +110,7 @@ def read_block(
 
 @inlined
 def offset_of(source: InputMatrix, row: int, column: int) -> int:
-    """Where an element is stored, or would be if it were not padding."""
+    """Return where an element is stored, or would be if it were not padding."""
     image, y, x = pixel_of(row, source.y.pixels, source.x.pixels)
     tap_y, tap_x, channel = pixel_of(column, source.x.taps, source.run)
     line = source.y.start + y * source.y.step + tap_y * source.y.tap_step

@@ -9,13 +9,14 @@ from nbops.kernels.cpu.native.simd import inlined, lanes, native
 from nbops.llvm import cpu, host, micro_kernel
 from nbops.llvm.cpu import per_cache_line, prefetch, primitive
 from nbops.llvm.host import TILE_ROWS
-from nbops.llvm.instructions import LONG, Builder
+from nbops.llvm.instructions import Builder
+from nbops.llvm.scalars import LONG
 
 _TILE_VECTORS = host.registers().tile_vectors
 
 
 class Rows(NamedTuple):
-    """Element ``(i, k)`` of A is at ``data + i * pitch + k * step``."""
+    """Six rows of A: element ``(i, k)`` is at ``data + i * pitch + k * step``."""
 
     data: Any
     pitch: int
@@ -23,7 +24,7 @@ class Rows(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """Row ``k`` of panel ``p`` of B, one tile wide, is at ``data + p * pitch + k * step``."""
+    """B in panels one tile wide: row ``k`` of panel ``p`` is at ``data + p * pitch + k * step``."""
 
     data: Any
     pitch: int
@@ -31,7 +32,7 @@ class Panels(NamedTuple):
 
 
 class OutputTile(NamedTuple):
-    """Row ``i`` of the product with panel ``p`` goes to ``data + offsets[i] + p * pitch``."""
+    """Where results go: row ``i`` for panel ``p`` is at ``data + offsets[i] + p * pitch``."""
 
     data: Any
     pitch: int

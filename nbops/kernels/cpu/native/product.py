@@ -1,4 +1,4 @@
-"""One task of a matrix product, which may be a convolution's implicit one.
+"""The tiled matmul kernel: one task of a GEMM, or of a convolution's implicit one.
 
 For each block of the depth, B is packed into panels that stay in the cache. A step then takes a
 few rows of A, where they lie or packed, and streams every panel past each tile of them. The next
@@ -19,26 +19,10 @@ from nbops.kernels.cpu.descriptors import (
     OutputMatrix,
     Values,
 )
-from nbops.kernels.cpu.native import epilogues
+from nbops.kernels.cpu.native import epilogues, simd
 from nbops.kernels.cpu.native.loaders import next_pixel, offset_of, pixel_of, read_block
-from nbops.kernels.cpu.native.panels import (
-    OutputTile,
-    Panels,
-    Rows,
-    multiply_rows,
-    tile_columns,
-)
-from nbops.kernels.cpu.native.simd import (
-    inlined,
-    is_null,
-    keep_out_of_line,
-    lanes,
-    load,
-    native,
-    stack_table,
-    store,
-    transpose,
-)
+from nbops.kernels.cpu.native.panels import OutputTile, Panels, Rows, multiply_rows, tile_columns
+from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store
 from nbops.llvm.cpu import per_cache_line, prefetch
 from nbops.llvm.host import TILE_ROWS
 from nbops.runtime.cpu.atomics import fetch_add, wait_for
@@ -57,7 +41,7 @@ class _Upcoming(NamedTuple):
 
 @inlined
 def padded(count: int, pointer: Any) -> int:
-    """Room for whole tiles, in an odd number of cache lines so that rows use every cache set."""
+    """Pad to whole tiles and an odd number of cache lines, so that rows use every cache set."""
     line, width = per_cache_line(pointer), tile_columns(pointer)
     whole_tiles = (count + width - 1) // width * width
     return ((whole_tiles + line - 1) // line | 1) * line
@@ -65,7 +49,7 @@ def padded(count: int, pointer: Any) -> int:
 
 @native
 def multiply(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress: Any) -> None:
-    """Claim steps until none is left. Several threads may do so, each with its own packed B."""
+    """Run a task step by step. Several threads may claim its steps, each with its own packed B."""
     width = tile_columns(scratch)
     b = Panels(scratch, padded(task.depth_block * width, scratch), width)
     packed_a = scratch + (task.columns + width - 1) // width * b.pitch
@@ -111,7 +95,7 @@ def _stage(
 def _pack_a(
     source: InputMatrix, row: int, rows: int, k: int, depth: int, to: Any, stage: Any
 ) -> tuple[Rows, int]:
-    """The first tile, and the distance from each tile to the next."""
+    """Pack rows of A if need be. Returns the first tile, and the distance between tiles."""
     if source.transposed:
         panels = Panels(to, padded(depth * TILE_ROWS + lanes(to), to), TILE_ROWS)
         _pack_along(source, k, depth, row, rows, panels, stage)
@@ -139,7 +123,7 @@ def _pack_along(
     source: InputMatrix, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
 ) -> None:
     """Cut rows into panels. A vector that overshoots a panel's row is overwritten by the next."""
-    keep_out_of_line()
+    simd.keep_out_of_line()
     for done in range(0, depth, _STAGED_ROWS):
         rows = min(_STAGED_ROWS, depth - done)
         staged, pitch = _stage(source, k + done, rows, column, columns, stage)
@@ -173,7 +157,7 @@ def _pack_across(
         read_block(source, row + done, min(lanes(stage), rows - done), k, depth, stage, pitch)
         columns = to.data + done // width * to.pitch + done % width
         for i in range(0, depth, lanes(stage)):  # a block of the depth has room for whole vectors
-            transpose(stage + i, pitch, columns + i * width, width)
+            simd.transpose(stage + i, pitch, columns + i * width, width)
 
 
 @inlined
@@ -199,9 +183,9 @@ def _sweep(
     upcoming: _Upcoming,
     sums: Any,
 ) -> None:
-    """A packed block of A times the packed block of B."""
+    """Multiply a packed block of A by the packed block of B."""
     output, width = matmul.output, tile_columns(sums)
-    offsets = stack_table(BLOCK_ROWS)
+    offsets = simd.stack_table(BLOCK_ROWS)
     _find_rows(output, task, row, rows, offsets)
     finishes = done + depth == task.depths and output.epilogue != EpilogueKind.NONE
     panels = (task.columns + width - 1) // width
@@ -234,11 +218,11 @@ def _find_rows(output: OutputMatrix, task: MatmulTask, row: int, rows: int, offs
 def _prefetch_lines(
     values: Values, upcoming: _Upcoming, run: int, line: int, count: int
 ) -> tuple[int, int]:
-    """A few at a time, as a burst would fill the core's miss queue. Returns where to go on."""
+    """Prefetch a few lines, as a burst would fill the miss queue. Returns where to go on."""
     while count > 0 and run < upcoming.runs:
         at = upcoming.offset + run * upcoming.pitch + line * per_cache_line(values.first)
         prefetch(values.first + at)
-        if not is_null(values.second):
+        if not simd.is_null(values.second):
             prefetch(values.second + at)
         run, line = (run, line + 1) if line + 1 < upcoming.lines else (run + 1, 0)
         count -= 1

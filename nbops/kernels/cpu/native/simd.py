@@ -7,7 +7,8 @@ from numba.core import cgutils
 
 from nbops.llvm import cpu, host
 from nbops.llvm.cpu import load_vector, primitive, store_vector, whole_or_part
-from nbops.llvm.instructions import LONG, WORD, Builder
+from nbops.llvm.instructions import Builder
+from nbops.llvm.scalars import LONG, WORD
 from nbops.llvm.vectors import Vector, where
 from nbops.runtime.cpu import cpu_jit
 
@@ -77,11 +78,6 @@ def transpose(
 @primitive
 def polynomial(builder: Builder, x: Vector, coefficients: tuple[ir.Value, ...]) -> Vector:
     return x.polynomial(coefficients)
-
-
-@primitive
-def magnitude(builder: Builder, x: Vector) -> Vector:
-    return abs(x)
 
 
 @primitive

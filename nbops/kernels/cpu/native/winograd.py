@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 from nbops.kernels.cpu.descriptors import PLANES, EpilogueKind, InputMatrix, Matmul, MatmulTask
-from nbops.kernels.cpu.native import epilogues
+from nbops.kernels.cpu.native import epilogues, simd
 from nbops.kernels.cpu.native.loaders import pixel_of, read_run
 from nbops.kernels.cpu.native.panels import (
     OutputTile,
@@ -19,16 +19,7 @@ from nbops.kernels.cpu.native.panels import (
     tile_columns,
 )
 from nbops.kernels.cpu.native.product import padded
-from nbops.kernels.cpu.native.simd import (
-    inlined,
-    keep_out_of_line,
-    lanes,
-    load,
-    native,
-    stack_table,
-    store,
-    zeros,
-)
+from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store, zeros
 from nbops.llvm.host import TILE_ROWS
 
 _CELLS = PLANES * PLANES
@@ -100,12 +91,12 @@ def _transform(
     stage: Any,
 ) -> None:
     """``matrix @ patch @ matrix.T`` for ``count`` channels of each tile, a column at a time."""
-    keep_out_of_line()
+    simd.keep_out_of_line()
     taps, width, pitch = source.y.taps, tile_columns(stage), padded(count, stage)
     whole = (count + width - 1) // width * width  # scratch has room, and this spares the masks
     factors, halfway = Rows(matrix, PLANES, 1), stage + PLANES * pitch
-    down = _spaced(stack_table(TILE_ROWS), PLANES * pitch)
-    across = _spaced(stack_table(TILE_ROWS), to.size)
+    down = _spaced(simd.stack_table(TILE_ROWS), PLANES * pitch)
+    across = _spaced(simd.stack_table(TILE_ROWS), to.size)
     for i in range(tiles):
         image, y, x = pixel_of(tile + i, source.y.pixels, source.x.pixels)
         top = source.y.start + y * source.y.step
@@ -134,7 +125,7 @@ def _multiply_planes(
     width = tile_columns(a.data)
     whole = (task.columns + width - 1) // width * width
     pitch, step = (1, a.step) if transposed else (a.step, 1)
-    offsets = _spaced(stack_table(TILE_ROWS), to.step)
+    offsets = _spaced(simd.stack_table(TILE_ROWS), to.step)
     for cell in range(_CELLS):
         panels = Panels(b.data + cell * b.size, b.pitch, b.step)
         for row in range(0, task.rows, TILE_ROWS):
@@ -157,14 +148,14 @@ def _transform_back(
     whole = (task.columns + width - 1) // width * width
     image, y, x = pixel_of(task.row + i, -(-output.height // size), -(-output.width // size))
     lines, pixels = min(size, output.height - y * size), min(size, output.width - x * size)
-    offsets = stack_table(_CELLS)
+    offsets = simd.stack_table(_CELLS)
     for line in range(lines):
         for pixel in range(pixels):
             place = epilogues.pixel_offset(output, task, image, y * size + line, x * size + pixel)
             offsets[line * pixels + pixel] = place
 
     factors = Rows(matmul.transforms.output, PLANES, 1)
-    down = _spaced(stack_table(TILE_ROWS), PLANES * pitch)
+    down = _spaced(simd.stack_table(TILE_ROWS), PLANES * pitch)
     for column in range(PLANES):
         if column < lines:  # spread out, for the misses to overlap the arithmetic
             for first in range(0, task.columns, width):
