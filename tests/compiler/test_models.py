@@ -53,7 +53,8 @@ def test_the_force_field_learns():
     assert np.mean(losses[-20:]) < np.mean(losses[:20]) / 10
 
 
-def test_a_resnet18_step_compiles_once_and_follows_the_eager_run():
+@pytest.mark.parametrize("steps", [3, pytest.param(10, marks=pytest.mark.sweep)])
+def test_a_resnet18_step_compiles_once_and_follows_the_eager_run(steps):
     rng, traces = np.random.default_rng(0), []
     model = nn.resnet18(10, rng=rng).to(dtype="float64")
 
@@ -72,7 +73,7 @@ def test_a_resnet18_step_compiles_once_and_follows_the_eager_run():
     params, state = model.snapshot()
     eager = fused = params, state, {name: ops.zeros_like(x) for name, x in params.items()}
     compiled = nbops.compile(step)
-    for index in range(10):
+    for index in range(steps):
         batch = rng.standard_normal((6, 32, 32, 3)), rng.integers(10, size=6), 1e-3 / (1 + index)
         (expected, eager), (actual, fused) = step(*eager, *batch), compiled(*fused, *batch)
         assert_close(actual, expected, 1e-7)

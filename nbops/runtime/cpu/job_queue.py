@@ -10,8 +10,7 @@ LINE_WORDS = CACHE_LINE // 8  # a counter has a cache line to itself
 class ParallelLoop(NamedTuple):
     """Tasks that run in parallel, as calls of ``kernel(table, first, last, scratch)``.
 
-    A job queue is the number of its loops, and then each one's fields. A loop starts when all the
-    tasks of the one before it have finished.
+    A loop starts when all the tasks of the one before it have finished.
     """
 
     kernel: int  # the address of a ``cpu_jit.NativeFunction``
@@ -21,9 +20,12 @@ class ParallelLoop(NamedTuple):
     in_order: bool = False  # whether they start in order, or each thread begins on its own range
 
 
+# A job queue is these, and then the fields of each loop.
+LOOPS, SCRATCH_BYTES, FIRST_LOOP = range(3)
+
 # A run of a queue is a line of these, and then for each loop: a count of its finished tasks, and a
 # count of the claimed ones in each thread's range.
-QUEUE, DATA, THREADS, SHARED_SCRATCH, SCRATCH_BYTES, FAILED = range(6)
+QUEUE, DATA, THREADS, SHARED_SCRATCH, FAILED = range(5)
 
 # A worker team's mailbox.
 RUN = 0  # the address of the current run

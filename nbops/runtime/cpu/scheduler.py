@@ -8,6 +8,7 @@ need no GIL to join the next. Their code is in ``worker_loops``.
 import array
 import ctypes
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 
@@ -28,9 +29,9 @@ class JobQueue:
     """
 
     def __init__(self, loops: Sequence[ParallelLoop], scratch_bytes: int) -> None:
-        self._words = array.array("q", [len(loops), *(field for loop in loops for field in loop)])
+        self._words = array.array("q", itertools.chain((len(loops), scratch_bytes), *loops))
         self._address, self._loops = self._words.buffer_info()[0], len(loops)
-        self._scratch_bytes = scratch_bytes
+        self._scratch_bytes, self._caller = scratch_bytes, _native("caller", 5)
 
     def run(self, data: int, most_threads: int, shared_scratch: int = 0) -> None:
         """Run every task on the tables at the address ``data``. The caller is one of the threads.
@@ -41,11 +42,10 @@ class JobQueue:
         team = _team(most_threads - 1, own_bytes) if most_threads > 1 else None
         count = 1 if team is None else team.size + 1
         run = scratch(CACHE_LINE * (1 + self._loops * (count + 1)) + own_bytes)
-        arguments = self._address, data, count, run, shared_scratch, self._scratch_bytes
         if team is None:
-            _native("caller", 6)(None, *arguments)
+            self._caller(None, self._address, data, 1, run, shared_scratch)
         else:
-            team.run(arguments)
+            team.run(self._caller, self._address, data, count, run, shared_scratch)
 
 
 class WorkerTeam:
@@ -57,8 +57,8 @@ class WorkerTeam:
         self._mailbox = (ctypes.c_int64 * (DEPARTED + 1))()
         self._submitted = 0
 
-    def run(self, arguments: tuple[int, ...]) -> None:
-        mailbox, caller, worker = self._mailbox, _native("caller", 6), _native("worker", 1)
+    def run(self, caller: cpu_jit.NativeFunction, *arguments: int) -> None:
+        mailbox, worker = self._mailbox, _native("worker", 1)
         try:
             mailbox[STATE] = BUSY  # first, so that none leaves between being counted and needed
             while self._submitted - mailbox[DEPARTED] < self.size:

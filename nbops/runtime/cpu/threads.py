@@ -61,8 +61,8 @@ def count() -> int:
     affinity, its container and NumPy's BLAS allow; the last follows ``OMP_NUM_THREADS`` and
     ``threadpoolctl.threadpool_limits``.
     """
-    if flags.value("num_threads"):
-        return min(flags.value("num_threads"), _NO_LIMIT)
+    if wanted := flags.value("num_threads"):
+        return min(wanted, _NO_LIMIT)
     with pool.blas_lock:
         limits = pool.blas_before if pool.blas_users else _blas_limits()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

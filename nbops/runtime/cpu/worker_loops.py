@@ -14,7 +14,9 @@ from nbops.runtime.cpu.job_queue import (
     DISMISSED,
     FAILED,
     FINISHED,
+    FIRST_LOOP,
     LINE_WORDS,
+    LOOPS,
     QUEUE,
     RUN,
     SCRATCH_BYTES,
@@ -39,11 +41,11 @@ def _work(run: Any, thread: int, scratch: int) -> None:
     A thread starts on its own range, so it tends to meet the data that it wrote, and then steals
     from the others'. It waits for tasks and never for threads, so any may turn up, however late.
     """
+    queue = words_at(run[QUEUE])
     if run[SHARED_SCRATCH]:
-        scratch = run[SHARED_SCRATCH] + thread * run[SCRATCH_BYTES]
-    count = words_at(run[QUEUE])[0]
-    for index in range(count):
-        loop = _loop_at(run[QUEUE] + 8 * (1 + index * _LOOP_WORDS))
+        scratch = run[SHARED_SCRATCH] + thread * queue[SCRATCH_BYTES]
+    for index in range(queue[LOOPS]):
+        loop = _loop_at(run[QUEUE] + 8 * (FIRST_LOOP + index * _LOOP_WORDS))
         table, ranges = words_at(run[DATA]) + loop.table, 1 if loop.in_order else run[THREADS]
         done = LINE_WORDS * (1 + index * (run[THREADS] + 1))
         for turn in range(ranges):
@@ -57,20 +59,18 @@ def _work(run: Any, thread: int, scratch: int) -> None:
                     if not atomics.call_at(loop.kernel, table, first, last, scratch):
                         exchange(run, FAILED, 1)
                     fetch_add(run, done, last - first)
-        if index < count - 1:  # after the last, the caller waits for the workers themselves
+        if index < queue[LOOPS] - 1:  # after the last, the caller waits for the workers themselves
             wait_for(run, done, loop.tasks)
 
 
-def caller(
-    mailbox: Any, queue: int, data: int, threads: int, address: int, shared: int, size: int
-) -> None:
+def caller(mailbox: Any, queue: int, data: int, threads: int, address: int, shared: int) -> None:
     """Set up a run at ``address``, offer it to the workers, work, and wait for those that joined.
 
     The caller's own scratch memory follows the run's counters. Alone, it needs no mailbox.
     """
-    run, lines = words_at(address), 1 + words_at(queue)[0] * (threads + 1)
+    run, lines = words_at(address), 1 + words_at(queue)[LOOPS] * (threads + 1)
     run[QUEUE], run[DATA], run[THREADS] = queue, data, threads
-    run[SHARED_SCRATCH], run[SCRATCH_BYTES], run[FAILED] = shared, size, 0
+    run[SHARED_SCRATCH], run[FAILED] = shared, 0
     for line in range(1, lines):
         run[line * LINE_WORDS] = 0
     if threads > 1:

@@ -48,7 +48,7 @@ class CpuLaunch:
             sums_address = 0 if sums is None else address(sums)
             for task in plan.tasks:
                 line += LINE_WORDS
-                words[line + MATMUL], words[line + TASK] = len(words), _start(task)
+                words[line + MATMUL], words[line + TASK] = len(words), task.buffer_info()[0]
                 words[line + SUMS], words[line + CLOSED] = sums_address, not is_shared
             for field in fields(matmul):
                 if isinstance(field, LaunchArgument):
@@ -61,7 +61,7 @@ class CpuLaunch:
         words = self._words[:]
         for place, (position, skipped) in self._arguments:
             words[place] = address(arrays[position]) + skipped
-        self._queue.run(_start(words), self._workers)
+        self._queue.run(words.buffer_info()[0], self._workers)
 
 
 def run(kernel: str, dtype: np.dtype, work: Work) -> None:
@@ -73,10 +73,6 @@ def _word(field: np.ndarray | LaunchArgument | int | None) -> int:
     if isinstance(field, np.ndarray):
         return address(field)
     return 0 if field is None or isinstance(field, LaunchArgument) else field
-
-
-def _start(words: array.array) -> int:
-    return words.buffer_info()[0]
 
 
 @functools.cache
