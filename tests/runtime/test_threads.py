@@ -86,7 +86,8 @@ def test_affinity_is_followed():
 
 
 def test_blas_is_held_back_and_released():
-    threads.run(abs, range(2))
+    with flags_guard({"num_threads": 2}):
+        threads.run(abs, range(2))  # starts the pool
     with threadpoolctl.threadpool_limits(2):
         before = threads.count()
         with threads.blas_limit(brief=False):
