@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy  # noqa: F401 (loads the BLAS whose threads are counted)
 import threadpoolctl
 
 from nbops import flags
@@ -147,8 +148,6 @@ def _join(workers: list[Future[None]]) -> None:
 
 @functools.cache
 def _blas_libraries() -> list[Any]:
-    import numpy  # noqa: F401 (loads the BLAS that is looked for)
-
     return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
 
 
