@@ -5,15 +5,33 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbops import flags, passes
-from nbops.compiler import epilogues
 from nbops.compiler.execution.executor import Executor
 from nbops.compiler.execution.memory import MemoryPlan
+from nbops.compiler.fusion import epilogues
 from nbops.compiler.fusion.fusing import group
 from nbops.compiler.recompute import recomputed
 from nbops.compiler.staging import Pipeline
 from nbops.compiler.static import Pass, StaticFunction, apply_passes
-from nbops.ir import Program, Spec, dims
+from nbops.ir import Node, Op, Program, Spec, Value, dims
 from nbops.passes.simplification import simplify
+from nbops.runtime.devices import CPU, Array, Device
+
+
+def _run_alone(device: Device, *arrays: Array, **attrs: Any) -> Any:
+    """Run one fused node, for a grouped program that is called as it stands."""
+    inputs = tuple(Value(array.shape, array.dtype, device) for array in arrays)
+    outputs = tuple(Value(spec.shape, spec.dtype, device) for spec in attrs["results"])
+    return Executor(Program(inputs, (Node(FUSED, inputs, outputs, attrs),), outputs))(arrays)
+
+
+FUSED = Op(
+    "fused",
+    infer=lambda *inputs, results, **attrs: results,
+    forward=_run_alone,
+    on_cpu=functools.partial(_run_alone, CPU),
+    multiple=True,
+    hidden=("results", "numbers"),
+)
 
 
 def _decompose(program: Program) -> Program:
@@ -32,14 +50,14 @@ _WHOLE_PROGRAM_STAGES: dict[str, Pass] = {
 _PIPELINE = Pipeline(
     transform=functools.partial(apply_passes, passes=tuple(_WHOLE_PROGRAM_STAGES.values())),
     recompute=recomputed,
-    lower=group,
+    lower=functools.partial(group, fused=FUSED),
     build=Executor,
 )
 
 
 class CompiledFunction(StaticFunction):
     def stages(self, *args: Any, backward: bool = False, **kwargs: Any) -> dict[str, Any]:
-        """What ``program`` is after each stage, by the stage's name. Each can be printed.
+        """Return the program after each compiler stage, by the stage's name, for printing.
 
         Where a gradient is required, the stages before ``"group"`` hold forward and backward.
         """
@@ -55,7 +73,7 @@ class CompiledFunction(StaticFunction):
         return found
 
     def source(self, *args: Any, backward: bool = False, **kwargs: Any) -> str:
-        """The generated kernels' Python source, for contiguous arguments. Nothing is compiled."""
+        """Return the generated Python source, for contiguous arguments. Nothing is compiled."""
         leaves, trace = self._lookup(args, kwargs)
         sizes = {}
         for value, leaf in zip(trace.staged.program.inputs, leaves, strict=False):
@@ -66,7 +84,7 @@ class CompiledFunction(StaticFunction):
 
 
 def compile(f: Callable[..., Any], specs: Spec | Sequence[Any] | None = None) -> CompiledFunction:
-    """``f``, decomposed into primitives and fused into generated kernels.
+    """Compile ``f``: trace it, decompose it into primitives and fuse those into kernels.
 
     ``specs`` has a ``Spec``, a nest of them or None for each leading argument. A size that a Spec
     names is symbolic, and one compile serves all its values. Otherwise this is as ``to_static``.

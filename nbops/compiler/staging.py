@@ -25,7 +25,7 @@ Recompute = Callable[[Sequence[Node], set[Value], set[Value]], Sequence[Node]]
 
 
 class Pipeline(NamedTuple):
-    """What tells ``to_static`` from ``compile``."""
+    """The stages from a traced program to a runnable one, for ``to_static`` or ``compile``."""
 
     #: The passes. For training they see forward and backward together, before the two are split.
     transform: Callable[[Program], Program]
@@ -38,7 +38,7 @@ class Pipeline(NamedTuple):
     recompute: Recompute = lambda forward, kept, read: ()
 
 
-class Step:
+class LazyProgram:
     """A transformed program, built when it first runs."""
 
     def __init__(self, program: Program, pipeline: Pipeline) -> None:
@@ -55,12 +55,14 @@ class Step:
 
 
 class Training(NamedTuple):
-    """``forward`` gives the outputs and then the residuals. ``backward`` takes the residuals and
+    """The forward and backward programs of a training step.
+
+    ``forward`` gives the outputs and then the residuals. ``backward`` takes the residuals and
     then the cotangents of the outputs in ``given``, and gives the wanted gradients.
     """
 
-    forward: Step
-    backward: Step
+    forward: LazyProgram
+    backward: LazyProgram
     differentiable: Mask
     given: Mask
 
@@ -78,8 +80,8 @@ class Staged:
         self._last_given: Mask = (True,) * len(program.outputs)
 
     @cached_property
-    def inference(self) -> Step:
-        return Step(self.pipeline.transform(self.program), self.pipeline)
+    def inference(self) -> LazyProgram:
+        return LazyProgram(self.pipeline.transform(self.program), self.pipeline)
 
     def joint(self, wanted: Mask) -> tuple[Program, Mask, Mask]:
         return _joint(self.program, wanted, self._last_given)
@@ -89,7 +91,7 @@ class Staged:
         if key not in self._trainings:
             joint, differentiable, given = self.joint(wanted)
             halves = _split(self.pipeline.transform(joint), self.program, self.pipeline.recompute)
-            forward, backward = (Step(half, self.pipeline) for half in halves)
+            forward, backward = (LazyProgram(half, self.pipeline) for half in halves)
             self._trainings[key] = Training(forward, backward, differentiable, given)
             self._trainings.setdefault((wanted, given), self._trainings[key])
         return self._trainings[key]

@@ -13,10 +13,11 @@ from unittest import mock
 import numpy as np
 import scipy.special
 
-from nbops.compiler.codegen.product import BLOCK_ROWS
-from nbops.compiler.codegen.table import DTYPES, Place, axis_entry, operand_entry
-from nbops.compiler.execution import cpu_runner, tile_shapes
+from nbops.compiler.codegen.table import BufferRef, axis_entry, operand_entry
+from nbops.compiler.execution import executor, tile_shapes
+from nbops.compiler.fusion.rules import DTYPES
 from nbops.dtypes import as_dtype, wide
+from nbops.llvm.host import TILE_ROWS
 
 STORED = [as_dtype(name) for name in DTYPES]
 HELD = [wide(dtype) for dtype in STORED]
@@ -47,7 +48,7 @@ class Buffer:
         return elements, np.ndarray(shape, bool, self.written, start, strides)
 
 
-class Window(NamedTuple):
+class TileView(NamedTuple):
     buffer: Buffer
     offset: int
     row_stride: int
@@ -71,10 +72,10 @@ def extent(table, at, axis):
 
 
 def strided_window(table, at, operand, dtype, lanes):
-    first, fields = operand_entry(len(at), operand), len(Place._fields)
+    first, fields = operand_entry(len(at), operand), len(BufferRef._fields)
     buffer, offset, row_stride, column_stride = table[first : first + fields]
     offset += sum(k * stride for k, stride in zip(at, table[first + fields :], strict=False))
-    return Window(buffer, offset, row_stride, column_stride, dtype, lanes)
+    return TileView(buffer, offset, row_stride, column_stride, dtype, lanes)
 
 
 def window(table, at, operand, dtype, lanes):
@@ -84,7 +85,7 @@ def window(table, at, operand, dtype, lanes):
 
 def spare(scratch, start, dtype, lanes):
     size = STORED[dtype].itemsize
-    return Window(scratch, start, lanes * size, size, dtype, lanes)
+    return TileView(scratch, start, lanes * size, size, dtype, lanes)
 
 
 def number(table, at, operand, dtype):
@@ -107,7 +108,7 @@ def store(x, window, row, column=0, live=None):
 
 
 def multiply_block(a, panel, c, first, height, column, live, start, steps):
-    for row in range(first, min(first + BLOCK_ROWS, height)):
+    for row in range(first, min(first + TILE_ROWS, height)):
         total = load(c, row, column, live) if start else np.zeros(1, HELD[c.dtype])
         for step in range(steps):
             total = total + load(a, row, start + step) * load(panel, step)
@@ -156,11 +157,11 @@ class Runner:
         plan = self.plan
         outputs = [Buffer(math.prod(shape) * dtype.itemsize) for shape, dtype, _ in plan.outputs]
         buffers = [*map(Buffer.holding, inputs), *outputs, *map(Buffer, plan.workspace)]
-        for task in plan.tasks:
-            table = task.table()
-            for entry, buffer in task.buffers():
+        for call in plan.calls:
+            table = call.table()
+            for entry, buffer in call.buffers():
                 table[entry] = buffers[buffer]
-            kernel(task.source)(table, 0, task.tiles, Buffer(task.scratch_bytes))
+            kernel(call.source)(table, 0, call.tiles, Buffer(call.scratch_bytes))
         results = []
         for buffer, (shape, dtype, axes) in zip(outputs, plan.outputs, strict=True):
             assert buffer.written[:: dtype.itemsize].all(), "part of a result was never written"
@@ -174,7 +175,7 @@ class Runner:
 def simulated(small_tiles=False):
     """With ``small_tiles``, arrays of a few elements span several tiles, as large ones do."""
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(cpu_runner, "CpuRunner", Runner))
+        patches.enter_context(mock.patch.object(executor, "CpuRunner", Runner))
         if small_tiles:
             limits = {"_CPU_TILE": 16, "_CPU_SUMMED_WIDTH": 8, "_CPU_SUMMED_ROWS": (2, 3)}
             limits |= {"_CPU_TRANSPOSED_WIDTH": 4, "_LONGEST_FLOAT32_SUM": 1}

@@ -86,7 +86,8 @@ def test_affinity_is_followed():
 
 
 def test_blas_is_held_back_and_released():
-    threads.run(abs, range(2))
+    with flags_guard({"num_threads": 2}):
+        threads.run(abs, range(2))  # starts the pool
     with threadpoolctl.threadpool_limits(2):
         before = threads.count()
         with threads.blas_limit(brief=False):
@@ -103,7 +104,7 @@ def test_the_pool_works_after_a_fork_and_at_exit():
     script = """
 import atexit, os, threading
 from nbops import set_flags
-from nbops.runtime import threads
+from nbops.runtime.cpu import threads
 set_flags({"num_threads": 2})
 meeting = threading.Barrier(2, timeout=30)
 threads.run(lambda _: meeting.wait(), range(2))

@@ -1,4 +1,4 @@
-"""Generated code on a GPU: a team of threads stands where the CPU has one vector."""
+"""The GPU's lowering of generated source. A *team* of threads shares a tile, as SIMD lanes do."""
 
 import functools
 import math
@@ -8,22 +8,13 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from nbops.compiler.codegen import circular
-from nbops.compiler.codegen.binding import Binding, Toolkit
-from nbops.compiler.codegen.dialect import Dialect, Form, Window, choose, long
-from nbops.compiler.codegen.vectors import (
-    DOUBLE,
-    HALF_WORD,
-    LONG,
-    SINGLE,
-    WORD,
-    Builder,
-    Vector,
-    call,
-)
+from nbops.compiler.codegen import trigonometry
+from nbops.compiler.codegen.binding import Binding
+from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView
 from nbops.kernels import isa
-from nbops.kernels.isa.lowering import asm
-from nbops.kernels.isa.types import declare
+from nbops.llvm.instructions import Builder, assemble, call_per_lane, choose, split
+from nbops.llvm.scalars import DOUBLE, HALF_WORD, LONG, WORD, long
+from nbops.llvm.vectors import Vector
 
 _WARP = 32
 _GLOBAL, _SHARED = 1, 3  # address spaces
@@ -36,19 +27,18 @@ def _pointer(builder: Builder, address: ir.Value, kind: ir.Type, space: int = _G
 
 def _lanewise(single: str, double: str) -> Callable[..., Vector]:
     def emit(x: Vector, *others: Vector) -> Vector:
-        name = single if x.element == SINGLE else double
-        lanes = zip(*(operand.scalars() for operand in x.beside(*others)), strict=True)
-        return Vector.of(x.builder, [call(x.builder, name, x.element, *lane) for lane in lanes])
+        operands = [operand.value for operand in x.beside(*others)]
+        return x.holding(call_per_lane(x.builder, (single, double), *operands))
 
     return emit
 
 
 def _multiply(a: Vector, b: Vector) -> Vector:
-    """A plain product might be fused with an addition in one kernel and not in another."""
+    """Multiply with no FMA contraction, which could happen in one kernel and not in another."""
     return _lanewise("__nv_fmul_rn", "__nv_dmul_rn")(a, b) if a.is_float else a * b
 
 
-def _piece(form: Form) -> tuple[int, ir.VectorType]:
+def _piece(form: TileFormat) -> tuple[int, ir.VectorType]:
     """The size and the type of the widest access to a window."""
     size = min(form.lanes * form.itemsize, isa.CHUNK)
     if form.itemsize >= 4:
@@ -61,7 +51,7 @@ class GpuDialect(Dialect):
 
     def mathematics(self) -> dict[str, Callable[..., Vector]]:
         found = {name: _lanewise(f"__nv_{name}f", f"__nv_{name}") for name in _LIBDEVICE}
-        found |= circular.functions(_lanewise("llvm.fma.f32", "llvm.fma.f64"), dict(found))
+        found |= trigonometry.functions(_lanewise("llvm.fma.f32", "llvm.fma.f64"), dict(found))
         return found | {
             "multiply": _multiply,
             "elementwise_pow": _lanewise("__nv_powf", "__nv_pow"),
@@ -79,8 +69,10 @@ class GpuDialect(Dialect):
     def team_member(self, builder: Builder, team: int) -> ir.Value:
         return builder.zext(builder.and_(isa.thread_index(builder), WORD(team - 1)), LONG)
 
-    def _is_wide(self, builder: Builder, window: Window, address: ir.Value, live: Any) -> ir.Value:
-        """Asked at run time, so that one kernel serves every size and every offset."""
+    def _is_wide(
+        self, builder: Builder, window: TileView, address: ir.Value, live: Any
+    ) -> ir.Value:
+        """Test at run time if a vector access is aligned, so one kernel serves every offset."""
         form = window.form
         misalignment = builder.and_(address, LONG(_piece(form)[0] - 1))
         is_dense = builder.icmp_signed("==", window.step(), LONG(form.itemsize))
@@ -89,42 +81,39 @@ class GpuDialect(Dialect):
             return found
         return builder.and_(found, builder.icmp_signed(">=", live, LONG(form.lanes)))
 
-    def _each_lane(self, builder: Builder, window: Window, address: ir.Value, live: Any) -> Any:
+    def _each_lane(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> Any:
         for lane in range(window.form.lanes):
             place = builder.add(address, builder.mul(LONG(lane), window.step()))
             limit = window.form.lanes if live is None else live
             is_live = builder.icmp_signed("<", LONG(lane), long(limit))
             yield _pointer(builder, place, window.form.stored.element), is_live
 
-    def read(self, builder: Builder, window: Window, address: ir.Value, live: Any) -> Vector:
+    def read(self, builder: Builder, window: TileView, address: ir.Value, live: Any) -> ir.Value:
         form = window.form
         size, kind = _piece(form)
 
-        def wide() -> Vector:
+        def wide() -> ir.Value:
             scalars = []
             for offset in range(0, form.lanes * form.itemsize, size):
                 pointer = _pointer(builder, builder.add(address, LONG(offset)), kind)
                 elements = ir.VectorType(form.stored.element, size // form.itemsize)
                 piece = builder.bitcast(builder.load(pointer, align=size), elements)
-                scalars += Vector(builder, piece).scalars()
-            return Vector.of(builder, scalars)
+                scalars += split(builder, piece)
+            return assemble(builder, scalars)
 
         def element(pointer: ir.Value, is_live: ir.Value) -> ir.Value:
-            def fetch() -> Vector:
-                return Vector.of(builder, [builder.load(pointer, align=form.itemsize)])
+            fetch = functools.partial(builder.load, pointer, align=form.itemsize)
+            return choose(builder, is_live, fetch, lambda: form.stored.element(None))
 
-            zero = Vector(builder, ir.VectorType(form.stored.element, 1)(None))
-            return choose(builder, is_live, fetch, lambda: zero).scalars()[0]
-
-        def one_by_one() -> Vector:
+        def one_by_one() -> ir.Value:
             lanes = self._each_lane(builder, window, address, live)
-            return Vector.of(builder, [element(*lane) for lane in lanes])
+            return assemble(builder, [element(*lane) for lane in lanes])
 
         if form.lanes == 1:
             return one_by_one()
         return choose(builder, self._is_wide(builder, window, address, live), wide, one_by_one)
 
-    def write(self, window: Window, address: ir.Value, live: Any, stored: Vector) -> None:
+    def write(self, window: TileView, address: ir.Value, live: Any, stored: Vector) -> None:
         builder, form = stored.builder, window.form
         size, kind = _piece(form)
         scalars = stored.scalars()
@@ -132,7 +121,7 @@ class GpuDialect(Dialect):
         def wide() -> None:
             count = size // form.itemsize
             for first in range(0, form.lanes, count):
-                piece = builder.bitcast(Vector.of(builder, scalars[first:][:count]).value, kind)
+                piece = builder.bitcast(assemble(builder, scalars[first:][:count]), kind)
                 place = builder.add(address, LONG(first * form.itemsize))
                 builder.store(piece, _pointer(builder, place, kind), align=size)
 
@@ -147,20 +136,20 @@ class GpuDialect(Dialect):
         else:
             choose(builder, self._is_wide(builder, window, address, live), wide, one_by_one)
 
-    def widen(self, stored: Vector, dtype: str) -> Vector:
+    def widen(self, stored: Vector, dtype: np.dtype) -> Vector:
         builder, pairs = stored.builder, stored.spread(max(stored.lanes, 2))
         words = builder.bitcast(pairs.value, ir.VectorType(WORD, pairs.lanes // 2))
-        widened = Vector(builder, isa.unpack(builder, words, np.dtype(dtype)))
+        widened = Vector(builder, isa.unpack(builder, words, dtype))
         return widened.picked(range(stored.lanes))
 
-    def narrow(self, x: Vector, dtype: str) -> Vector:
+    def narrow(self, x: Vector, dtype: np.dtype) -> Vector:
         builder, pairs = x.builder, x.spread(max(x.lanes, 2))
-        words = isa.pack(builder, pairs.value, np.dtype(dtype))
+        words = isa.pack(builder, pairs.value, dtype)
         halves = Vector(builder, builder.bitcast(words, ir.VectorType(HALF_WORD, pairs.lanes)))
         return halves.picked(range(x.lanes))
 
     def fold_team(self, x: Vector, combine: Callable[..., Vector], team: int) -> Vector:
-        """Every member gets the same bits. A team larger than a warp is a whole block."""
+        """All-reduce across a team by warp shuffles. A team larger than a warp is a whole block."""
         builder, thread = x.builder, isa.thread_index(x.builder)
         within = min(team, _WARP)
         first = builder.and_(thread, WORD(_WARP - within))
@@ -183,22 +172,14 @@ class GpuDialect(Dialect):
 
 
 def _shuffled(x: Vector, distance: int, members: ir.Value) -> Vector:
-    """From the member ``distance`` away. Other teams of the warp may have left the loop."""
+    """Butterfly shuffle among ``members``, as the warp's other teams may have left the loop."""
     builder = x.builder
     count = 2 if x.element in (DOUBLE, LONG) else 1
-    words = Vector(builder, builder.bitcast(x.value, ir.VectorType(WORD, count))).scalars()
-    text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, $2;"
-    moved = Vector.of(builder, [asm(builder, text, [word, members], [WORD])[0] for word in words])
-    return x.holding(builder.bitcast(moved.value, x.value.type))
+    words = split(builder, builder.bitcast(x.value, ir.VectorType(WORD, count)))
+    moved = [isa.shuffle_xor_among(builder, word, distance, members) for word in words]
+    return x.holding(builder.bitcast(assemble(builder, moved), x.value.type))
 
 
 @functools.cache
 def binding() -> Binding:
-    from numba.cuda import types
-    from numba.cuda.descriptor import cuda_target
-    from numba.cuda.extending import core_models, lower_builtin, register_model
-    from numba.cuda.typing.templates import signature
-
-    llvm_type = cuda_target.target_context.get_value_type
-    api = register_model, core_models.PrimitiveModel, lower_builtin, signature, declare, llvm_type
-    return Binding(GpuDialect(), Toolkit("gpu", types, *api))
+    return Binding(GpuDialect(), "cuda")

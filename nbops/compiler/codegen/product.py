@@ -1,19 +1,21 @@
-"""The source of the CPU's kernel for small and thin matrix products, with its epilogue."""
+"""Generating the CPU kernel for a small or thin matmul, with its epilogue."""
 
 import functools
 
 import numpy as np
 
-from nbops.compiler.codegen.text import Lines, Source, dtype_name, expression
-from nbops.compiler.fusion.kernel import Kernel
+from nbops.compiler.codegen.text import KernelSource, Lines, dtype_name, expression
+from nbops.compiler.fusion.kernel import FusedKernel
+from nbops.llvm.host import TILE_ROWS
 
-BLOCK_ROWS = 6  # with two vectors to a row, that fills 12 of 16 registers
 PANEL_DEPTH = 128  # so that a panel and a transposed operand share the first cache
 
 
 @functools.cache
-def product_source(dtype: np.dtype, lanes: int, rank: int, epilogue: Kernel | None) -> Source:
-    """Its operands are ``a``, ``b``, ``c`` and any bias. The epilogue reads the last two."""
+def product_source(
+    dtype: np.dtype, lanes: int, rank: int, epilogue: FusedKernel | None
+) -> KernelSource:
+    """Write a matmul on ``a``, ``b``, ``c`` and any bias. The epilogue reads the last two."""
     lines, kind = Lines(), dtype_name(dtype)
     with lines.cpu_kernel("gemm", rank):
         lines.add(
@@ -30,15 +32,15 @@ def product_source(dtype: np.dtype, lanes: int, rank: int, epilogue: Kernel | No
                 f"    steps = least(depth - start, {PANEL_DEPTH})",
                 "    for step in range(steps):",
                 "        store(load(b, start + step, column, live), panel, step)",
-                f"    for row in range(0, height, {BLOCK_ROWS}):",
+                f"    for row in range(0, height, {TILE_ROWS}):",
                 "        multiply_block(a, panel, c, row, height, column, live, start, steps)",
             )
             if epilogue is not None:
                 _write_epilogue(lines, epilogue, kind, lanes)
-    return Source("gemm", str(lines))
+    return KernelSource("gemm", str(lines))
 
 
-def _write_epilogue(lines: Lines, epilogue: Kernel, kind: str, lanes: int) -> None:
+def _write_epilogue(lines: Lines, epilogue: FusedKernel, kind: str, lanes: int) -> None:
     if any(read.position for read in epilogue.reads):
         lines.add(f"bias = load(strided_window(table, at, 3, {kind}, {lanes}), 0, column, live)")
     with lines.block("for row in range(height):"):

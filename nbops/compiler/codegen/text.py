@@ -1,4 +1,4 @@
-"""The pieces of text that all generated kernels are made of."""
+"""Writing source text: indentation, expressions, and the outer loop of every generated kernel."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.compiler.fusion.kernel import Instruction
+from nbops.compiler.fusion.kernel import KernelOp
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     name: str
     text: str
     threads: int = 0  # in a GPU's block
@@ -23,7 +23,7 @@ def dtype_name(dtype: np.dtype) -> str:
     return dtype.name.upper()
 
 
-def expression(instruction: Instruction, arguments: Sequence[str]) -> str:
+def expression(instruction: KernelOp, arguments: Sequence[str]) -> str:
     op, dtype, _, detail = instruction
     if op == "constant":
         literal = int(detail == "True") if dtype.kind == "b" else detail
@@ -66,9 +66,8 @@ class Lines:
 
     def _locate(self, rank: int) -> None:
         self.add(f"at = locate(table, tile, {rank})")
-        self.add(
-            f"height = extent(table, at, {rank - 2})", f"width = extent(table, at, {rank - 1})"
-        )
+        self.add(f"height = extent(table, at, {rank - 2})")
+        self.add(f"width = extent(table, at, {rank - 1})")
 
     def __str__(self) -> str:
         return "\n".join(self._lines) + "\n"

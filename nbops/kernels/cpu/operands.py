@@ -1,4 +1,4 @@
-"""What a convolution reads and writes when something is fused into it."""
+"""The operands and extra results of a convolution that has a batch norm or a ReLU fused in."""
 
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ from nbops.kernels.records import Affine, PendingGradient
 quietly = np.errstate(all="ignore")
 
 
-class Activation(NamedTuple):
-    """``relu(affine1(x1) + affine2(x2))``, less whatever is None, formed as it is loaded."""
+class FusedRelu(NamedTuple):
+    """The operand ``relu(affine1(x1) + affine2(x2))``, computed as it is loaded."""
 
     x1: np.ndarray
     affine1: Affine
@@ -19,7 +19,7 @@ class Activation(NamedTuple):
     affine2: Affine | None = None
 
 
-Operand = np.ndarray | Activation | PendingGradient
+ConvOperand = np.ndarray | FusedRelu | PendingGradient
 
 
 class MaskedGradient(NamedTuple):
@@ -29,22 +29,24 @@ class MaskedGradient(NamedTuple):
     sums: np.ndarray  # [3, C]: of gradient, and of gradient * (x - mean) for x1 and for x2
 
 
-class Moments(NamedTuple):
-    """Per channel and in float64, of ``size`` values."""
+class ChannelMoments(NamedTuple):
+    """The count, mean and sum of squared deviations of each channel, in float64."""
 
     size: int
     mean: np.ndarray
     squared_deviations: np.ndarray
 
     @classmethod
-    def merged(cls, sizes: np.ndarray, means: np.ndarray, deviations: np.ndarray) -> "Moments":
-        """From those of parts, which run along the first axis. Nothing here can cancel."""
+    def merged(
+        cls, sizes: np.ndarray, means: np.ndarray, deviations: np.ndarray
+    ) -> "ChannelMoments":
+        """Combine the moments of parts, along the first axis, with no cancellation."""
         weights = sizes[:, None]
         mean = means[0] + (weights * (means - means[0])).sum(0) / sizes.sum()
         between = weights * (means - mean) ** 2
         return cls(int(sizes.sum()), mean, (deviations + between).sum(0))
 
 
-def leading_array(operand: Operand) -> np.ndarray:
+def leading_array(operand: ConvOperand) -> np.ndarray:
     """The array whose shape and dtype the operand has."""
     return operand if isinstance(operand, np.ndarray) else operand[0]

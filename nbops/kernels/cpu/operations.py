@@ -12,7 +12,7 @@ from nbops.kernels.cpu import blas_conv, blas_gemm, tiled_gemm
 from nbops.kernels.cpu import config as configs
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.native_conv import NativeConv
-from nbops.kernels.cpu.operands import Activation, Moments, Operand, quietly
+from nbops.kernels.cpu.operands import ChannelMoments, ConvOperand, FusedRelu, quietly
 from nbops.kernels.problems import ConvProblem, ElementwiseProblem, GemmProblem
 from nbops.kernels.records import (
     Affine,
@@ -60,13 +60,13 @@ def conv2d(problem: ConvProblem, choose: Choose, x: Array, weight: Array) -> Arr
 
 
 def conv2d_dgrad(
-    problem: ConvProblem, choose: Choose, grad_output: Operand, weight: Array
+    problem: ConvProblem, choose: Choose, grad_output: ConvOperand, weight: Array
 ) -> Array:
     with _engine(problem, choose) as engine:
         return engine.dgrad(problem.geometry, grad_output, weight).astype(problem.dtype, copy=False)
 
 
-def conv2d_wgrad(problem: ConvProblem, choose: Choose, x: Array, grad_output: Operand) -> Array:
+def conv2d_wgrad(problem: ConvProblem, choose: Choose, x: Array, grad_output: ConvOperand) -> Array:
     with _engine(problem, choose) as engine:
         return _as_weight(engine.wgrad(problem.geometry, x, grad_output), problem.dtype)
 
@@ -74,7 +74,7 @@ def conv2d_wgrad(problem: ConvProblem, choose: Choose, x: Array, grad_output: Op
 def fused_backward(
     problem: ConvProblem,
     choose: Choose,
-    grad_output: Operand,
+    grad_output: ConvOperand,
     weight: Array,
     bn: SavedBatchNorm,
     residual: Array | None,
@@ -93,7 +93,7 @@ def fused_backward(
         grad_add[:, ::rows, ::columns] = values
     with _engine(problem, choose) as engine:
         second = (residual, None) if bn2 is None else (bn2.input, _affine(bn2))
-        activation = Activation(bn.input, _affine(bn), *second)
+        activation = FusedRelu(bn.input, _affine(bn), *second)
         x = activation if conv_input is None else conv_input
         dw = _as_weight(engine.wgrad(geometry, x, grad_output), dtype)
         masked, sums = engine.masked_dgrad(geometry, grad_output, weight, activation, grad_add)
@@ -107,7 +107,7 @@ def conv_bn(
     problem: ConvProblem, choose: Choose, x: Array, weight: Array, **vectors: Array
 ) -> ConvBatchNorm:
     prologue = Affine.among(vectors)
-    operand = x if prologue is None else Activation(x, prologue)
+    operand = x if prologue is None else FusedRelu(x, prologue)
     with _engine(problem, choose) as engine:
         output, moments = engine.forward_with_moments(problem.geometry, operand, weight)
         return ConvBatchNorm(output, *_statistics(problem, moments, vectors))
@@ -117,7 +117,7 @@ def conv_bn(
 def scale_bias_add_relu(
     problem: ElementwiseProblem, choose: Choose, x1: Array, x2: Array | None, **vectors: Array
 ) -> Array:
-    activation = Activation(x1, Affine.among(vectors, "1"), x2, Affine.among(vectors, "2"))
+    activation = FusedRelu(x1, Affine.among(vectors, "1"), x2, Affine.among(vectors, "2"))
     if x1.size < configs.SMALL_ELEMENTS or x1.dtype not in configs.NATIVE_DTYPES:
         return blas_conv.evaluate(activation, None)
     return NativeConv.evaluate(activation, None)
@@ -160,7 +160,9 @@ def _norm_gradients(
     return dgamma.astype(dtype), total.astype(dtype), np.array(rows, dtype)
 
 
-def _statistics(problem: ConvProblem, moments: Moments, given: dict[str, Array]) -> list[Array]:
+def _statistics(
+    problem: ConvProblem, moments: ChannelMoments, given: dict[str, Array]
+) -> list[Array]:
     """The fields of ``ConvBatchNorm`` after its output."""
     gamma, momentum = given["gamma"], problem.momentum
     var = moments.squared_deviations / moments.size

@@ -1,29 +1,25 @@
-"""Making vectors, and the arithmetic that has no operator."""
+"""Vector constructors, and the arithmetic that has no operator: FMA, ReLU, rsqrt and erf."""
 
 import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils
 
-from nbops.dtypes import FLOAT32, FLOAT64, INT32, accumulator
-from nbops.kernels.isa.lowering import Builder, Value, asm, assemble, call, primitive, split, word
-from nbops.kernels.isa.operators import broadcast, is_float, register_at
+from nbops.dtypes import accumulator
+from nbops.kernels.isa.lowering import Value, asm, primitive
+from nbops.kernels.isa.operators import broadcast, register_at
 from nbops.kernels.isa.threads import since_sm80
-from nbops.kernels.isa.types import DOUBLE, SINGLE, WORD
-
-
-def lane_type(dtype: np.dtype) -> ir.Type:
-    """What a register holds for an element of ``dtype``."""
-    return {FLOAT32: SINGLE, FLOAT64: DOUBLE, INT32: WORD}[accumulator(dtype)]
+from nbops.llvm.instructions import Builder, assemble, call, call_per_lane, convert, split
+from nbops.llvm.scalars import DOUBLE, SINGLE, WORD, is_float, scalar_type, word
 
 
 @primitive
 def zeros(builder: Builder, dtype: np.dtype, lanes: int) -> ir.Value:
-    return ir.VectorType(lane_type(dtype), lanes)(None)
+    return ir.VectorType(scalar_type(accumulator(dtype)), lanes)(None)
 
 
 @primitive
 def registers(builder: Builder, count: int, initial: Value) -> ir.Value:
-    """``count`` mutable copies of a value. Pass them to device functions; never return them."""
+    """Allocate ``count`` mutable copies of a value. Pass them to functions; never return them."""
     initial = word(initial)
     storage = cgutils.alloca_once(builder, ir.ArrayType(initial.type, count))
     for position in range(count):
@@ -33,7 +29,7 @@ def registers(builder: Builder, count: int, initial: Value) -> ir.Value:
 
 @primitive
 def length(builder: Builder, values: Value) -> int:
-    """Of a tuple or a vector, as a constant that other primitives can see."""
+    """The length of a tuple or a vector, as a constant that other primitives can see."""
     return len(values) if isinstance(values, tuple) else values.type.count
 
 
@@ -44,14 +40,14 @@ def join(builder: Builder, vectors: tuple[ir.Value, ...]) -> ir.Value:
 
 @primitive
 def portion(builder: Builder, vector: ir.Value, first: Value, lanes: int) -> ir.Value:
-    """``lanes`` adjacent lanes, from ``first`` on."""
+    """Slice ``lanes`` adjacent lanes, from ``first`` on."""
     positions = [builder.add(word(first), WORD(lane)) for lane in range(lanes)]
     return assemble(builder, [builder.extract_element(vector, lane) for lane in positions])
 
 
 @primitive
 def to_float(builder: Builder, vector: ir.Value) -> ir.Value:
-    if is_float(vector):
+    if is_float(vector.type):
         return vector
     return builder.sitofp(vector, ir.VectorType(SINGLE, vector.type.count))
 
@@ -73,27 +69,20 @@ def multiply_high(builder: Builder, left: ir.Value, right: ir.Value) -> ir.Value
     return call(builder, "llvm.nvvm.mulhi.ui", WORD, left, right)
 
 
-def _lanewise(builder: Builder, names: tuple[str, str], *operands: Value) -> ir.Value:
-    vectors = broadcast(builder, *operands)
-    kind = vectors[0].type.element
-    lanes = zip(*(split(builder, vector) for vector in vectors), strict=True)
-    return assemble(builder, [call(builder, names[kind == DOUBLE], kind, *lane) for lane in lanes])
-
-
 @primitive
 def fma(builder: Builder, left: Value, right: Value, addend: Value) -> ir.Value:
     """``left * right + addend``, rounded once whatever the compiler would have chosen."""
     left, right, addend = broadcast(builder, left, right, addend)
-    if not is_float(addend):
+    if not is_float(addend.type):
         return builder.add(builder.mul(left, right), addend)
-    return _lanewise(builder, ("llvm.fma.f32", "llvm.fma.f64"), left, right, addend)
+    return call_per_lane(builder, ("llvm.fma.f32", "llvm.fma.f64"), left, right, addend)
 
 
 @primitive
 def relu(builder: Builder, vector: ir.Value) -> ir.Value:
-    """NaN stays NaN."""
+    """``max(x, 0)`` in each lane. NaN stays NaN."""
     zero = vector.type(None)
-    compare = builder.fcmp_ordered if is_float(vector) else builder.icmp_signed
+    compare = builder.fcmp_ordered if is_float(vector.type) else builder.icmp_signed
     selected = builder.select(compare("<", vector, zero), zero, vector)
     if vector.type.element != SINGLE:
         return selected
@@ -104,17 +93,17 @@ def relu(builder: Builder, vector: ir.Value) -> ir.Value:
 
 @primitive
 def rsqrt(builder: Builder, vector: ir.Value) -> ir.Value:
-    return _lanewise(builder, ("__nv_rsqrtf", "__nv_rsqrt"), vector)
+    return call_per_lane(builder, ("__nv_rsqrtf", "__nv_rsqrt"), vector)
 
 
 @primitive
 def erf(builder: Builder, vector: ir.Value) -> ir.Value:
-    return _lanewise(builder, ("__nv_erff", "__nv_erf"), vector)
+    return call_per_lane(builder, ("__nv_erff", "__nv_erf"), vector)
 
 
 @primitive
 def fast_reciprocal(builder: Builder, vector: ir.Value) -> ir.Value:
-    """Within one unit in the last place for float32, in one instruction; exact for float64."""
+    """``1 / x``: in one instruction and within one ulp for float32, and exact for float64."""
     if vector.type.element == DOUBLE:
         return builder.fdiv(*broadcast(builder, 1, vector))
     text = "rcp.approx.ftz.f32 $0, $1;"
@@ -124,20 +113,12 @@ def fast_reciprocal(builder: Builder, vector: ir.Value) -> ir.Value:
 
 @primitive
 def scalar(builder: Builder, vector: ir.Value, lane: Value) -> ir.Value:
-    """One lane as an ordinary Numba number."""
+    """Extract one lane as an ordinary Numba number."""
     return builder.extract_element(vector, word(lane))
 
 
 @primitive
 def like(builder: Builder, number: Value, vector: ir.Value) -> ir.Value:
-    """An ordinary Numba number as one lane of ``vector``'s type."""
+    """Convert an ordinary Numba number to one lane of ``vector``'s type."""
     number = word(number)
     return assemble(builder, [convert(builder, number, vector.type.element)])
-
-
-def convert(builder: Builder, value: ir.Value, kind: ir.Type) -> ir.Value:
-    if value.type == kind:
-        return value
-    if isinstance(value.type, ir.IntType):
-        return (builder.uitofp if value.type.width == 1 else builder.sitofp)(value, kind)
-    return builder.fpext(value, kind) if kind == DOUBLE else builder.fptrunc(value, kind)

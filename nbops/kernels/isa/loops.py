@@ -1,4 +1,4 @@
-"""Loops over indices, and the compile-time ones that NVVM would decline to unroll."""
+"""Loops over 32-bit indices, and ``static_range``, which is ``#pragma unroll``."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,11 @@ from numba.cuda.core.imputils import RefType, iternext_impl
 from numba.cuda.extending import core_models, lower_builtin, register_model
 from numba.cuda.typing.templates import Signature, signature
 
-from nbops.kernels.isa.lowering import Builder
+from nbops.kernels.isa.lowering import declare
 from nbops.kernels.isa.structs import CallType
-from nbops.kernels.isa.types import WORD, declare, index, narrowed
+from nbops.kernels.isa.types import index, narrowed
+from nbops.llvm.instructions import Builder
+from nbops.llvm.scalars import WORD
 
 
 def static_range(*bounds: int) -> range:

@@ -1,11 +1,10 @@
-"""Who a thread is, and how threads meet."""
+"""Thread and block indices, barriers and warp shuffles."""
 
 from llvmlite import ir
 
-from nbops.kernels.isa.lowering import Builder, Value, asm, assemble, call, primitive, split
-from nbops.kernels.isa.types import DOUBLE, WORD
-
-_CHAR = ir.IntType(8)
+from nbops.kernels.isa.lowering import Value, asm, primitive
+from nbops.llvm.instructions import Builder, assemble, call, split
+from nbops.llvm.scalars import BYTE, DOUBLE, WORD
 
 
 def _special(builder: Builder, name: str) -> ir.Value:
@@ -33,9 +32,7 @@ def since_sm80(builder: Builder) -> ir.Value:
     query = builder.module.globals.get("nbops_arch_query")
     if query is None:
         text = bytearray(b"__CUDA_ARCH\0")
-        query = ir.GlobalVariable(
-            builder.module, ir.ArrayType(_CHAR, len(text)), "nbops_arch_query"
-        )
+        query = ir.GlobalVariable(builder.module, ir.ArrayType(BYTE, len(text)), "nbops_arch_query")
         query.initializer, query.global_constant = query.value_type(text), True
         query.linkage = "private"
     arch = call(builder, "__nvvm_reflect", WORD, query.gep([WORD(0), WORD(0)]))
@@ -55,7 +52,7 @@ def sync_warp(builder: Builder) -> None:
 
 @primitive
 def shuffle_xor(builder: Builder, values: Value, distance: Value) -> Value:
-    """The vector, or tuple of vectors, that the lane ``lane ^ distance`` holds."""
+    """``__shfl_xor_sync``: the vector, or tuple of them, of the lane ``lane ^ distance``."""
     if isinstance(values, tuple):
         return tuple(shuffle_xor(builder, member, distance) for member in values)
     text = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"
@@ -64,3 +61,8 @@ def shuffle_xor(builder: Builder, values: Value, distance: Value) -> Value:
         text = f"{{ .reg .b32 l, h; mov.b64 {{l, h}}, $1; {halves} mov.b64 $0, {{l, h}}; }}"
     lanes = split(builder, values)
     return assemble(builder, [asm(builder, text, [v, distance], [v.type])[0] for v in lanes])
+
+
+def shuffle_xor_among(builder: Builder, value: ir.Value, distance: int, mask: ir.Value) -> ir.Value:
+    """``shuffle_xor`` of one word, when only the lanes in ``mask`` take part."""
+    return asm(builder, f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, $2;", [value, mask], [WORD])[0]

@@ -2,18 +2,9 @@
 
 from typing import Any
 
-from nbops.kernels.cpu.jobs import Formula, Source, Values
-from nbops.kernels.cpu.native.simd import (
-    if_positive,
-    inlined,
-    keep_out_of_line,
-    lanes,
-    load,
-    load_some,
-    native,
-    store_some,
-    zeros,
-)
+from nbops.kernels.cpu.descriptors import Formula, InputMatrix, Values
+from nbops.kernels.cpu.native import simd
+from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store, zeros
 
 
 @inlined
@@ -34,13 +25,13 @@ def next_pixel(image: int, y: int, x: int, height: int, width: int) -> tuple[int
 
 @inlined
 def before_relu(values: Values, at: int, channel: int, live: int) -> tuple[Any, Any, Any]:
-    """A vector of ReLU inputs, and the centred inputs of their one or two batch norms."""
+    """Load a vector of ReLU inputs, and the centred inputs of their one or two batch norms."""
     vectors, pitch = values.vectors + channel, values.pitch
-    first = load_some(values.first + at, live) - load(vectors)
+    first = load(values.first + at, live) - load(vectors)
     z = first * load(vectors + pitch) + load(vectors + 2 * pitch)
     if values.formula == Formula.NORM:
         return z, first, zeros(vectors)
-    second = load_some(values.second + at, live)
+    second = load(values.second + at, live)
     if values.formula == Formula.SHORTCUT:
         return z + second, first, zeros(vectors)
     second = second - load(vectors + 3 * pitch)
@@ -51,23 +42,25 @@ def before_relu(values: Values, at: int, channel: int, live: int) -> tuple[Any, 
 def _formed(values: Values, at: int, channel: int, live: int) -> Any:
     if values.formula != Formula.PENDING:
         z = before_relu(values, at, channel, live)[0]
-        return if_positive(z, z, zeros(values.first))
+        return simd.if_positive(z, z, zeros(values.first))
     vectors, pitch = values.vectors + channel, values.pitch
-    centred = load_some(values.second + at, live) - load(vectors + 2 * pitch)
-    gradient = load_some(values.first + at, live) - load(vectors + pitch)
+    centred = load(values.second + at, live) - load(vectors + 2 * pitch)
+    gradient = load(values.first + at, live) - load(vectors + pitch)
     return load(vectors) * (gradient - centred * load(vectors + 3 * pitch))
 
 
 @inlined
 def _fill_with_zeros(to: Any, count: int) -> None:
     while count > 0:
-        store_some(to, zeros(to), count)
+        store(to, zeros(to), count)
         to, count = to + lanes(to), count - lanes(to)
 
 
 @inlined
-def read_run(source: Source, image: int, y: int, x: int, channel: int, count: int, to: Any) -> None:
-    """``count`` elements from position ``x`` of a line on, the first of them of ``channel``."""
+def read_run(
+    source: InputMatrix, image: int, y: int, x: int, channel: int, count: int, to: Any
+) -> None:
+    """Copy ``count`` elements of a line from position ``x`` on, with zeros for padding."""
     begin, end = 0, count
     if y < 0 or y >= source.y.limit:
         end = 0
@@ -81,25 +74,25 @@ def read_run(source: Source, image: int, y: int, x: int, channel: int, count: in
     if values.formula == Formula.STORED:
         while i + 2 * lanes(to) <= end:
             for part in (i, i + lanes(to)):
-                store_some(to + part, load(values.first + at + part), lanes(to))
+                store(to + part, load(values.first + at + part))
             i += 2 * lanes(to)
         while i < end:
-            store_some(to + i, load_some(values.first + at + i, end - i), end - i)
+            store(to + i, load(values.first + at + i, end - i), end - i)
             i += lanes(to)
         return
     while i + lanes(to) <= end:
-        store_some(to + i, _formed(values, at + i, channel + i, lanes(to)), lanes(to))
+        store(to + i, _formed(values, at + i, channel + i, lanes(to)), lanes(to))
         i += lanes(to)
     if i < end:
-        store_some(to + i, _formed(values, at + i, channel + i, end - i), end - i)
+        store(to + i, _formed(values, at + i, channel + i, end - i), end - i)
 
 
 @native
 def read_block(
-    source: Source, row: int, rows: int, column: int, columns: int, to: Any, pitch: int
+    source: InputMatrix, row: int, rows: int, column: int, columns: int, to: Any, pitch: int
 ) -> None:
-    """A block of the source's matrix, into rows that lie ``pitch`` apart."""
-    keep_out_of_line()
+    """Copy a block of the source's matrix into rows that lie ``pitch`` apart."""
+    simd.keep_out_of_line()
     corner = pixel_of(row, source.y.pixels, source.x.pixels)
     done = 0
     while done < columns:
@@ -116,8 +109,8 @@ def read_block(
 
 
 @inlined
-def offset_of(source: Source, row: int, column: int) -> int:
-    """Where an element is stored, or would be if it were not padding."""
+def offset_of(source: InputMatrix, row: int, column: int) -> int:
+    """Return where an element is stored, or would be if it were not padding."""
     image, y, x = pixel_of(row, source.y.pixels, source.x.pixels)
     tap_y, tap_x, channel = pixel_of(column, source.x.taps, source.run)
     line = source.y.start + y * source.y.step + tap_y * source.y.tap_step

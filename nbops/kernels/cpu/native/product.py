@@ -1,4 +1,4 @@
-"""One task of a matrix product, which may be a convolution's implicit one.
+"""The tiled matmul kernel: one task of a GEMM, or of a convolution's implicit one.
 
 For each block of the depth, B is packed into panels that stay in the cache. A step then takes a
 few rows of A, where they lie or packed, and streams every panel past each tile of them. The next
@@ -7,42 +7,25 @@ rows of A are prefetched meanwhile.
 
 from typing import Any, NamedTuple
 
-from nbops.kernels.cpu.jobs import (
+from nbops.kernels.cpu.descriptors import (
     BLOCK_ROWS,
     CLAIMED,
     FINISHED,
-    Epilogue,
+    EpilogueKind,
     Formula,
-    Job,
-    Output,
-    Source,
-    Task,
+    InputMatrix,
+    Matmul,
+    MatmulTask,
+    OutputMatrix,
     Values,
 )
-from nbops.kernels.cpu.native import epilogues
+from nbops.kernels.cpu.native import epilogues, simd
 from nbops.kernels.cpu.native.loaders import next_pixel, offset_of, pixel_of, read_block
-from nbops.kernels.cpu.native.micro_kernel import (
-    Destination,
-    Panels,
-    Rows,
-    multiply_rows,
-    tile_columns,
-)
-from nbops.kernels.cpu.native.simd import (
-    inlined,
-    is_null,
-    keep_out_of_line,
-    lanes,
-    load_some,
-    native,
-    per_cache_line,
-    prefetch,
-    stack_table,
-    store,
-    transpose,
-)
-from nbops.kernels.cpu.registers import TILE_ROWS
-from nbops.runtime.cpu.intrinsics import fetch_add, wait_for
+from nbops.kernels.cpu.native.panels import OutputTile, Panels, Rows, multiply_rows, tile_columns
+from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store
+from nbops.llvm.cpu import per_cache_line, prefetch
+from nbops.llvm.host import TILE_ROWS
+from nbops.runtime.cpu.atomics import fetch_add, wait_for
 
 _STAGED_ROWS = 8
 
@@ -58,47 +41,47 @@ class _Upcoming(NamedTuple):
 
 @inlined
 def padded(count: int, pointer: Any) -> int:
-    """Room for whole tiles, in an odd number of cache lines so that rows use every cache set."""
+    """Pad to whole tiles and an odd number of cache lines, so that rows use every cache set."""
     line, width = per_cache_line(pointer), tile_columns(pointer)
     whole_tiles = (count + width - 1) // width * width
     return ((whole_tiles + line - 1) // line | 1) * line
 
 
 @native
-def multiply(job: Job, task: Task, scratch: Any, sums: Any, progress: Any) -> None:
-    """Claim steps until none is left. Several threads may do so, each with its own packed B."""
+def multiply(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress: Any) -> None:
+    """Run a task step by step. Several threads may claim its steps, each with its own packed B."""
     width = tile_columns(scratch)
     b = Panels(scratch, padded(task.depth_block * width, scratch), width)
     packed_a = scratch + (task.columns + width - 1) // width * b.pitch
     stage = packed_a + BLOCK_ROWS * padded(task.depth_block + 2 * TILE_ROWS, scratch)
-    row_block = BLOCK_ROWS if job.a.transposed else task.row_block
+    row_block = BLOCK_ROWS if matmul.a.transposed else task.row_block
     end, steps = task.row + task.rows, -(-task.rows // row_block)
     step, first = fetch_add(progress, CLAIMED, 1), 0
     for done in range(0, max(task.depths, 1), task.depth_block):  # an empty sum still writes zeros
         k, depth = task.depth + done, min(task.depth_block, task.depths - done)
         if step < first + steps:
-            _pack_b(job.b, k, depth, task.column, task.columns, b, stage)
+            _pack_b(matmul.b, k, depth, task.column, task.columns, b, stage)
             wait_for(progress, FINISHED, first)  # so each result is summed in one order
         while step < first + steps:
             row = task.row + (step - first) * row_block
             rows = min(row_block, end - row)
-            a, tile_pitch = _pack_a(job.a, row, rows, k, depth, packed_a, stage)
-            upcoming = _upcoming(job.a, row + rows, min(row_block, end - row - rows), k, depth)
-            _sweep(job, task, a, tile_pitch, b, row, rows, done, depth, upcoming, sums)
+            a, tile_pitch = _pack_a(matmul.a, row, rows, k, depth, packed_a, stage)
+            upcoming = _upcoming(matmul.a, row + rows, min(row_block, end - row - rows), k, depth)
+            _sweep(matmul, task, a, tile_pitch, b, row, rows, done, depth, upcoming, sums)
             fetch_add(progress, FINISHED, 1)
             step = fetch_add(progress, CLAIMED, 1)
         first += steps
 
 
 @inlined
-def _is_stored(source: Source) -> bool:
+def _is_stored(source: InputMatrix) -> bool:
     """Whether the source is a plain matrix, which can be read where it lies."""
     return source.values.formula == Formula.STORED and source.line_pitch == 0
 
 
 @inlined
 def _stage(
-    source: Source, row: int, rows: int, column: int, columns: int, stage: Any
+    source: InputMatrix, row: int, rows: int, column: int, columns: int, stage: Any
 ) -> tuple[Any, int]:
     """Where a few rows of the source can be read, and their pitch."""
     if _is_stored(source):
@@ -110,9 +93,9 @@ def _stage(
 
 @inlined
 def _pack_a(
-    source: Source, row: int, rows: int, k: int, depth: int, to: Any, stage: Any
+    source: InputMatrix, row: int, rows: int, k: int, depth: int, to: Any, stage: Any
 ) -> tuple[Rows, int]:
-    """The first tile, and the distance from each tile to the next."""
+    """Pack rows of A if need be. Returns the first tile, and the distance between tiles."""
     if source.transposed:
         panels = Panels(to, padded(depth * TILE_ROWS + lanes(to), to), TILE_ROWS)
         _pack_along(source, k, depth, row, rows, panels, stage)
@@ -127,7 +110,7 @@ def _pack_a(
 
 @inlined
 def _pack_b(
-    source: Source, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
+    source: InputMatrix, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
 ) -> None:
     if source.transposed:
         _pack_across(source, column, columns, k, depth, to, stage)
@@ -137,10 +120,10 @@ def _pack_b(
 
 @native
 def _pack_along(
-    source: Source, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
+    source: InputMatrix, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
 ) -> None:
     """Cut rows into panels. A vector that overshoots a panel's row is overwritten by the next."""
-    keep_out_of_line()
+    simd.keep_out_of_line()
     for done in range(0, depth, _STAGED_ROWS):
         rows = min(_STAGED_ROWS, depth - done)
         staged, pitch = _stage(source, k + done, rows, column, columns, stage)
@@ -161,12 +144,12 @@ def _copy_rows(staged: Any, pitch: int, rows: int, live: int, to: Any, width: in
     for i in range(_STAGED_ROWS):
         if i < rows:
             for part in range(0, width, lanes(to)):
-                store(to + i * width + part, load_some(staged + i * pitch + part, live - part))
+                store(to + i * width + part, load(staged + i * pitch + part, live - part))
 
 
 @inlined
 def _pack_across(
-    source: Source, row: int, rows: int, k: int, depth: int, to: Panels, stage: Any
+    source: InputMatrix, row: int, rows: int, k: int, depth: int, to: Panels, stage: Any
 ) -> None:
     """Turn rows into the columns of panels."""
     pitch, width = padded(depth, stage), tile_columns(stage)
@@ -174,11 +157,11 @@ def _pack_across(
         read_block(source, row + done, min(lanes(stage), rows - done), k, depth, stage, pitch)
         columns = to.data + done // width * to.pitch + done % width
         for i in range(0, depth, lanes(stage)):  # a block of the depth has room for whole vectors
-            transpose(stage + i, pitch, columns + i * width, width)
+            simd.transpose(stage + i, pitch, columns + i * width, width)
 
 
 @inlined
-def _upcoming(source: Source, row: int, rows: int, k: int, depth: int) -> _Upcoming:
+def _upcoming(source: InputMatrix, row: int, rows: int, k: int, depth: int) -> _Upcoming:
     if source.transposed:
         row, rows, k, depth = k, depth, row, rows
     pitch = source.x.step if source.x.pixels > 1 else source.image_pitch
@@ -188,8 +171,8 @@ def _upcoming(source: Source, row: int, rows: int, k: int, depth: int) -> _Upcom
 
 @inlined
 def _sweep(
-    job: Job,
-    task: Task,
+    matmul: Matmul,
+    task: MatmulTask,
     a: Rows,
     tile_pitch: int,
     b: Panels,
@@ -200,11 +183,11 @@ def _sweep(
     upcoming: _Upcoming,
     sums: Any,
 ) -> None:
-    """A packed block of A times the packed block of B."""
-    output, width = job.output, tile_columns(sums)
-    offsets = stack_table(BLOCK_ROWS)
+    """Multiply a packed block of A by the packed block of B."""
+    output, width = matmul.output, tile_columns(sums)
+    offsets = simd.stack_table(BLOCK_ROWS)
     _find_rows(output, task, row, rows, offsets)
-    finishes = done + depth == task.depths and output.epilogue != Epilogue.NONE
+    finishes = done + depth == task.depths and output.epilogue != EpilogueKind.NONE
     panels = (task.columns + width - 1) // width
     share = -(-upcoming.runs * upcoming.lines // (panels * -(-rows // TILE_ROWS)))
     run = line = 0
@@ -213,18 +196,18 @@ def _sweep(
         count, own = min(TILE_ROWS, rows - first), offsets + first
         for panel in range(panels):
             column = panel * width
-            run, line = _prefetch_lines(job.a.values, upcoming, run, line, share)
+            run, line = _prefetch_lines(matmul.a.values, upcoming, run, line, share)
             if finishes:
                 epilogues.prefetch_inputs(output, own, count, column)
             live = min(width, task.columns - column)
-            to = Destination(output.data + column, width, own, count, live, done > 0)
+            to = OutputTile(output.data + column, width, own, count, live, done > 0)
             multiply_rows(tile, Panels(b.data + panel * b.pitch, b.pitch, b.step), depth, to)
         if finishes:
             epilogues.finish(output, task, own, row + first, count, sums)
 
 
 @inlined
-def _find_rows(output: Output, task: Task, row: int, rows: int, offsets: Any) -> None:
+def _find_rows(output: OutputMatrix, task: MatmulTask, row: int, rows: int, offsets: Any) -> None:
     image, y, x = pixel_of(row, output.height, output.width)
     for i in range(rows):
         offsets[i] = epilogues.pixel_offset(output, task, image, y, x)
@@ -235,11 +218,11 @@ def _find_rows(output: Output, task: Task, row: int, rows: int, offsets: Any) ->
 def _prefetch_lines(
     values: Values, upcoming: _Upcoming, run: int, line: int, count: int
 ) -> tuple[int, int]:
-    """A few at a time, as a burst would fill the core's miss queue. Returns where to go on."""
+    """Prefetch a few lines, as a burst would fill the miss queue. Returns where to go on."""
     while count > 0 and run < upcoming.runs:
         at = upcoming.offset + run * upcoming.pitch + line * per_cache_line(values.first)
         prefetch(values.first + at)
-        if not is_null(values.second):
+        if not simd.is_null(values.second):
             prefetch(values.second + at)
         run, line = (run, line + 1) if line + 1 < upcoming.lines else (run + 1, 0)
         count -= 1

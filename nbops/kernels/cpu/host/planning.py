@@ -1,4 +1,4 @@
-"""Cutting a product into tasks, and the scratch memory that they need."""
+"""Cutting a matmul into tasks for the threads, and sizing their scratch memory."""
 
 import array
 import functools
@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.kernels.cpu import registers
 from nbops.kernels.cpu.config import CpuConfig
-from nbops.kernels.cpu.jobs import BLOCK_ROWS, PLANES, Task
-from nbops.kernels.cpu.registers import TILE_ROWS
+from nbops.kernels.cpu.descriptors import BLOCK_ROWS, PLANES, MatmulTask
+from nbops.llvm import host
+from nbops.llvm.host import TILE_ROWS
 
+ELEMENTS_PER_TASK = 1 << 19  # whole huge pages, so that two threads seldom fault on the same one
 _DEPTH_UNIT = 16  # blocks of the depth start on whole vectors
 # Rough costs, in multiply-adds, for choosing how to cut a product into tasks.
 _PACKING_COST = {"tiled": 12, "winograd": 20}  # of an element
@@ -21,7 +22,7 @@ _TASK_COST = 200_000
 _STEP_COST = 750_000  # enough to hide the start of a step, and the latency of its prefetches
 
 
-class Plan(NamedTuple):
+class TaskPlan(NamedTuple):
     """The tasks of an M x N x K product."""
 
     tasks: list[array.array]  # the words of each
@@ -31,27 +32,28 @@ class Plan(NamedTuple):
 
 
 def vector_pitch(channels: int) -> int:
-    """Room for a per-channel vector, such that a whole register can be read at any channel."""
+    """Pad a channel count, so that a whole register can be read at any channel."""
     return _round_up(channels, 16) + 16
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_rows(m: int, n: int, rows: int) -> Plan:
-    """Tasks of whole rows, for a kernel that sums nothing."""
-    tasks = [Task(*cut, 0, n) for cut in _cuts(m, -(-m // rows), 1)]
-    return Plan(_records(tasks), len(tasks), 1, 0)
+def plan_rows(m: int, n: int) -> TaskPlan:
+    """Cut an elementwise kernel into tasks of whole rows."""
+    rows = max(ELEMENTS_PER_TASK // n, 1)
+    tasks = [MatmulTask(*cut, 0, n) for cut in _cuts(m, -(-m // rows), 1)]
+    return TaskPlan(_records(tasks), len(tasks), 1, 0)
 
 
-def _records(tasks: list[Task]) -> list[array.array]:
+def _records(tasks: list[MatmulTask]) -> list[array.array]:
     return [array.array("q", task) for task in tasks]
 
 
 @functools.lru_cache(maxsize=1024)
 def plan(
     config: CpuConfig, dtype: np.dtype, m: int, n: int, k: int, workers: int, split_size: int = 0
-) -> Plan:
-    """Given ``split_size``, the size of the output, the depth may be split among threads too."""
-    width = registers.host().tile_columns(dtype.itemsize)
+) -> TaskPlan:
+    """Cut a matmul into tasks. Given ``split_size``, the output's size, it may use split-K."""
+    width = host.registers().tile_columns(dtype.itemsize)
     row_parts, column_parts, splits = _parts(config, width, m, n, k, split_size > 0, workers)
     row_cuts, column_cuts = _cuts(m, row_parts, TILE_ROWS), _cuts(n, column_parts, width)
     depth_cuts = _cuts(k, splits, _DEPTH_UNIT)
@@ -60,14 +62,16 @@ def plan(
     row_cost = max(size for _, size in column_cuts) * block
     blocks = min(_round_up(-(-_STEP_COST // row_cost), TILE_ROWS), BLOCK_ROWS), block
     tasks = [
-        Task(*rows, *columns, *depths, *blocks, split * split_size, slot * 4 * vector_pitch(n))
+        MatmulTask(
+            *rows, *columns, *depths, *blocks, split * split_size, slot * 4 * vector_pitch(n)
+        )
         for split, depths in enumerate(depth_cuts)
         for slot, rows in enumerate(row_cuts)
         for columns in column_cuts
     ]
     rows, columns = max(task.rows for task in tasks), max(task.columns for task in tasks)
     scratch = _scratch_size(config.algorithm, width, rows, columns, block)
-    return Plan(_records(tasks), len(row_cuts), len(depth_cuts), scratch)
+    return TaskPlan(_records(tasks), len(row_cuts), len(depth_cuts), scratch)
 
 
 def _parts(

@@ -1,0 +1,86 @@
+"""Launching a native kernel: packing its matmuls and tasks into a table for the scheduler."""
+
+import array
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nbops.kernels.cpu.descriptors import (
+    CLOSED,
+    COUNT,
+    MATMUL,
+    SUMS,
+    TASK,
+    EpilogueKind,
+    LaunchArgument,
+    Matmul,
+    fields,
+)
+from nbops.kernels.cpu.host.planning import TaskPlan
+from nbops.llvm import host
+from nbops.runtime.cpu import cpu_jit, threads
+from nbops.runtime.cpu.host_memory import address
+from nbops.runtime.cpu.job_queue import LINE_WORDS, ParallelLoop
+from nbops.runtime.cpu.scheduler import JobQueue
+
+Work = Sequence[tuple[Matmul, TaskPlan, np.ndarray | None]]  # each with its epilogue's sums
+
+# Sums must be added in one order, or they would change from run to run.
+_EPILOGUES_OF_ONE_THREAD = (EpilogueKind.MASK, EpilogueKind.MOMENTS)
+
+
+class CpuLaunch:
+    """The tasks of some matmuls, packed once for any number of runs on ``workers`` threads."""
+
+    def __init__(self, kernel: str, dtype: np.dtype, work: Work, workers: int) -> None:
+        self._entry, self._work = _compiled(kernel, dtype), work  # the words point into the work
+        count = sum(len(plan.tasks) for _, plan, _ in work)
+        self._workers = workers if count > 1 else 1
+        # A thread that finds no task left gets one of the extra numbers, and helps with another's.
+        loop = ParallelLoop(self._entry.address, 0, count + self._workers - 1, in_order=True)
+        self._queue = JobQueue([loop], max(plan.scratch for _, plan, _ in work) * dtype.itemsize)
+        self._arguments: list[tuple[int, LaunchArgument]] = []
+        words = [0] * LINE_WORDS * (count + 1)
+        words[COUNT], line = count, 0
+        for matmul, plan, sums in work:
+            is_shared = kernel == "tiled" and matmul.output.epilogue not in _EPILOGUES_OF_ONE_THREAD
+            sums_address = 0 if sums is None else address(sums)
+            for task in plan.tasks:
+                line += LINE_WORDS
+                words[line + MATMUL], words[line + TASK] = len(words), task.buffer_info()[0]
+                words[line + SUMS], words[line + CLOSED] = sums_address, not is_shared
+            for field in fields(matmul):
+                if isinstance(field, LaunchArgument):
+                    self._arguments.append((len(words), field))
+                words.append(_word(field))
+        self._words = array.array("q", words)
+
+    def run(self, *arrays: np.ndarray) -> None:
+        """Run all tasks, with ``arrays`` in place of the ``LaunchArgument`` fields."""
+        words = self._words[:]
+        for place, (position, skipped) in self._arguments:
+            words[place] = address(arrays[position]) + skipped
+        self._queue.run(words.buffer_info()[0], self._workers)
+
+
+def run(kernel: str, dtype: np.dtype, work: Work) -> None:
+    CpuLaunch(kernel, dtype, work, threads.count()).run()
+
+
+def _word(field: np.ndarray | LaunchArgument | int | None) -> int:
+    """None is a null pointer, and so is a ``LaunchArgument`` until the launch runs."""
+    if isinstance(field, np.ndarray):
+        return address(field)
+    return 0 if field is None or isinstance(field, LaunchArgument) else field
+
+
+@functools.cache
+def _compiled(kernel: str, dtype: np.dtype) -> cpu_jit.NativeFunction:
+    def define() -> Callable[..., None]:
+        from nbops.kernels.cpu.native import entries
+
+        return entries.define(kernel, dtype)
+
+    source = [kernel, dtype.name, host.registers()]
+    return cpu_jit.load(source, ["int64"] * 4, define)
