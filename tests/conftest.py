@@ -21,6 +21,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 100)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaked
+
+
 @pytest.fixture
 def large_pool(monkeypatch):
     """A new thread pool, with as many threads as a machine of six cores would get."""
