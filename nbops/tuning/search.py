@@ -69,11 +69,14 @@ def timer_for(device: Device) -> Timer | None:
     return lambda calls, repeats: measure(device, calls, repeats=repeats).seconds
 
 
-def search(task: Task, budget: float, timer: Timer | None, *, afresh: bool = False) -> Result:
+def search(
+    task: Task, budget: float, timer: Timer | None, *, afresh: bool = False, check_all: bool = False
+) -> Result:
     """The stored result, completed if need be within about ``budget`` seconds.
 
-    Without a timer, the result is the first candidate that passes its check. The budget starts
-    once one candidate has been timed, as the caller would have had to compile that much anyway.
+    Without a timer, the result is the first candidate that passes its check; ``check_all`` checks
+    the others too. The budget starts once one candidate has been timed, as the caller would have
+    had to compile that much anyway.
     """
     result = Result() if afresh else results.load(task.key)
     if result.finished and (result.measured if timer else result.best):
@@ -84,7 +87,7 @@ def search(task: Task, budget: float, timer: Timer | None, *, afresh: bool = Fal
     result.finished = False
     with task.device.activate():
         task.set_up()
-        _Search(task, result, budget, timer).run()
+        _Search(task, result, budget, timer).run(check_all)
     return result
 
 
@@ -97,9 +100,9 @@ class _Search:
         self.candidates = task.candidates()
         self.started = time.monotonic()
 
-    def run(self) -> None:
+    def run(self, check_all: bool) -> None:
         if self.timer is None:
-            self.check_until_one_passes()
+            self.check(check_all)
         else:
             # Shown only on a terminal.
             with tqdm(desc=self.task.key.problem, unit="trial", leave=False, disable=None) as bar:
@@ -119,9 +122,11 @@ class _Search:
     def seconds_left(self, share: float) -> float:
         return self.started + share * self.budget - time.monotonic()
 
-    def check_until_one_passes(self) -> None:
-        for settings in self.candidates[:_MOST_UNTIMED_CHECKS]:
-            if self.result.best is None and self.result.get(settings) is None:
+    def check(self, every: bool) -> None:
+        for settings in self.candidates[: None if every else _MOST_UNTIMED_CHECKS]:
+            if self.result.best is not None and not (every and self.seconds_left(1) > 0):
+                return
+            if self.result.get(settings) is None:
                 self.attempt(settings, repeats=0)
 
     def admit(self, candidates: Sequence[Settings], share: float) -> None:

@@ -16,7 +16,6 @@ from nbops.runtime.devices import CPU, Device
 from nbops.runtime.toolchain.compiler import installed_versions
 from nbops.tuning.results import Key, Result, Settings, name_of
 from nbops.tuning.search import SearchFailed, search, timer_for
-from nbops.tuning.untimed import check_all
 from nbops.user_kernels import placement
 from nbops.user_kernels.trials import CallArguments, FunctionTask
 
@@ -100,7 +99,7 @@ class TunedFunction:
         )
         budget, timer = flags.value("search_budget"), timer_for(device)
         try:
-            result = check_all(task, budget) if timer is None else search(task, budget, timer)
+            result = search(task, budget, timer, check_all=True)
         except SearchFailed as failure:
             raise failure from task.first_error
         if task.first_error is not None:

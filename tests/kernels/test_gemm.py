@@ -9,15 +9,7 @@ from nbops import kernels
 from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32
 from nbops.kernels.cpu import tiled_gemm
 from nbops.runtime.devices import CPU
-from tests.kernels.reference import (
-    BFLOAT16,
-    ON_MMA,
-    assert_close,
-    each_float,
-    normal,
-    placed,
-    wide,
-)
+from tests.kernels.reference import BFLOAT16, ON_MMA, assert_close, each_float, normal, placed, wide
 
 
 def operands(rng, m, n, k, dtype):

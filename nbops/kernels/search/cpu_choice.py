@@ -41,8 +41,13 @@ def key_of(request: Request) -> Key:
     return Key(f"{request}{restriction}", device, code_version())
 
 
+def config_of(settings: Settings, source: str = "measured") -> CpuConfig:
+    return CpuConfig(**settings, source=source)
+
+
 class CpuTask(search.Task):
     device = CPU
+    config_of = staticmethod(config_of)
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -104,16 +109,13 @@ def choose(request: Request, asked: bool, epoch: policy.Epoch) -> CpuConfig | No
             return next(iter(_hints(request) + _hints(request.rounded_up())), None)
         result = search.search(CpuTask(request.rounded_up()), budget, search.timer_for(CPU))
     best = result.measured
-    return CpuConfig(**best.settings, source="measured") if best else None
+    return config_of(best.settings) if best else None
 
 
 def _hints(request: Request) -> list[CpuConfig]:
     """What was fastest on this processor with other versions of the kernels."""
-
-    def parse(settings: Settings) -> CpuConfig:
-        return configs.checked(CpuConfig(**settings, source="measured"), request.problem)
-
-    return list(results.hints(key_of(request), parse))
+    found = results.hints(key_of(request), config_of)
+    return [each for each in found if each.algorithm in configs.algorithms(request.problem)]
 
 
 def _settings_of(config: CpuConfig) -> Settings:

@@ -76,6 +76,7 @@ class GpuTask(Task):
     """Tunes one launch. It times the whole call, so repacking and the other launches count."""
 
     device: GpuDevice
+    config_of = staticmethod(config_of)
 
     def __init__(self, request: Request, product: str, device: GpuDevice, spec: GpuSpec) -> None:
         self.request = request

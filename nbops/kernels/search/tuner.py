@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbops.errors import DeviceError
-from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.problems import INDEX_LIMIT
 from nbops.kernels.search import cpu_choice, offline
 from nbops.kernels.search.offline.rows import OfflineRow
@@ -74,7 +73,7 @@ class Tuner:
             best, default = result.best, result.get(task.candidates()[0])
             assert best is not None  # or the search would have raised
             source = "model" if best.seconds is None else "measured"
-            config = self._config_of(best.settings, source)
+            config = task.config_of(best.settings, source)
             yield Tuned(task, result, config, best.seconds, default.seconds if default else None)
 
     def write_row(self, path: Path, request: GemmRequest, tuned: Tuned) -> bool:
@@ -92,7 +91,7 @@ class Tuner:
         """Where a GPU would repack any other, the layout that it multiplies in."""
         return "nt" if precision in ALWAYS_K_MAJOR and self.device is not CPU else "nn"
 
-    def _tasks(self, request: Request) -> list[search.Task]:
+    def _tasks(self, request: Request) -> list[Any]:
         if self.spec is None:
             if isinstance(request, ConvRequest):
                 request = replace(request, options=())
@@ -104,13 +103,6 @@ class Tuner:
         assert isinstance(self.device, GpuDevice)
         products = products_of(request, self.spec)
         return [GpuTask(request, name, self.device, self.spec) for name in products]
-
-    def _config_of(self, settings: dict[str, Any], source: str) -> Any:
-        if self.spec is None:
-            return CpuConfig(**settings, source=source)
-        from nbops.kernels.search.gpu_task import config_of
-
-        return config_of(settings, source)
 
 
 def _array_sizes(request: Request) -> list[int]:

@@ -9,15 +9,7 @@ from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, apply_unary, call, operand
 from nbops.autodiff.tensor import Tensor
 from nbops.ir import Op
-from nbops.ops.common import (
-    Function,
-    broadcast_result,
-    masked,
-    narrow,
-    same_as_first,
-    unary,
-    widen,
-)
+from nbops.ops.common import Function, broadcast_result, masked, narrow, same_as_first, unary, widen
 from nbops.ops.creation import identity
 from nbops.ops.elementwise.elementary import ERF, SIGMOID
 from nbops.runtime.devices import Array, Device
