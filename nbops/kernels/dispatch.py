@@ -37,10 +37,11 @@ def run(operation: Operation, given: dict[str, Any]) -> Any:
     call = Call(operation, arrays, given, device)
     launch = functools.partial(_launch, operation, call.device, search, config)
     with call.running():
-        sent, zeros = call.send(), call.device.xp.zeros
-        if call.is_empty and operation.if_empty:
-            return call.receive(operation.if_empty(call.problem, sent, zeros, launch))
+        sent = call.send()
         if call.is_empty:
+            zeros = call.device.xp.zeros
+            if operation.if_empty:
+                return call.receive(operation.if_empty(call.problem, sent, zeros, launch))
             return call.receive(zeros(call.result_shape, call.problem.dtype))
         if key is not None and all(map(_is_same, arrays.values(), sent.values())):
             if len(_validated) >= _MOST_VALIDATED:

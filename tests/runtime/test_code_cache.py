@@ -12,12 +12,12 @@ from nbops.runtime.cache.fingerprint import fingerprint
 from nbops.runtime.cache.store import Store
 from nbops.runtime.toolchain.code import Code, cached_code
 
-GEMM = """
+PROGRAM = """
 import numpy as np
 {prelude}
 from nbops import kernels
-a = np.arange(64).reshape(8, 8).astype("f2") % 5
-assert np.array_equal(kernels.gemm(a, a, device="emulator"), a @ a)
+x, one = np.arange(-4.0, 4), np.ones(8)
+assert kernels.fused_scale_bias_add_relu(x, one, one, device="emulator").sum() == 10
 """
 
 
@@ -25,7 +25,7 @@ def test_a_cold_process_needs_no_row_stack_and_a_warm_one_compiles_nothing(tmp_p
     as_numpy_2_5 = "vars(np).pop('row_stack', None)"
     no_compiler = "from nbops.runtime.toolchain import compiler; del compiler.compile_ptx"
     for prelude in (as_numpy_2_5, no_compiler):
-        command = [sys.executable, "-c", GEMM.format(prelude=prelude)]
+        command = [sys.executable, "-c", PROGRAM.format(prelude=prelude)]
         environment = os.environ | {"FLAGS_cache_dir": str(tmp_path)}
         finished = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert finished.returncode == 0, finished.stderr

@@ -12,6 +12,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from nbops.benchmark import runner
 from nbops.benchmark.cases import Case, Settings
 from nbops.benchmark.gpu_check.isolation import Worker, WorkerLost
@@ -52,7 +54,8 @@ def dry_run(case: Case, settings: Settings) -> Row:
     """List a case's compile jobs in a row. Nothing is launched, so its checks mean nothing."""
     device, steps = cast(Any, settings.device), list[Step]()
     gpu_plans.of(device).dry_run(steps.extend)
-    steps += runner.run_case(case, settings).facts.get("steps", [])
+    with np.errstate(all="ignore"):
+        steps += runner.run_case(case, settings).facts.get("steps", [])
     jobs = []
     for step in steps:
         with contextlib.suppress(pickle.PicklingError, AttributeError):  # it holds a local function
