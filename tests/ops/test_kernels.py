@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import nbops
 from nbops import ops
+from nbops.runtime.devices import get_device
 
 
 @pytest.mark.parametrize("device", ["emulator", "cuda"])
@@ -16,11 +17,12 @@ from nbops import ops
         (lambda x, w: ops.conv2d(x, w, 2, 1), [(1, 4, 5, 3), (2, 3, 3, 2)]),
     ],
 )
-def test_second_order_gradients_on_the_gpu_kernels(f, shapes, device):
+def test_second_order_gradients_on_the_gpu_kernels(f, shapes, device, share_kernels):
     def penalty(inputs):
         gradients = nbops.grad(lambda inputs: ops.sin(f(*inputs)).sum())(inputs)
         return sum((g * g).sum() for g in gradients)
 
+    share_kernels(get_device(device))
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape) for shape in shapes]
     with nbops.profile() as profile:
