@@ -40,24 +40,22 @@ def large_pool(monkeypatch):
 
 @pytest.fixture
 def share_kernels(request, monkeypatch):
-    """Leave a GPU device one small tile for each main loop, as every other costs a compile.
+    """Leave the planner one small tile for each main loop, as every other costs a compile.
 
     A sweep keeps the whole space, and test_space.py runs its tiles.
     """
-    from nbops.kernels import gpu_plans
+    from nbops.kernels import dispatch
     from nbops.kernels.cuda.host import space
 
-    def share(gpu):
-        if not request.node.get_closest_marker("sweep"):
-            for loop in ("mma", "fma", "wgmma"):
-                shape = ((128, 64), (8, 1)) if loop == "wgmma" else ((32, 64), (2, 2))
-                monkeypatch.setitem(space._SHAPES, loop, [shape])
-                monkeypatch.setitem(space._STAGES, loop, [4 if loop == "wgmma" else 3])
-                monkeypatch.setitem(space._DEPTH_BYTES, loop, [64 if loop == "mma" else 128])
-        gpu_plans.of(gpu).clear()
-        request.addfinalizer(gpu_plans.of(gpu).clear)
-
-    return share
+    if not request.node.get_closest_marker("sweep"):
+        for loop in ("mma", "fma", "wgmma"):
+            shape = ((128, 64), (8, 1)) if loop == "wgmma" else ((32, 64), (2, 2))
+            monkeypatch.setitem(space._SHAPES, loop, [shape])
+            monkeypatch.setitem(space._STAGES, loop, [4 if loop == "wgmma" else 3])
+            monkeypatch.setitem(space._DEPTH_BYTES, loop, [64 if loop == "mma" else 128])
+    dispatch.forget_plans()
+    yield
+    dispatch.forget_plans()
 
 
 @pytest.fixture
@@ -68,6 +66,5 @@ def prefer_wgmma(monkeypatch, share_kernels):
         banned = ("mma",) if gpu.spec.capability == 90 else ()
         # So few multiprocessors that each persistent block takes several tiles.
         monkeypatch.setattr(gpu, "spec", replace(gpu.spec, sms=3, failed_loops=banned))
-        share_kernels(gpu)
 
     return prefer

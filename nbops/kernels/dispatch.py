@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,97 +11,148 @@ from nbops.kernels.cpu import config as configs
 from nbops.kernels.operations.call import Call, is_free
 from nbops.kernels.operations.schema import Arrays, Operation
 from nbops.kernels.search import policy
-from nbops.runtime.devices import CPU, Device, get_device, is_cupy
+from nbops.runtime.devices import CPU, Array, Device, get_device, is_cupy
+from nbops.runtime.devices.gpu_specs import CHUNK
+from nbops.runtime.devices.storage import address_of
 from nbops.runtime.profiling import record_launch
 
-_MOST_VALIDATED = 4096
+Planned = Callable[[Arrays, list[Array]], Any]  # takes the arrays by name, and in a flat list
 
-# Calls that passed every check and needed no conversion, so that the next like them skips both.
-_validated: dict[tuple[Any, ...], tuple[Device, Any]] = {}
+_PLANS_KEPT = 4096
+
+# By the signature of calls that passed every check and needed no conversion.
+_repeats: dict[tuple[Any, ...], Planned] = {}
 
 
 def run(operation: Operation, given: dict[str, Any]) -> Any:
-    """Run an operation on ``given``, all the arguments of its public function, and use that up."""
-    device, config = given.pop("device"), given.pop("config", None)
-    search = given.pop("exhaustive_search", False)
-    device = None if device is None else get_device(device)
-    key: tuple[Any, ...] | None
-    try:
-        key = operation, device, *_signature(operation, given)
-        known = _validated.get(key)
-    except TypeError:  # another library's array, or an unhashable option
-        key = known = None
-    arrays = {name: given.pop(name) for name in operation.arrays}
-    if known is not None:
-        return _launch(operation, known[0], search, config, known[1], arrays)
+    """Run an operation on all the arguments of its public function."""
+    device = None if given["device"] is None else get_device(given["device"])
+    key, inputs = _signature(operation, given, device)
+    if planned := _repeats.get(key):
+        return planned(given, inputs)
 
-    call = Call(operation, arrays, given, device)
-    launch = functools.partial(_launch, operation, call.device, search, config)
+    call = Call(operation, given, device)
     with call.running():
-        sent = call.send()
+        key_of_views, inputs = _signature(operation, call.views, call.device)
+        if call.shares_memory and (planned := _repeats.get(key_of_views)):
+            return call.receive(planned(call.views, inputs))
+
+        problem = call.validate()
+        sent, plan = call.send(), functools.partial(_plan_for, operation, call.device, given)
         if call.is_empty:
-            zeros = call.device.xp.zeros
-            if operation.if_empty:
-                return call.receive(operation.if_empty(call.problem, sent, zeros, launch))
-            return call.receive(zeros(call.result_shape, call.problem.dtype))
-        if key is not None and all(map(_is_same, arrays.values(), sent.values())):
-            if len(_validated) >= _MOST_VALIDATED:
-                _validated.clear()
-            _validated[key] = call.device, call.problem
-        return call.receive(launch(call.problem, sent))
+            return call.receive(_run_empty(call, sent, plan))
+        planned, inputs = plan(problem, sent)
+        result = planned(sent, inputs)
+        if key_of_views and all(_is_same(call.views[name], sent[name]) for name in sent):
+            if len(_repeats) >= _PLANS_KEPT:
+                _repeats.clear()
+            _repeats.update(dict.fromkeys(filter(None, (key, key_of_views)), planned))
+        return call.receive(result)
 
 
-def _launch(
-    operation: Operation, device: Device, search: bool, config: Any, problem: Any, arrays: Arrays
-) -> Any:
-    epoch = policy.epoch(search)
+def forget_plans() -> None:
+    _repeats.clear()
+    _plan.cache_clear()
+
+
+def _run_empty(call: Call, sent: Arrays, plan: Callable[..., tuple[Planned, Any]]) -> Any:
+    def compute(problem: Any, stand_ins: Arrays) -> Any:
+        planned, inputs = plan(problem, stand_ins)
+        return planned(stand_ins, inputs)
+
+    special, zeros = call.operation.if_empty, call.device.xp.zeros
+    if special is None:
+        return zeros(call.result_shape, call.problem.dtype)
+    return special(call.problem, sent, zeros, compute)
+
+
+def _plan_for(
+    operation: Operation, device: Device, given: dict[str, Any], problem: Any, arrays: Arrays
+) -> tuple[Planned, list[Array]]:
+    inputs: list[Array] = []
+    layouts = tuple([x if x is None else _layout(x, device, inputs) for x in arrays.values()])
+    search, config = bool(given.get("exhaustive_search")), given.get("config")
+    plan = _plan if _is_hashable(problem, config) else _plan.__wrapped__
+    return plan(operation, device, problem, layouts, search, config, policy.epoch(search)), inputs
+
+
+@functools.lru_cache(_PLANS_KEPT)
+def _plan(
+    operation: Operation,
+    device: Device,
+    problem: Any,
+    layouts: tuple[Any, ...],
+    search: bool,
+    config: Any,
+    epoch: policy.Epoch | None,  # new flags or tuning results call for a new plan
+) -> Planned:
+    by_name = dict(zip(operation.arrays, layouts, strict=True))
     if device is not CPU:
-        return _gpu_plans(device).launch(operation, problem, arrays, search, config, epoch)
+        from nbops.kernels.gpu_plans import compile_plan  # it loads Numba
+
+        compiled = compile_plan(operation, device, problem, by_name, search, config)
+        return lambda arrays, inputs: compiled(inputs)
 
     def choose(problem: Any) -> configs.CpuConfig:
         chosen = config
         if chosen is None and epoch:
             from nbops.kernels.search import cpu_choice  # the search is slow to import
 
-            chosen = cpu_choice.for_call(operation, problem, arrays, search, epoch)
+            chosen = cpu_choice.for_call(operation, problem, by_name, search, epoch)
         return configs.default(problem) if chosen is None else configs.checked(chosen, problem)
 
-    result = operation.cpu(problem, choose, **arrays)
-    record_launch(operation.function, "cpu")
-    return result
+    def launch(arrays: Arrays, inputs: list[Array]) -> Any:
+        result = operation.cpu(problem, choose, **{name: arrays[name] for name in by_name})
+        record_launch(operation.function, "cpu")
+        return result
+
+    return launch
 
 
-@functools.cache
-def _gpu_plans(device: Any) -> Any:
-    from nbops.kernels import gpu_plans  # it loads Numba
+def _signature(
+    operation: Operation, given: dict[str, Any], device: Device | None
+) -> tuple[tuple[Any, ...], list[Array]]:
+    """All that validation and planning read, or () if it cannot be a key; and the arrays."""
+    inputs: list[Array] = []
+    arrays, epoch = operation.arrays, policy.epoch(given.get("exhaustive_search", False))
+    key: list[Any] = [operation, device, epoch]
+    try:
+        for name in arrays:
+            value = given[name]
+            key.append(value if value is None else _layout(value, device, inputs))
+        for name, value in given.items():
+            if value is not None and name not in arrays:
+                # With its type, as 1, 1.0 and True are equal but not equally valid.
+                key += name, repr(value) if type(value) is tuple else type(value), value
+                hash(value)
+    except TypeError:
+        return (), inputs
+    if given.get("out") is not None:  # which is the last array
+        key.append(is_free(inputs[-1], inputs[:-1]))
+    return tuple(key), inputs
 
-    return gpu_plans.of(device)
 
-
-def _signature(operation: Operation, given: dict[str, Any]) -> list[Any]:
-    """All that validation reads. It holds types, as 1, 1.0 and True are not equally valid."""
-    parts: list[Any] = []
-    for name, value in given.items():
-        if value is None:
-            parts.append(None)
-        elif name in operation.arrays:
-            parts.append(_layout(value))
-        else:
-            parts.append(repr(value) if type(value) is tuple else (type(value), value))
-    if (out := given.get("out")) is not None:
-        parts.append(is_free(out, [given[name] for name in operation.arrays if name != "out"]))
-    return parts
-
-
-def _layout(value: Any) -> tuple[Any, ...]:
+def _layout(value: Any, device: Device | None, inputs: list[Array]) -> tuple[Any, ...]:
+    """An array's shape, strides, dtype and offset in a chunk; or a record of these."""
     if type(value) is np.ndarray:
-        return value.shape, value.strides, value.dtype
+        inputs.append(value)
+        offset = 0 if device is None or device is CPU else address_of(value) % CHUNK
+        return value.shape, value.strides, value.dtype, offset, None
     if is_cupy(value):
-        return value.shape, value.strides, value.dtype, value.device.id
+        inputs.append(value)
+        return value.shape, value.strides, value.dtype, value.data.ptr % CHUNK, value.device.id
     if hasattr(value, "_fields"):
-        return type(value), *map(_layout, value)
+        return value._make([_layout(member, device, inputs) for member in value])
     raise TypeError("neither a NumPy nor a CuPy array")
 
 
 def _is_same(given: Any, sent: Any) -> bool:
     return all(map(operator.is_, given, sent)) if isinstance(given, tuple) else given is sent
+
+
+def _is_hashable(*values: Any) -> bool:
+    try:
+        hash(values)
+    except TypeError:
+        return False
+    return True

@@ -39,8 +39,6 @@ def device(request, force_native, prefer_wgmma, share_kernels):
     name, _, path = request.param.partition("-")
     if path == "wgmma":
         prefer_wgmma(get_device(name))
-    elif name != "cpu":
-        share_kernels(get_device(name))
     elif path:
         force_native(config.CpuConfig(path, rows=30, columns=32, depth=32))
     return name

@@ -161,3 +161,10 @@ def test_add_relu_is_centred(device):
     scale, bias = np.array([316.22775]), np.array([0.5])
     result = kernels.fused_scale_bias_add_relu(x, scale, bias, mean1=x[0], device=device)
     np.testing.assert_array_equal(result, 0.5)
+
+
+def test_a_repeated_call_gives_each_array_its_own_place(device, dtype, rng):
+    """The second skips validation and planning, though its arrays differ."""
+    for _ in range(2):
+        check_conv_bn(rng, dtype, device, (2, 5, 7, 16), 1, ("mean", "scale", "bias"))
+        check_add_relu(rng, dtype, device, (2, 3, 3, 8), "dual")

@@ -196,3 +196,13 @@ def test_a_valid_call_does_not_vouch_for_an_equal_but_invalid_one():
     kernels.gemm(a, a, tf32=True)
     with pytest.raises(TypeError, match="tf32"):
         kernels.gemm(a, a, tf32=1)
+
+
+@pytest.mark.quick_on_cuda
+def test_calls_that_differ_only_in_alignment_do_not_share_a_plan(device, dtype, rng):
+    a, b = operands(rng, 16, 24, 32, dtype)
+    for offset in (0, dtype.itemsize, 1, 0):
+        memory = placed(np.concatenate([np.zeros(offset, "u1"), a.ravel().view("u1")]), device)
+        shifted = memory[offset:].view(dtype).reshape(a.shape)
+        result = kernels.gemm(shifted, placed(b, device), device=device)
+        assert_close(result, wide(a) @ wide(b), dtype)

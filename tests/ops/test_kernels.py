@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose
 
 import nbops
 from nbops import ops
-from nbops.runtime.devices import get_device
 
 
 @pytest.mark.parametrize("device", ["emulator", "cuda"])
@@ -22,7 +21,6 @@ def test_second_order_gradients_on_the_gpu_kernels(f, shapes, device, share_kern
         gradients = nbops.grad(lambda inputs: ops.sin(f(*inputs)).sum())(inputs)
         return sum((g * g).sum() for g in gradients)
 
-    share_kernels(get_device(device))
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape) for shape in shapes]
     with nbops.profile() as profile:

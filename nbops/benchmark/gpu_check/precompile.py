@@ -19,7 +19,7 @@ from nbops.benchmark.cases import Case, Settings
 from nbops.benchmark.gpu_check.isolation import Worker, WorkerLost
 from nbops.benchmark.results import Row
 from nbops.benchmark.suites import Suite
-from nbops.kernels import gpu_plans
+from nbops.kernels import dispatch, gpu_plans
 from nbops.kernels.cuda.host.code import code_of
 from nbops.kernels.cuda.host.plan import Step
 from nbops.kernels.isa.structs import type_of
@@ -53,7 +53,8 @@ def compile_ahead(
 def dry_run(case: Case, settings: Settings) -> Row:
     """List a case's compile jobs in a row. Nothing is launched, so its checks mean nothing."""
     device, steps = cast(Any, settings.device), list[Step]()
-    gpu_plans.of(device).dry_run(steps.extend)
+    gpu_plans.dry_run = steps
+    dispatch.forget_plans()
     with np.errstate(all="ignore"):
         steps += runner.run_case(case, settings).facts.get("steps", [])
     jobs = []

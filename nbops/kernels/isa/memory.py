@@ -11,8 +11,8 @@ from nbops.kernels.isa.lowering import Pointer, Value, asm, braces, primitive
 from nbops.kernels.isa.packing import pack, unpack
 from nbops.llvm.instructions import Builder, assemble, split
 from nbops.llvm.scalars import WORD
+from nbops.runtime.devices.gpu_specs import CHUNK
 
-CHUNK = 16  # bytes in the widest access
 _SHARED_SPACE = 3
 _SUFFIXES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,40 +12,41 @@ from nbops.kernels.operations.parsing import one_dtype_of
 from nbops.kernels.operations.schema import ArrayParameter, Arrays, Operation, vector_dtype
 from nbops.kernels.problems import INDEX_LIMIT, shape_of
 from nbops.runtime.arrays import as_array, as_kind_of, home_of, stream_of
-from nbops.runtime.devices import CPU, Array, Device, get_device
-from nbops.runtime.devices.storage import aligned, assign, is_writable, may_overlap
+from nbops.runtime.devices import CPU, Array, Device
+from nbops.runtime.devices.storage import aligned, assign, is_aligned, is_writable, may_overlap
+
+_READ_BY_PLANNING = {"device", "config", "exhaustive_search"}
 
 
 class Call:
-    """A validated call. Making one raises if any argument is wrong."""
+    """A call's arguments, with other libraries' arrays as NumPy or CuPy ``views``."""
 
-    def __init__(
-        self,
-        operation: Operation,
-        given: Mapping[str, Any],
-        settings: Mapping[str, Any],
-        device: Device | str | None,
-    ) -> None:
+    def __init__(self, operation: Operation, given: dict[str, Any], device: Device | None) -> None:
         self.operation, self._given = operation, given
-        found: list[tuple[str, ArrayParameter, Any]] = []
-        operation.map(lambda *each: found.append(each), given)
-        self._kind = found[0][2]
+        self._found: list[tuple[str, ArrayParameter, Any]] = []
+        operation.map(lambda *each: self._found.append(each), given)
+        self._kind = self._found[0][2]
         with stream_of(self._kind):
-            self._arrays = {name: as_array(value, name) for name, _, value in found}
-        self._home = _common_home({name: home_of(x, self._arrays[name]) for name, _, x in found})
-        self.device = self._home if device is None else get_device(device)
+            self._arrays = arrays = {name: as_array(x, name) for name, _, x in self._found}
+        self.views = given | operation.map(lambda name, *_: arrays[name], given)
+        self._home = _common_home({name: home_of(x, arrays[name]) for name, _, x in self._found})
+        self.device = device or self._home
         #: Whether the kernels can work on the caller's arrays where they are.
-        self._shares_memory = self.device is self._home or self.device.xp is self._home.xp is np
+        self.shares_memory = self.device is self._home or self.device.xp is self._home.xp is np
 
-        leader = self._arrays[operation.leader]
-        dtype = one_dtype_of(operation.dtypes, operation.leader, leader.dtype)
-        self.problem = operation.problem(self._arrays, dtype, **settings)
+    def validate(self) -> Any:
+        """Raise if any argument is wrong, or else return the problem."""
+        operation, arrays = self.operation, self._arrays
+        dtype = one_dtype_of(operation.dtypes, operation.leader, arrays[operation.leader].dtype)
+        names = self._given.keys() - operation.arrays.keys() - _READ_BY_PLANNING
+        self.problem = operation.problem(arrays, dtype, **{n: self._given[n] for n in names})
         self._sizes = self.problem.sizes
-        for name, parameter, _ in found:
+        for name, parameter, _ in self._found:
             self._check(name, parameter)
         self.result_shape = shape_of(operation.result, self._sizes)
         self._check_size("the result", self.result_shape)
-        self.is_empty = 0 in self.result_shape or not all(x.size for x in self._arrays.values())
+        self.is_empty = 0 in self.result_shape or not all(x.size for x in arrays.values())
+        return self.problem
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -69,7 +70,7 @@ class Call:
             return None
         if isinstance(result, tuple):
             return type(result)(*map(self.receive, result))
-        result = result if self._shares_memory else self._home.asarray(result)
+        result = result if self.shares_memory else self._home.asarray(result)
         if "out" not in self._arrays:
             return as_kind_of(self._kind, result)
         if result is not self._arrays["out"]:
@@ -80,10 +81,12 @@ class Call:
         array = self._arrays[name]
         if parameter.kind == "out":
             inputs = [x for other, x in self._arrays.items() if other != name]
-            return array if self._shares_memory and is_free(array, inputs) else None
-        array = array if self._shares_memory else self.device.asarray(array)
+            in_place = self.shares_memory and is_aligned(array) and is_free(array, inputs)
+            return array if in_place else None
+        array = array if self.shares_memory else self.device.asarray(array)
+        array = array if self.device is CPU else aligned(array)  # or a GPU would fault on it
         if parameter.kind == "vector" and array.dtype != (wide := vector_dtype(self.problem.dtype)):
-            return aligned(array).astype(wide)
+            return array.astype(wide)
         return array
 
     def _missing(self, parameter: ArrayParameter) -> list[str]:
@@ -118,7 +121,7 @@ class Call:
     def _check_span(self, name: str, array: Array) -> None:
         steps = zip(array.shape, array.strides, strict=True)
         span = sum((size - 1) * abs(stride) for size, stride in steps) // array.itemsize + 1
-        if self._shares_memory and array.size and span >= INDEX_LIMIT:
+        if self.shares_memory and array.size and span >= INDEX_LIMIT:
             raise ValueError(
                 f"{name} must span fewer than 2**31 elements on {self.device.name}, got {span}; "
                 "pass a contiguous copy"
@@ -128,7 +131,7 @@ class Call:
 def is_free(out: Array, inputs: list[Array]) -> bool:
     """Whether a kernel may write to ``out`` while it reads ``inputs``."""
     for array in inputs:
-        if array is not None and may_overlap(out, array):
+        if may_overlap(out, array):
             return False
     return is_writable(out)
 

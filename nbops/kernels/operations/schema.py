@@ -45,7 +45,7 @@ class Operation:
     """One kernel operation. Its ``cpu`` function and its planner take the arrays by name.
 
     They may assume that shapes and dtypes agree, that every array is on the device, and that no
-    size is zero. They assume nothing about strides or alignment, and write to no array but ``out``.
+    size is zero. Strides may be anything, and on ``cpu`` so may alignment. Only ``out`` is written.
     """
 
     name: str  # in tuning results

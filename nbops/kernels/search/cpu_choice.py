@@ -14,7 +14,7 @@ from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request
 from nbops.kernels.search.scratch import Scratch, run_on_cpu
 from nbops.runtime.cache.store import digest
 from nbops.runtime.cpu import threads
-from nbops.runtime.devices import CPU, Array
+from nbops.runtime.devices import CPU
 from nbops.runtime.toolchain.compiler import installed_versions
 from nbops.tuning import results, search
 from nbops.tuning.results import Key, Settings
@@ -76,20 +76,21 @@ class CpuTask(search.Task):
 
 
 def for_call(
-    operation: Operation, problem: Problem, arrays: Arrays, asked: bool, epoch: policy.Epoch
+    operation: Operation, problem: Problem, layouts: Arrays, asked: bool, epoch: policy.Epoch
 ) -> CpuConfig | None:
     """The tuned config of a call, if any. One result serves all the modes of a fused kernel."""
     if not isinstance(problem, GemmProblem):
         request = ConvRequest(operation.name, problem.geometry, problem.dtype.name)
         return choose(request, asked, epoch)
-    sizes, layout = (problem.m, problem.n, problem.k), _letter(arrays["a"]) + _letter(arrays["b"])
+    sizes = problem.m, problem.n, problem.k
+    layout = "".join(_letter(*layouts[name][:2]) for name in "ab")
     plain = GemmRequest(*sizes, problem.dtype.name, layout, math.prod(problem.batch))
     return choose(plain, asked, epoch) if problem.out_dtype == plain.problem.out_dtype else None
 
 
-def _letter(matrix: Array) -> str:
-    rows, columns = map(abs, matrix.strides[-2:])
-    return "t" if rows < columns and min(matrix.shape[-2:]) > 1 else "n"
+def _letter(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
+    rows, columns = map(abs, strides[-2:])
+    return "t" if rows < columns and min(shape[-2:]) > 1 else "n"
 
 
 @functools.lru_cache(_CHOICES_KEPT)

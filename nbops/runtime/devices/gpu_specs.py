@@ -6,6 +6,7 @@ from nbops.errors import DeviceError
 
 KIB = 1024
 MIB = 1024 * KIB
+CHUNK = 16  # bytes in a thread's widest access
 OLDEST_CAPABILITY = 75  # CUDA 13 compiles for nothing older
 REGISTERS_PER_SM = 64 * KIB
 EMULATED = "Emulated"  # how a GPU's name starts when the emulator is behind its driver

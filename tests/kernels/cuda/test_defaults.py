@@ -13,7 +13,7 @@ import nbops
 from nbops import kernels
 from nbops.benchmark.resnet50_layers import distinct_layers
 from nbops.dtypes import FLOAT16, INT8
-from nbops.kernels import dispatch, gpu_plans
+from nbops.kernels import dispatch
 from nbops.kernels.cuda.host import space
 from nbops.kernels.cuda.host.code import code_of
 from nbops.kernels.operations.schema import vector_dtype
@@ -136,9 +136,10 @@ def gelu_gemm(rng, monkeypatch):
     hopper = get_device("emulator:sm_90")
     monkeypatch.setattr(hopper, "spec", replace(hopper.spec, sms=1, tensor_flops=1e12))
     a, b = normal(rng, (128, 512), FLOAT16) / 16, normal(rng, (512, 256), FLOAT16)
-    monkeypatch.setattr(dispatch, "_gpu_plans", gpu_plans.PlanCache)  # so that it plans afresh
+    dispatch.forget_plans()
     with nbops.profile() as profile:
         result = kernels.gemm(a, b, activation="gelu", device=hopper.name)
+    dispatch.forget_plans()
     assert_close(result, torch.nn.functional.gelu(wide(a) @ wide(b)), FLOAT16)
     (launch,) = profile.launches
     return launch.code
