@@ -38,7 +38,7 @@ def run(operation: Operation, given: dict[str, Any]) -> Any:
             return call.receive(planned(call.views, inputs))
 
         problem = call.validate()
-        sent, plan = call.send(), functools.partial(_plan_for, operation, call.device, given)
+        sent, plan = call.send(), functools.partial(_plan_for, call, bool(key_of_views))
         if call.is_empty:
             return call.receive(_run_empty(call, sent, plan))
         planned, inputs = plan(problem, sent)
@@ -66,13 +66,12 @@ def _run_empty(call: Call, sent: Arrays, plan: Callable[..., tuple[Planned, Any]
     return special(call.problem, sent, zeros, compute)
 
 
-def _plan_for(
-    operation: Operation, device: Device, given: dict[str, Any], problem: Any, arrays: Arrays
-) -> tuple[Planned, list[Array]]:
+def _plan_for(call: Call, keep: bool, problem: Any, arrays: Arrays) -> tuple[Planned, list[Array]]:
+    operation, device, given = call.operation, call.device, call.views
     inputs: list[Array] = []
     layouts = tuple([x if x is None else _layout(x, device, inputs) for x in arrays.values()])
     search, config = bool(given.get("exhaustive_search")), given.get("config")
-    plan = _plan if _is_hashable(problem, config) else _plan.__wrapped__
+    plan = _plan if keep else _plan.__wrapped__
     return plan(operation, device, problem, layouts, search, config, policy.epoch(search)), inputs
 
 
@@ -123,8 +122,8 @@ def _signature(
         for name, value in given.items():
             if value is not None and name not in arrays:
                 # With its type, as 1, 1.0 and True are equal but not equally valid.
-                key += name, repr(value) if type(value) is tuple else type(value), value
-                hash(value)
+                key += name, type(value), repr(value) if type(value) in (tuple, list) else value
+                hash(key[-1])
     except TypeError:
         return (), inputs
     if given.get("out") is not None:  # which is the last array
@@ -148,11 +147,3 @@ def _layout(value: Any, device: Device | None, inputs: list[Array]) -> tuple[Any
 
 def _is_same(given: Any, sent: Any) -> bool:
     return all(map(operator.is_, given, sent)) if isinstance(given, tuple) else given is sent
-
-
-def _is_hashable(*values: Any) -> bool:
-    try:
-        hash(values)
-    except TypeError:
-        return False
-    return True

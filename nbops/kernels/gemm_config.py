@@ -60,25 +60,17 @@ def _choose(
 ) -> Any:
     if target is not None and device is not None:
         raise ValueError("give target or device, not both")
-    request = parse_request(m, n, k, dtype, layout)
-    if device is CPU:
-        return _on_cpu(request, epoch)
-    require_fit(request)
-    if isinstance(device, GpuDevice):
-        return _on_gpu(request, device, device.spec)
-    return _on_gpu(request, None, target_spec(_TARGET_WITHOUT_A_GPU if target is None else target))
-
-
-def parse_request(m: Any, n: Any, k: Any, dtype: Any, layout: Any) -> GemmRequest:
     layout = "nn" if layout is None else str(layout).lower()
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, got {layout!r}")
-    return GemmRequest(_size("m", m), _size("n", n), _size("k", k), _precision(dtype), layout)
-
-
-def require_fit(request: GemmRequest) -> None:
+    request = GemmRequest(_size("m", m), _size("n", n), _size("k", k), _precision(dtype), layout)
+    if device is CPU:
+        return _on_cpu(request, epoch)
     if not request.fits_a_gpu:
         raise ValueError(f"each matrix must have fewer than 2**31 elements on a GPU: {request}")
+    if isinstance(device, GpuDevice):
+        return _on_gpu(request, device, device.spec)
+    return _on_gpu(request, None, target_spec(_TARGET_WITHOUT_A_GPU if target is None else target))
 
 
 def _size(name: str, given: Any) -> int:

@@ -78,10 +78,6 @@ class ConvGeometry:
         return 2 * self.n * self.p * self.q * self.k * self.c * self.r * self.s
 
     @property
-    def is_empty(self) -> bool:
-        return 0 in (self.n, self.h, self.w, self.c, self.k)
-
-    @property
     def is_pointwise(self) -> bool:
         """Whether the input, read as a matrix, already is the GEMM operand."""
         return self.r == self.s == 1 and self.stride == (1, 1) and self.padding == ((0, 0), (0, 0))

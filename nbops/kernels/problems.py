@@ -1,8 +1,7 @@
 """A call once it is validated: its sizes, types and options, without its arrays."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,14 +26,6 @@ class GemmProblem:
     out_dtype: np.dtype
     activation: str | Callable[[Any], Any] | None = None  # "relu", "gelu" or a scalar function
     tf32: bool = False
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        """Kept, as every call looks up its plan by the problem."""
-        return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
     @property
     def sizes(self) -> Sizes:

@@ -14,9 +14,8 @@ from nbops.kernels.cpu.host.matrices import dense
 from nbops.kernels.cpu.host.planning import ELEMENTS_PER_TASK
 from nbops.kernels.cpu.native import channel_loops
 from nbops.kernels.cpu.native_conv import NativeConv
-from nbops.kernels.cpu.operands import ChannelMoments
+from nbops.kernels.cpu.operands import ChannelMoments, norm_gradients
 from nbops.kernels.geometry import Padding, Shape4
-from nbops.kernels.records import PendingGradient
 from nbops.runtime.cpu import cpu_jit, host_memory, threads
 
 Pair = tuple[int, int]
@@ -51,11 +50,8 @@ def batch_norm_backward(
     parts = np.zeros((len(blocks), 2, x.shape[1]), FLOAT64)
     calls = [(dy[rows], x[rows], mean, parts[i], *x[rows].shape) for i, rows in enumerate(blocks)]
     _run("gradient_sums", calls)
-    dbeta, centred = parts.sum(0)
-    dgamma = centred * inv_std
-    coefficients = np.array([scale, dbeta / len(x), mean, dgamma * inv_std / len(x)], x.dtype)
-    dx = NativeConv.evaluate(PendingGradient(dy, x, coefficients), None)
-    return dx, dgamma.astype(x.dtype), dbeta.astype(x.dtype)
+    dx, dgamma, dbeta = norm_gradients(dy, x, mean, inv_std, scale, parts.sum(0))
+    return NativeConv.evaluate(dx, None), dgamma, dbeta
 
 
 def max_pool(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbops.kernels.records import Affine, PendingGradient
+from nbops.runtime.devices import Array
 
 # Overflow and NaN travel in the results, as they do on a GPU, without NumPy's warnings.
 quietly = np.errstate(all="ignore")
@@ -50,3 +51,12 @@ class ChannelMoments(NamedTuple):
 def leading_array(operand: ConvOperand) -> np.ndarray:
     """The array whose shape and dtype the operand has."""
     return operand if isinstance(operand, np.ndarray) else operand[0]
+
+
+def norm_gradients(
+    g: Array, x: Array, mean: Array, inv_std: Array, scale: Array, sums: Array
+) -> tuple[PendingGradient, np.ndarray, np.ndarray]:
+    """Batch norm's dx, dgamma and dbeta, from the sums of ``g`` and of ``g * (x - mean)``."""
+    dbeta, dgamma, count = sums[0], sums[1] * inv_std, x.size // len(mean)
+    coefficients = np.array([scale, dbeta / count, mean, dgamma * inv_std / count], mean.dtype)
+    return PendingGradient(g, x, coefficients), dgamma.astype(mean.dtype), dbeta.astype(mean.dtype)

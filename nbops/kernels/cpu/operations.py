@@ -12,15 +12,15 @@ from nbops.kernels.cpu import blas_conv, blas_gemm, tiled_gemm
 from nbops.kernels.cpu import config as configs
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.native_conv import NativeConv
-from nbops.kernels.cpu.operands import ChannelMoments, ConvOperand, FusedRelu, quietly
-from nbops.kernels.problems import ConvProblem, ElementwiseProblem, GemmProblem
-from nbops.kernels.records import (
-    Affine,
-    ConvBatchNorm,
-    FusedGradients,
-    PendingGradient,
-    SavedBatchNorm,
+from nbops.kernels.cpu.operands import (
+    ChannelMoments,
+    ConvOperand,
+    FusedRelu,
+    norm_gradients,
+    quietly,
 )
+from nbops.kernels.problems import ConvProblem, ElementwiseProblem, GemmProblem
+from nbops.kernels.records import Affine, ConvBatchNorm, FusedGradients, SavedBatchNorm
 from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Array
 
@@ -83,8 +83,8 @@ def fused_backward(
     conv_input: Array | None,
 ) -> FusedGradients:
     def through(norm: SavedBatchNorm, centred: np.ndarray, last: bool) -> tuple[Array, ...]:
-        dgamma, dbeta, coefficients = _norm_gradients(norm, sums[0], centred)
-        dx = PendingGradient(masked, norm.input, coefficients)
+        scale = norm.gamma * norm.inv_std
+        dx, dgamma, dbeta = norm_gradients(masked, *norm[:3], scale, (sums[0], centred))
         return dx if problem.defer else engine.evaluate(dx, masked if last else None), dgamma, dbeta
 
     geometry, dtype, (rows, columns) = problem.geometry, problem.dtype, problem.grad_add_stride
@@ -147,17 +147,6 @@ def _as_weight(channels_last: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _affine(norm: SavedBatchNorm) -> Affine:
     return Affine(norm.mean, norm.gamma * norm.inv_std, norm.beta)
-
-
-def _norm_gradients(
-    norm: SavedBatchNorm, total: np.ndarray, centred: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """dgamma, dbeta and the coefficients of dx, from the sums of g and of g * (x - mean)."""
-    dtype = norm.mean.dtype
-    count = norm.input.size // len(total)
-    dgamma = centred * norm.inv_std
-    rows = [norm.gamma * norm.inv_std, total / count, norm.mean, dgamma * norm.inv_std / count]
-    return dgamma.astype(dtype), total.astype(dtype), np.array(rows, dtype)
 
 
 def _statistics(

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import asdict
 
 from nbops import flags
 from nbops.kernels.cpu import config as configs
@@ -10,7 +9,7 @@ from nbops.kernels.cpu.config import CpuConfig, Problem
 from nbops.kernels.operations.schema import Arrays, Operation
 from nbops.kernels.problems import GemmProblem
 from nbops.kernels.search import policy
-from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request
+from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request, settings_of
 from nbops.kernels.search.scratch import Scratch, run_on_cpu
 from nbops.runtime.cache.store import digest
 from nbops.runtime.cpu import threads
@@ -65,7 +64,7 @@ class CpuTask(search.Task):
 
     def candidates(self) -> list[Settings]:
         default, *others = configs.candidates(self.request.problem)
-        return list(map(_settings_of, dict.fromkeys([default, *_hints(self.request), *others])))
+        return list(map(settings_of, dict.fromkeys([default, *_hints(self.request), *others])))
 
     def check(self, settings: Settings) -> None:
         self.scratch.verify(run_on_cpu(self.request, self.scratch.arguments, CpuConfig(**settings)))
@@ -117,7 +116,3 @@ def _hints(request: Request) -> list[CpuConfig]:
     """What was fastest on this processor with other versions of the kernels."""
     found = results.hints(key_of(request), config_of)
     return [each for each in found if each.algorithm in configs.algorithms(request.problem)]
-
-
-def _settings_of(config: CpuConfig) -> Settings:
-    return {name: value for name, value in asdict(config).items() if name != "source"}

@@ -14,7 +14,7 @@ from nbops.kernels.cuda.host.product import Product
 from nbops.kernels.cuda.host.tiled import tile_order
 from nbops.kernels.search import cost, gpu_trials, requests, self_test
 from nbops.kernels.search.gpu_trials import plan_of, products_of
-from nbops.kernels.search.requests import Request, with_tuples
+from nbops.kernels.search.requests import Request, settings_of, with_tuples
 from nbops.kernels.search.scratch import Scratch
 from nbops.runtime.cache.store import digest
 from nbops.runtime.devices import Array
@@ -45,12 +45,6 @@ def key_of(request: Request, product: str, spec: GpuSpec) -> Key:
 
 def code_version() -> str:
     return f"{kernel_version()}-{digest(installed_versions())[:8]}"
-
-
-def settings_of(config: TileConfig) -> Settings:
-    fields = asdict(config)
-    del fields["source"]
-    return {name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()}
 
 
 def config_of(settings: Settings, source: str) -> TileConfig:

@@ -177,6 +177,12 @@ def from_json(fields: dict[str, Any]) -> Request:
     return ConvRequest(fields["operation"], geometry, fields["precision"], tuple(fields["options"]))
 
 
+def settings_of(config: Any) -> dict[str, Any]:
+    """A config as a tuning result stores it."""
+    fields = vars(config).items()
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in fields if name != "source"}
+
+
 def with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A dataclass's fields as they were before JSON made lists of its tuples."""
 

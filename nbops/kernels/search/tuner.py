@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbops.errors import DeviceError
-from nbops.kernels.problems import INDEX_LIMIT
+from nbops.kernels.problems import INDEX_LIMIT, shape_of
 from nbops.kernels.search import cpu_choice, offline
 from nbops.kernels.search.offline.rows import OfflineRow
 from nbops.kernels.search.requests import ALWAYS_K_MAJOR, ConvRequest, GemmRequest, Request
@@ -54,7 +54,8 @@ class Tuner:
 
     def require_fit(self, request: Request) -> None:
         """Refuse what a GPU cannot index, or what would make this machine swap or be killed."""
-        sizes = _array_sizes(request)
+        axes = ("*mk", "*kn", "*mn") if request.operation == "gemm" else ("nhwc", "kcrs", "npqk")
+        sizes = [math.prod(shape_of(each, request.problem.sizes)) for each in axes]
         if self.spec is not None and max(sizes) >= INDEX_LIMIT:
             raise ValueError(f"each array must have fewer than 2**31 elements on a GPU: {request}")
         needed = sum(sizes) * request.dtype.itemsize
@@ -103,12 +104,3 @@ class Tuner:
         assert isinstance(self.device, GpuDevice)
         products = products_of(request, self.spec)
         return [GpuTask(request, name, self.device, self.spec) for name in products]
-
-
-def _array_sizes(request: Request) -> list[int]:
-    """Of its two operands and its result."""
-    if isinstance(request, GemmRequest):
-        m, n, k = request.m, request.n, request.k
-        return [request.batches * size for size in (m * k, k * n, m * n)]
-    g = request.geometry
-    return [math.prod(g.input_shape), g.k * g.c * g.r * g.s, math.prod(g.output_shape)]

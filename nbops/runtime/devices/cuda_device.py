@@ -132,9 +132,6 @@ class CudaDevice(GpuDevice):
     def synchronize(self) -> None:
         self.xp.cuda.get_current_stream(self.index).synchronize()
 
-    def address(self, array: Array) -> int:
-        return array.data.ptr
-
     def prepare(self, launch: Launch) -> Launcher:
         function = self._load(launch.code)
         arguments = _PackedArguments(launch)

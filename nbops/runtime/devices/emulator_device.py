@@ -32,9 +32,6 @@ class EmulatorDevice(GpuDevice):
         finally:
             ACTIVE_EMULATOR.reset(token)
 
-    def address(self, array: np.ndarray) -> int:
-        return array.__array_interface__["data"][0]
-
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Storage full of NaNs, whose every byte a kernel must write before one reads it."""
         memory = poisoned_bytes(int(np.prod(shape)) * np.dtype(dtype).itemsize)

@@ -56,9 +56,5 @@ class GpuDevice(Device, abc.ABC):
         return contextlib.nullcontext()
 
     @abc.abstractmethod
-    def address(self, array: Array) -> int:
-        """Where the array's first element lies."""
-
-    @abc.abstractmethod
     def prepare(self, launch: Launch) -> Launcher:
         """A function that launches on given arrays, while this device is active."""
