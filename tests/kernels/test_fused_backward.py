@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from nbops import kernels
-from nbops.dtypes import FLOAT16, FLOAT32, accumulator
+from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, accumulator
 from nbops.kernels.geometry import ConvGeometry
 from tests.kernels import reference
 from tests.kernels.reference import (
@@ -180,6 +180,12 @@ def test_a_pending_gradient_serves_as_grad_output(device, dtype, rng, conv):
     dx, dw = torch.autograd.grad(reference.conv2d(*exact, **conv), exact, wide(unit.grad_output))
     assert_close(kernels.conv2d_dgrad(pending, weight, x.shape, **options), dx, dtype)
     assert_close(kernels.conv2d_wgrad(x, pending, weight.shape, **options), dw, dtype)
+
+
+@pytest.mark.quick_on()
+def test_a_pending_gradient_in_float64(device, rng):
+    """The cost model expects every tile of this weight gradient to spill."""
+    test_a_pending_gradient_serves_as_grad_output(device, FLOAT64, rng, {"padding": 1})
 
 
 def identity_backward(x, grad_output, device, gamma=1, beta=0):

@@ -45,7 +45,11 @@ def by_model(product: Product, spec: GpuSpec) -> list[TileConfig]:
     """The space, fastest first, less what cannot fit. ``why_not`` may still reject some."""
     configs = list(space.candidates(product, spec))
     seconds = modelled_seconds(product, configs, spec)
-    return [configs[i] for i in np.argsort(seconds, kind="stable")[: np.isfinite(seconds).sum()]]
+    fitting = [configs[i] for i in np.argsort(seconds, kind="stable")[: np.isfinite(seconds).sum()]]
+    if all(why_not(product, config, spec) for config in fitting):
+        # Registers are only estimated, and even a spill is better than no kernel.
+        return sorted(configs, key=lambda config: (sum(config.tile), -config.split_k))
+    return fitting
 
 
 def ranked(product: Product, spec: GpuSpec) -> Iterator[TileConfig]:

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from nbops import kernels
+from nbops.dtypes import FLOATS
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.host import space
+from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.search import cost
 from nbops.kernels.search.gpu_trials import products_of
-from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, GemmRequest, dtype_of
+from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, ConvRequest, GemmRequest, dtype_of
 from nbops.runtime.devices.gpu_specs import TARGETS, target_spec
 
 FAMILIES = {
@@ -130,3 +132,11 @@ def test_the_model_charges_for_a_tile_order_that_wastes_l2():
     configs = [banded, replace(banded, band=1)]
     in_bands, in_rows = cost.modelled_seconds(product, configs, target_spec("a100"))
     assert in_rows > 1.02 * in_bands
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("precision", FLOATS)
+def test_the_hungriest_fusion_has_a_legal_choice_in_any_type(target, precision):
+    geometry = ConvGeometry(8, 7, 7, 512, 512, 3, 3, padding=((1, 1), (1, 1)))
+    request = ConvRequest("fused_backward", geometry, precision, ("bn2", "grad_add", "pending"))
+    assert products_of(request, target_spec(target)).keys() == {"conv2d_dgrad", "conv2d_wgrad"}
