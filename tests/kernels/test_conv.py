@@ -70,6 +70,7 @@ def test_awkward_storage(device, dtype, rng, store):
     check_all_three(rng, ((2, 4, 3, 8), (8, 8, 2, 2), {}), dtype, device, store)
 
 
+@pytest.mark.quick_on_cuda
 def test_the_weight_gradient_is_stored_channels_last(device, dtype, rng):
     x, dy = normal(rng, (1, 4, 4, 8), dtype), normal(rng, (1, 3, 3, 16), dtype)
     dw = kernels.conv2d_wgrad(x, dy, (16, 8, 2, 2), device=device)

@@ -184,7 +184,7 @@ def test_a_pending_gradient_serves_as_grad_output(device, dtype, rng, conv):
 
 @pytest.mark.quick_on()
 def test_a_pending_gradient_in_float64(device, rng):
-    """The cost model expects every tile of this weight gradient to spill."""
+    """A GPU forms it by a launch of its own."""
     test_a_pending_gradient_serves_as_grad_output(device, FLOAT64, rng, {"padding": 1})
 
 

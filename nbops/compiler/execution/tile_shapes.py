@@ -11,7 +11,7 @@ from nbops.llvm import host
 
 # Elements: few enough to add up in float32 lanes, and enough to hide a tile's set-up.
 _CPU_TILE = 1 << 13
-_CPU_SUMMED_ROWS = (64, 256)  # in a tile, so that partial sums are few and accurate
+_CPU_SUMMED_ROWS = (64, 128)  # in a tile, so that partial sums are few and accurate
 _FEWEST_TILES = 8
 _CPU_SUMMED_WIDTH = 1 << 10
 _CPU_TRANSPOSED_WIDTH = 64  # so the cache lines of a strided operand are used again

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nbops.runtime.devices.storage import Array, aligned, is_cupy
+from nbops.runtime.devices.storage import Array, aligned, in_same_order, is_cupy
 
 _NOTHING_TO_ACTIVATE = contextlib.nullcontext()
 
@@ -43,8 +43,8 @@ class Device:
     def to_numpy(self, array: Any) -> np.ndarray:
         if not is_cupy(array):
             return np.asarray(array)
-        with array.device:
-            return aligned(array).get(order="A")  # ordered after the work on the current stream
+        with array.device:  # whose current stream orders the copy after its work
+            return in_same_order(lambda ordered: aligned(ordered).get(), array)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Dense storage for a kernel to fill."""

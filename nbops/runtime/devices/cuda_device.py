@@ -16,7 +16,7 @@ import numpy as np
 from nbops.errors import DeviceError, MissingExtra, import_extra
 from nbops.runtime.devices.gpu import Address, GpuDevice, Launch, Launcher, TmaDescriptor
 from nbops.runtime.devices.gpu_specs import GpuSpec, nearest_spec, require_supported
-from nbops.runtime.devices.storage import Array, aligned, is_cupy
+from nbops.runtime.devices.storage import Array, aligned, in_same_order, is_cupy
 from nbops.runtime.profiling import record_launch
 from nbops.runtime.toolchain.code import Code, Parameter
 
@@ -108,11 +108,7 @@ class CudaDevice(GpuDevice):
         with self.activate():
             if not (array.ndim or is_cupy(array)):
                 return self.math.full((), array, array.dtype)
-            # CuPy keeps only C and Fortran order, and kernels want weights to stay channels-last.
-            axes = _outermost_first(array)
-            ordered = array.transpose(axes)
-            moved = self._from_peer(ordered) if is_cupy(array) else self.xp.asarray(ordered)
-            return moved.transpose(np.argsort(axes).tolist())
+            return in_same_order(self._from_peer if is_cupy(array) else self.xp.asarray, array)
 
     def _from_peer(self, array: Array) -> Array:
         """CuPy's own copy between GPUs waits for neither one's current stream."""
@@ -163,12 +159,6 @@ class CudaDevice(GpuDevice):
                 )
             self._functions[code] = function
         return self._functions[code]
-
-
-def _outermost_first(array: Array) -> list[int]:
-    """The axes in their order in memory. A broadcast has none."""
-    steps = [abs(stride) if 0 not in array.strides else 0 for stride in array.strides]
-    return sorted(range(array.ndim), key=lambda axis: -steps[axis])
 
 
 _bound = threading.local()

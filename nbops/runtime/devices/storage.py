@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,13 @@ def assign(target: Array, source: Array) -> None:
         target, source = _as_bytes(target), _as_bytes(source)
     with target.device if is_cupy(target) else contextlib.nullcontext():
         target[...] = source
+
+
+def in_same_order(copy: Callable[[Array], Array], array: Array) -> Array:
+    """``copy(array)`` with its axes in the same order in memory. CuPy keeps only C and Fortran."""
+    steps = [abs(stride) if 0 not in array.strides else 0 for stride in array.strides]
+    axes = sorted(range(array.ndim), key=lambda axis: -steps[axis])
+    return copy(array.transpose(axes)).transpose(np.argsort(axes).tolist())
 
 
 def read_only(array: Array) -> Array:

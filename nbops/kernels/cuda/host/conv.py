@@ -57,7 +57,12 @@ class Convolution:
             return Activation((self.like_output(gradient),))
         masked, x, coefficients = map(self.like_output, gradient)
         transform = BatchNormGradient(lanes_of(self.dtype), (coefficients,), self.padded.k)
-        return Activation((masked, x), transform)
+        if self.dtype.itemsize < 8:
+            return Activation((masked, x), transform)
+        # In float64 a loader has no registers for the coefficients, and arithmetic binds anyway.
+        formed = self.plan.allocate("formed gradient", masked.shape, self.dtype)
+        self.plan.map("batch_norm_dx", transform, (masked, x), (formed,))
+        return Activation((formed,))
 
     def forward(
         self, x: Activation, weight: View, epilogue: Epilogue, finisher: Finisher | None = None
