@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
-
 from nbops.emulator.checks.clocks import Clocks, History
 from nbops.emulator.checks.site import WINDOW_SHIFT, WINDOWS, Site
 from nbops.emulator.counters import LineReports
@@ -52,14 +50,14 @@ class Batch:
         self.launch = launch
         self.geometry = geometry = launch.geometry
         self.first_block, self.blocks, self.width = first_block, blocks, geometry.width
-        self.everyone = Lanes(np.arange(self.width)[None] < geometry.threads, blocks)
+        self.everyone = Lanes(geometry.thread < geometry.threads, blocks)
         self.alive = spread(self.everyone.mask, (blocks, self.width)).copy()
         self.clocks = Clocks(launch.history, first_block, blocks)
         self.shared = SharedMemory(
-            launch.listing, geometry.shared_bytes, blocks, launch.lines, launch.shared_patterns
+            launch.listing, geometry, blocks, launch.lines, launch.shared_patterns
         )
         self.shared.shadow.checks_unwritten = launch.checks_unwritten_shared
-        self.barriers = Barriers(self.alive, self.clocks, self.shared)
+        self.barriers = Barriers(geometry, self.alive, self.clocks, self.shared)
         self.mbarriers = Mbarriers(self.clocks, self.shared)
         self.queues: dict[str, CommitQueue] = defaultdict(CommitQueue)
         self.steps = 0
@@ -104,6 +102,7 @@ class Batch:
         for queue in self.queues.values():
             queue.check_idle(lanes)
         self.alive &= ~lanes.mask
+        self.shared.check_visits(self.clocks, self.alive)
         self.barriers.release_ready()
 
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
+import pytest
+import torch
 from triton.experimental.gluon import language as gl
 
 from nbops.emulator import TensorMap, run
+from nbops.emulator.memory.tensor_map import Im2colMap
 from tests.emulator import triton_kernels as kernels
 from tests.emulator.triton_matmul import (
     TRITON_TYPES,
@@ -155,6 +158,69 @@ def specialized_matmul():
     return Case(compiled, (3,), arguments)
 
 
+def compile_recent(*arguments, **options):
+    pytest.importorskip("triton", "3.9")
+    return compile_triton(*arguments, {}, 90, aligned="*", **options)
+
+
+def multicast():
+    kind = f"tensordesc<fp16[32, 64],{gl.NVMMASharedLayout(128, 16, 2, cga_layout=[[0, 0]])!r}>"
+    signature = {"source": kind, "out": "*fp16", "steps": "i32"}
+    compiled = compile_recent(kernels.multicast_rows, signature, num_ctas=2)
+
+    def arguments():
+        x, y = integers((192, 64), "float16", 0), np.full((192, 64), POISON, "float16")
+        return [*descriptors(compiled, x), y, 3], [(y, x)]
+
+    return Case(compiled, (4,), arguments)
+
+
+def exchange():
+    compiled = compile_recent(kernels.exchange_halves, dict.fromkeys("xy", "*fp32"), num_ctas=2)
+
+    def arguments():
+        x, y = np.arange(1024, dtype="float32"), np.full(1024, POISON, "float32")
+        return [x, y], [(y, x)]
+
+    return Case(compiled, (2,), arguments)
+
+
+def pixels(images, lower, upper, stride, start, offsets, expected):
+    """16 pixels of NHWC ``images``. Pairs are (H, W), as Triton takes them."""
+    kind = f"tensordesc_im2col<fp16[16, 64],input_rank=4,{gl.NVMMASharedLayout(128, 16, 2)!r}>"
+    signature = {"source": kind, "flat": "*fp16"}
+    signature |= dict.fromkeys(("n", "h", "w", "c", "down", "right"), "i32")
+    compiled = compile_recent(kernels.load_pixels, signature)
+
+    def arguments():
+        layout = images.shape[::-1], images.strides[-2::-1], lower[::-1], upper[::-1]
+        tensor = Im2colMap(images, *layout, 64, 16, 128, (1, *stride[::-1], 1))
+        flat = np.full((16, 64), POISON, "float16")
+        return [tensor, *images.shape, 0, 0, 0, 0, flat, *start, *offsets], [(flat, expected)]
+
+    return Case(compiled, (1,), arguments)
+
+
+def numbered_pixels(corner, start, offset, numbers):
+    """The worked examples of Triton's im2col tutorial, whose results are from a GPU."""
+    images = np.arange(1, 33, dtype="float16").repeat(64).reshape(2, 4, 4, 64)
+    expected = np.repeat(numbers, 64).reshape(16, 64)
+    return pixels(images, (corner,) * 2, (corner,) * 2, (1, 1), start, (offset,) * 2, expected)
+
+
+def convolution_pixels():
+    """With the corners that CUTLASS gives a convolution, a copy is a piece of PyTorch's unfold."""
+    images = integers((2, 7, 10, 128), "float16", 0)
+    taps, stride, padding, dilation = map(np.array, ((3, 3), (2, 3), (2, 1), (1, 2)))
+    nchw = torch.tensor(images).float().permute(0, 3, 1, 2)
+    patches = torch.nn.functional.unfold(nchw, *map(tuple, (taps, dilation, padding, stride)))
+    by_pixel = patches.reshape(2, 128, 3, 3, 5 * 3).permute(2, 3, 0, 4, 1).flatten(2, 3).numpy()
+    tap, window = np.array([1, 2]), np.array([3, 1])
+    start = 0, *(window * stride - padding), 64
+    corners = -padding, padding - (taps - 1) * dilation
+    return pixels(images, *corners, stride, start, tap * dilation, by_pixel[1, 2, 10:26, 64:])
+
+
 CASES = {
     "mma-f16": partial(matmul, "float16", (64, 64, 32)),
     "mma-bf16-transposed": partial(matmul, "bfloat16", (64, 64, 32), ta=True, tb=True),
@@ -182,6 +248,14 @@ CASES = {
     "stmatrix-transposed": partial(product, 64, 64, 32, True, 90),
     **{f"tma-{rank}d": partial(move_box, rank) for rank in (2, 3, 4, 5)},
     "warp-specialized": specialized_matmul,
+    "multicast": multicast,
+    "cluster-exchange": exchange,
+    "im2col-padded": partial(
+        numbered_pixels, -1, (0, -1, -1, 0), 0, [0, 0, 0, 0, 0, 1, 2, 3, 0, 5, 6, 7, 0, 9, 10, 11]
+    ),
+    "im2col-offset": partial(numbered_pixels, -1, (0, -1, -1, 0), 1, range(1, 17)),
+    "im2col-next-image": partial(numbered_pixels, 0, (0, 1, 3, 0), 0, range(8, 24)),
+    "im2col-convolution": convolution_pixels,
 }
 
 

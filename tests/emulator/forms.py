@@ -6,7 +6,9 @@ model of them gives those kernels wrong results.
 
 import re
 
-_FAMILIES = re.compile(r"(w?g?mma|[a-z]{2}matrix|cp|mbarrier|fence\.proxy|setmaxnreg|elect)\.")
+_FAMILIES = re.compile(
+    r"(w?g?mma|[a-z]{2}matrix|cp|mbarrier|fence\.proxy|setmaxnreg|elect|mapa|barrier\.cluster)\."
+)
 # What changes no result: cache hints, spellings of the block's shared memory, and defaults.
 _IGNORED = re.compile(r"\.L[12]::\w+|(?<=shared)::(cta|cluster)|\.(tile|release|acquire|cta)\b")
 # Each does all that a pinned form does, and more.
@@ -21,6 +23,8 @@ def form_of(opcode):
     if not _FAMILIES.match(opcode):
         return None
     form = re.sub(r"m64n\d+", "m64nN", _IGNORED.sub("", opcode))
+    if "multicast" in form:  # it says where a box goes, whatever the box is
+        form = re.sub(r"\dd", "2d", form).replace(".im2col", "")
     return _STRONGER.get(form, form)
 
 
@@ -56,6 +60,11 @@ def pinned_forms():
                     "global.shared.bulk_group",
                 )
             ),
+            "cp.async.bulk.tensor.4d.shared.global.im2col.mbarrier::complete_tx::bytes",
+            "cp.async.bulk.tensor.2d.shared.global.mbarrier::complete_tx::bytes.multicast::cluster",
+            "mapa.shared.u32",
+            "barrier.cluster.arrive.aligned",
+            "barrier.cluster.wait.aligned",
             "cp.async.bulk.commit_group",
             "cp.async.bulk.wait_group.read",
             "cp.async.mbarrier.arrive.noinc.shared.b64",

@@ -19,7 +19,7 @@ def test_result_is_exact(name):
     assert right
 
 
-@pytest.mark.parametrize("name", ["mma-f16", "wgmma-tma-bf16", "warp-specialized"])
+@pytest.mark.parametrize("name", ["mma-f16", "wgmma-tma-bf16", "warp-specialized", "multicast"])
 def test_batch_size_changes_nothing(name, monkeypatch):
     together, _ = case(name).run()
     monkeypatch.setattr(launch, "BATCH_THREADS", 1)
@@ -85,6 +85,13 @@ DAMAGE = [
     ("warp-specialized", r"(@\S+ )?cp\.async\.mbarrier[^;]*;", "", {"deadlock"}),
     ("warp-specialized", r"fence\.proxy[^;]*;", "", {"missing-fence"}),
     ("warp-specialized", r"setmaxnreg\.dec[^;]*;", "", {"deadlock", "illegal"}),
+    ("multicast", r"barrier\.cluster[^;]*;", "", {"race", "unwritten"}),
+    ("multicast", r"barrier\.cluster\.arrive\.aligned;[^;]*;", "", {"race"}),
+    ("multicast", r"(@\S+ )?mbarrier\.arrive\.shared::cluster[^;]*;", "", {"deadlock"}),
+    ("multicast", r"arrive\.shared::cluster", "arrive.shared::cta", {"out-of-bounds"}),
+    ("multicast", r"reqnctapercluster 2", "reqnctapercluster 3", {"launch"}),
+    ("cluster-exchange", r"barrier\.cluster[^;]*;", "", {"race"}),
+    ("im2col-padded", r"\.im2col([^;]*), \{[^}]*\};", r"\1;", {"illegal"}),
 ]
 
 

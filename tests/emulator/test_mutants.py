@@ -10,6 +10,7 @@ from nbops.emulator.execution.kernel import load_kernel
 from nbops.emulator.instructions import (
     async_copy,
     async_proxy,
+    cluster,
     matrix,
     mbarrier,
     tma,
@@ -17,7 +18,7 @@ from nbops.emulator.instructions import (
     warpgroup,
 )
 from nbops.emulator.instructions.scalar import convert
-from nbops.emulator.sync import inflight, mbarriers
+from nbops.emulator.sync import barriers, inflight, mbarriers
 from tests.emulator.corpus import case
 
 MMA = ["mma-f16", "mma-bf16-transposed", "mma-s8", "mma-tf32"]
@@ -28,6 +29,8 @@ WGMMA = [f"wgmma-tma-{kind}" for kind in ("f16", "bf16", "s8", "tf32")]
 BOXES = [f"tma-{rank}d" for rank in (2, 3, 4, 5)]
 COPIES = [f"cp.async-{size}" for size in (4, 8, 16)]
 SPECIALIZED = ["warp-specialized"]
+CLUSTERS = ["multicast", "cluster-exchange"]
+IM2COL = [f"im2col-{name}" for name in ("convolution", "padded", "offset", "next-image")]
 
 # The function, its text, the wrong text, and the kernels that must each notice.
 MUTANTS = [
@@ -98,6 +101,18 @@ MUTANTS = [
     (tma._Copy.in_shared, "tensor.swizzle or CHUNK", "CHUNK", WGMMA + SPECIALIZED),
     (tma._Copy.in_global, "in self.coordinates", "in self.coordinates[::-1]", WGMMA + BOXES),
     (tma._load, "block_total(lanes, size)", "np.count_nonzero(data)", BOXES),
+    (tma._load, "if mask >> rank & 1", "if mask >> rank == 1", CLUSTERS[:1]),
+    (tma._load, "in_rank(start, rank)", "start", CLUSTERS[:1]),
+    (tma._load, "in_rank(barrier, rank)", "barrier", CLUSTERS[:1]),
+    (cluster.in_rank, "| rank <<", "| (rank ^ 1) <<", CLUSTERS[1:]),
+    (barriers.Barriers.wait, "if in_cluster and", "if False and", CLUSTERS),
+    (tma.pixel_rows, "image, right, down =", "image, down, right =", IM2COL[:1]),
+    (tma.pixel_rows, "step + offset)", "step)", IM2COL[::2]),
+    (tma.pixel_rows, "step + offset)", "step + offset * step)", IM2COL[:1]),
+    (tma.pixel_rows, "+ tensor.upper[axis]", "- tensor.upper[axis]", IM2COL[:3]),
+    (tma.pixel_rows, "tensor.upper[axis]", "tensor.upper[1 - axis]", IM2COL[:1]),
+    (tma.pixel_rows, "-(-extent // step)", "extent // step", IM2COL[:1]),
+    (tma.pixel_rows, "image + carry", "image + 0 * carry", IM2COL[::3]),
     (mbarrier.phase_has_ended, "!=", "==", [WGMMA[0], BOXES[0], *SPECIALIZED]),
     (mbarrier.arrive, "block_total(lanes, 1), total", "0, total", [WGMMA[0], *SPECIALIZED]),
     (mbarrier.arrive, "count(total, 0)", "count(0, 0)", SPECIALIZED),

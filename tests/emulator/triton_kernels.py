@@ -147,3 +147,43 @@ def specialized_matmul(a, b, c, longest):
         [4, 4],
         [232, 40],
     )
+
+
+@gluon.jit
+def multicast_rows(source, out, steps):
+    """Each box goes to both blocks of a cluster, which store half each and then tell the first."""
+    tile = gl.allocate_shared_memory(source.dtype, source.block_shape, source.layout)
+    full, empty = mbarrier.allocate_mbarrier(), mbarrier.allocate_mbarrier()
+    mbarrier.init(full, count=1)
+    mbarrier.init(empty, count=2)
+    halves: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0], cga_layout=[[1, 0]])
+    for step in range(steps):
+        top = (gl.program_id(0) * steps + step) * 32
+        mbarrier.wait(empty, step & 1 ^ 1)
+        mbarrier.expect(full, source.nbytes_per_cta)
+        tma_load(source, [top, 0], full, tile, multicast=True)
+        mbarrier.wait(full, step & 1)
+        gl.store(_tile(out + top * 64, 32, 64, halves), tile.load(halves))
+        mbarrier.arrive(empty)
+        mbarrier.arrive(empty, from_cta=0)
+
+
+@gluon.jit
+def exchange_halves(x, y):
+    """Two blocks load half the rows each, and store half the columns, by remote loads."""
+    rows: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0], cga_layout=[[1, 0]])
+    columns: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0], cga_layout=[[0, 1]])
+    values = gl.load(_tile(x, 16, 64, rows))
+    gl.store(_tile(y, 16, 64, columns), gl.convert_layout(values, columns))
+
+
+@gluon.jit
+def load_pixels(source, flat, n, h, w, c, down, right):
+    tile = gl.allocate_shared_memory(source.dtype, source.block_shape, source.layout)
+    full = mbarrier.allocate_mbarrier()
+    mbarrier.init(full, count=1)
+    mbarrier.expect(full, source.block_type.nbytes)
+    tma.async_load_im2col(source, [n, h, w, c], [down.to(gl.int16), right.to(gl.int16)], full, tile)
+    mbarrier.wait(full, 0)
+    blocked: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    gl.store(_tile(flat, 16, 64, blocked), tile.load(blocked))

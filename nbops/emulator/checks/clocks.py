@@ -69,6 +69,8 @@ class Clocks:
 
     def add_actor(self) -> int:
         """Add an mbarrier to the vector clocks, and return its index, which follows the warps'."""
+        if self.known.shape[-1] * WARP > IN_BLOCK:
+            raise Unsupported(f"over {self.known.shape[-1]} warps and mbarriers are not modelled")
         self.known = np.pad(self.known, [(0, 0), (0, 0), (0, 0), (0, 1)])
         return self.known.shape[-1] - 1
 

@@ -25,6 +25,11 @@ class Site:
     def verb(self) -> str:
         return "write" if self.writes else "read"
 
+    @property
+    def reaches_cluster(self) -> bool:
+        """Whether it may address the shared memory of another block."""
+        return self.space == "generic" or "shared::cluster" in self.instruction.opcode
+
     def variable(self, space: str) -> Symbol | None:
         """The one variable of a space that the address comes from, if that is certain."""
         symbols = [symbol for symbol in self.origins if symbol is None or symbol.space == space]

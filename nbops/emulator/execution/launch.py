@@ -11,7 +11,7 @@ from nbops.emulator.counters import LineReports, Report
 from nbops.emulator.execution.kernel import DecodedKernel, load_kernel
 from nbops.emulator.execution.limits import check_launch
 from nbops.emulator.execution.scheduler import Scheduler
-from nbops.emulator.geometry import Dim3, Geometry
+from nbops.emulator.geometry import RANK_SHIFT, Dim3, Geometry
 from nbops.emulator.instructions.special import SPECIAL_REGISTERS
 from nbops.emulator.memory.arguments import ParameterSpace, variable_buffer
 from nbops.emulator.memory.global_memory import Buffers, GlobalBuffer, GlobalMemory, Unwritten
@@ -66,12 +66,13 @@ def execute(
 ) -> Report:
     """Run a checked launch. Only an address loaded from memory can lead to ``elsewhere``."""
     listing, lines = kernel.listing, LineReports()
+    geometry = Geometry(geometry.grid, geometry.block, geometry.shared_bytes, listing.ranks)
     params = ParameterSpace(listing, kernel.tables.addressed)
     patterns = kernel.shared_patterns.setdefault((geometry.width, geometry.shared_bytes), {})
     with np.errstate(all="ignore"):
         buffers = params.bind(args, names)
         for symbol, _ in kernel.tables.launch_values:
-            if isinstance(symbol, Symbol) and symbol not in buffers:
+            if isinstance(symbol, Symbol) and symbol.space != "shared" and symbol not in buffers:
                 buffers[symbol] = [variable_buffer(symbol.variable)]
         buffers[None] = [GlobalBuffer("an allocation", array) for array in elsewhere]
         with closing(GlobalMemory(buffers, kernel.global_writes, unwritten, lines)) as memory:
@@ -86,14 +87,19 @@ def execute(
 
 def _blocks_per_batch(listing: Listing, geometry: Geometry) -> int:
     shared_bytes = listing.dynamic_shared_offset + geometry.shared_bytes
-    per_block = shared_bytes + geometry.width * listing.local_bytes + 1
+    per_block = geometry.ranks * shared_bytes + geometry.width * listing.local_bytes + 1
     return max(1, min(BATCH_THREADS // geometry.width, BATCH_BYTES // per_block))
 
 
 def _run_batch(kernel: DecodedKernel, batch: Batch, buffers: Buffers) -> None:
     registers = kernel.tables.registers.copy()
     for (name, dtype), slot in kernel.tables.launch_values.items():
-        value = buffers[name][0].low if isinstance(name, Symbol) else SPECIAL_REGISTERS[name](batch)
+        if not isinstance(name, Symbol):
+            value = SPECIAL_REGISTERS[name](batch)
+        elif name.space == "shared":
+            value = name.offset + (batch.geometry.rank << RANK_SHIFT)
+        else:
+            value = buffers[name][0].low
         registers[slot] = np.atleast_2d(value).astype(dtype)
     Scheduler(kernel, batch).run(registers)
 

@@ -15,8 +15,11 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 # The emulator's own limit: a stamp has 21 bits for the block.
 MAX_BLOCKS = 1 << 21
+MAX_RANKS = 8  # blocks in a portable cluster
+MAX_CLUSTER_THREADS = 2048  # the emulator's own: a stamp numbers warps and mbarriers in 7 bits
 
 _HINTS = {"maxntid", "reqntid", "minnctapersm", "maxnreg", "maxclusterrank", "noreturn"}
+_CLUSTERS = {"explicitcluster", "reqnctapercluster"}
 
 
 def check_launch(kernel: DecodedKernel, arch: str | None, geometry: Geometry) -> None:
@@ -32,6 +35,7 @@ def check_launch(kernel: DecodedKernel, arch: str | None, geometry: Geometry) ->
         if needed > capability:
             raise _refusal(f"sm_{capability} lacks an instruction of sm_{needed}, at {instruction}")
     _check_shape(listing.entry.directives, geometry)
+    _check_clusters(listing.entry.directives, geometry, capability)
     static, limit = listing.static_shared_bytes, SHARED_KIB[capability] * 1024
     if static > STATIC_SHARED_BYTES:
         message = f"{static} bytes of static shared memory; the limit is {STATIC_SHARED_BYTES}"
@@ -51,11 +55,25 @@ def _check_shape(directives: dict[str, tuple[int, ...]], geometry: Geometry) -> 
         raise _refusal(f"block {block} has {geometry.threads} threads; this kernel allows {most}")
     if "reqntid" in directives and block != (required := (*directives["reqntid"], 1, 1)[:3]):
         raise _refusal(f"block {block} is not the {required} that this kernel requires")
-    for name, values in directives.items():
-        if name not in _HINTS and not (name == "reqnctapercluster" and math.prod(values) == 1):
-            raise Unsupported(f"the directive .{name} is not modelled")
+    for name in directives.keys() - _HINTS - _CLUSTERS:
+        raise Unsupported(f"the directive .{name} is not modelled")
     if geometry.blocks > MAX_BLOCKS:
         raise Unsupported(f"grid {grid} is too large to emulate: the limit is {MAX_BLOCKS} blocks")
+
+
+def _check_clusters(
+    directives: dict[str, tuple[int, ...]], geometry: Geometry, capability: int
+) -> None:
+    ranks, *others = directives.get("reqnctapercluster", (1,))
+    if "explicitcluster" in directives and "reqnctapercluster" not in directives:
+        raise Unsupported("a cluster whose size is given at launch is not modelled")
+    if math.prod(others) > 1 or ranks * geometry.threads > MAX_CLUSTER_THREADS:
+        message = f"a cluster along y or z, or of over {MAX_CLUSTER_THREADS} threads"
+        raise Unsupported(f"{message}, is not modelled")
+    if ranks > (MAX_RANKS if capability >= 90 else 1):
+        raise _refusal(f"sm_{capability} has no clusters of {ranks} blocks")
+    if geometry.grid[0] % ranks:
+        raise _refusal(f"grid {geometry.grid} is not a whole number of clusters of {ranks} blocks")
 
 
 def _capability(arch: str) -> int:

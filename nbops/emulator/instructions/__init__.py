@@ -5,6 +5,7 @@ from nbops.emulator.instructions import (
     async_copy,
     atomic,
     calls,
+    cluster,
     control,
     load_store,
     matrix,

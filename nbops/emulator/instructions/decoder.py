@@ -112,6 +112,8 @@ class Decoder:
             return operand.slot
         if isinstance(operand, Symbol) and operand.space not in ("global", "const"):
             self.tables.addressed.add(operand)
+            if operand.space == "shared" and self.tables.listing.ranks > 1:
+                return self.tables.launch_value(operand, dtype)
             return self.tables.constant(operand.offset, dtype)
         if isinstance(operand, Symbol) or operand in SPECIAL_REGISTERS:
             assert isinstance(operand, Symbol | str)

@@ -6,7 +6,7 @@ import numpy as np
 
 from nbops.emulator.checks.clocks import STRONG
 from nbops.emulator.instructions import async_copy
-from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction, no_effect
+from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.lanes import Lanes, Stall
 from nbops.emulator.ptx.linker import Operand
 from nbops.emulator.ptx.types import Array
@@ -130,10 +130,3 @@ def wait(op: Decoder) -> Step:
         registers[d] = ~waiting
 
     return step
-
-
-@instruction("fence.mbarrier_init.release.cluster")
-def fence_initialization(op: Decoder) -> Step:
-    """Ignore a fence that matters only to the other blocks of a cluster: there are none."""
-    op.needs(90)
-    return no_effect

@@ -13,7 +13,11 @@ Reader = Callable[[Batch], Array | int]
 
 
 def _thread(batch: Batch) -> Array:
-    return np.arange(batch.width)[None]
+    return batch.geometry.thread
+
+
+def _rank(batch: Batch) -> Array | int:
+    return batch.geometry.rank if batch.geometry.ranks > 1 else 0
 
 
 def _lane(batch: Batch) -> Array:
@@ -27,9 +31,12 @@ def _coordinate(numbers: Array, shape: Dim3, axis: int) -> Array | int:
 
 
 def _along(axis: int) -> dict[str, Reader]:
+    def cluster_size(batch: Batch) -> int:
+        return 1 if axis else batch.geometry.ranks
+
     def block_index(batch: Batch) -> Array | int:
         numbers = batch.first_block + np.arange(batch.blocks)[:, None]
-        return _coordinate(numbers, batch.geometry.grid, axis)
+        return _coordinate(numbers * batch.geometry.ranks + _rank(batch), batch.geometry.grid, axis)
 
     letter = "xyz"[axis]
     return {
@@ -37,11 +44,10 @@ def _along(axis: int) -> dict[str, Reader]:
         f"%ntid.{letter}": lambda batch: batch.geometry.block[axis],
         f"%ctaid.{letter}": block_index,
         f"%nctaid.{letter}": lambda batch: batch.geometry.grid[axis],
-        # A launch without clusters has one block in each.
-        f"%clusterid.{letter}": block_index,
-        f"%nclusterid.{letter}": lambda batch: batch.geometry.grid[axis],
-        f"%cluster_ctaid.{letter}": lambda batch: 0,
-        f"%cluster_nctaid.{letter}": lambda batch: 1,
+        f"%clusterid.{letter}": lambda batch: block_index(batch) // cluster_size(batch),
+        f"%nclusterid.{letter}": lambda batch: batch.geometry.grid[axis] // cluster_size(batch),
+        f"%cluster_ctaid.{letter}": lambda batch: 0 if axis else _rank(batch),
+        f"%cluster_nctaid.{letter}": cluster_size,
     }
 
 
@@ -57,7 +63,7 @@ SPECIAL_REGISTERS: dict[str, Reader] = {
     "%lanemask_gt": lambda batch: -(2 << _lane(batch)),
     "%lanemask_ge": lambda batch: -(1 << _lane(batch)),
     "%dynamic_smem_size": lambda batch: batch.geometry.shared_bytes,
-    "%cluster_ctarank": lambda batch: 0,
-    "%cluster_nctarank": lambda batch: 1,
+    "%cluster_ctarank": _rank,
+    "%cluster_nctarank": lambda batch: batch.geometry.ranks,
     "WARP_SZ": lambda batch: WARP,
 }

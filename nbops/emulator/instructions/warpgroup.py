@@ -9,9 +9,10 @@ import numpy as np
 from nbops.emulator.checks.races import Access
 from nbops.emulator.faults import Unsupported, Violation
 from nbops.emulator.instructions.async_proxy import CHUNK, start_reading, swizzled
+from nbops.emulator.instructions.cluster import in_rank
 from nbops.emulator.instructions.decoder import Decoder, Reader, Registers, Step, instruction
 from nbops.emulator.instructions.matrix import ELEMENT_BYTES, a_fragment, elements
-from nbops.emulator.lanes import WARP, Lanes, Stall
+from nbops.emulator.lanes import IN_BLOCK, WARP, Lanes, Stall
 from nbops.emulator.ptx.linker import Instruction, Operand
 from nbops.emulator.ptx.types import Array
 from nbops.emulator.state import Batch, Group
@@ -29,15 +30,16 @@ class Warpgroups:
         self.in_flight: dict[int, tuple[Array, Lanes, Instruction]] = {}
         self.recent: dict[int, tuple[list[Array], Array]] = {}
         directives = batch.launch.listing.entry.directives
-        (initial,) = directives.get("maxnreg", (min(REGISTER_FILE // batch.width // 8 * 8, 256),))
+        width = batch.geometry.rank_width
+        (initial,) = directives.get("maxnreg", (min(REGISTER_FILE // width // 8 * 8, 256),))
         self.register_counts = np.full(self.fenced.shape, initial)
-        self.register_budget = initial * batch.width // WARP
+        self.register_budget = initial * width // WARP
 
 
 def _converge(group: Group) -> None:
     lanes = group.lanes
-    if lanes.width % WARPGROUP:
-        raise Violation("illegal", f"a warpgroup instruction in a block of {lanes.width} threads")
+    if (width := group.batch.geometry.rank_width) % WARPGROUP:
+        raise Violation("illegal", f"a warpgroup instruction in a block of {width} threads")
     if not lanes.full:
         whole = lanes.mask.reshape(len(lanes.mask), -1, WARPGROUP).all(axis=2)
         if (waiting := lanes.mask & ~np.repeat(whole, WARPGROUP, axis=1)).any():
@@ -96,7 +98,8 @@ class _SharedOperand:
                 readers = readers[:, row // 16]
             else:
                 addresses, readers = np.tile(addresses, 4), np.repeat(readers, chunks)
-            flat = addresses.astype(np.uint32).ravel()
+            ranks = batch.geometry.rank[0, readers.ravel() & IN_BLOCK]
+            flat = in_rank(addresses.ravel(), ranks).astype(np.uint32)
             return batch.shared.checked_access(self.site, flat, CHUNK, readers.ravel()), 0
 
         form = (self.extent, self.mn_major, self.is_a)
@@ -283,7 +286,9 @@ def set_register_count(op: Decoder) -> Step:
             held = state.register_counts[wrong_way & warps][0]
             raise Violation("illegal", f"setmaxnreg goes the wrong way, from {held} to {count}")
         wanted = np.where(warps, count, state.register_counts)
-        if (over := wanted.sum(axis=1, keepdims=True) > state.register_budget).any():
+        geometry = group.batch.geometry
+        totals = wanted.reshape(len(wanted), geometry.ranks, -1).sum(axis=2)
+        if (over := totals[:, geometry.rank[0]] > state.register_budget).any():
             budget = state.register_budget * WARP
             raise Stall(over, f"for registers: the block has only {budget}")
         state.register_counts = wanted

@@ -9,11 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from nbops.emulator.checks.clocks import Clocks
+from nbops.emulator.checks.clocks import GENERIC, Clocks
 from nbops.emulator.checks.races import Access, Shadow
 from nbops.emulator.checks.site import Site, check_alignment, check_range, differs
 from nbops.emulator.counters import LineReports, count_bank_conflicts
-from nbops.emulator.lanes import THREAD_BITS, Lanes, one_row_if_equal, spread
+from nbops.emulator.faults import Violation
+from nbops.emulator.geometry import RANK_SHIFT, Geometry
+from nbops.emulator.lanes import IN_BLOCK, THREAD_BITS, Lanes, one_row_if_equal, spread
 from nbops.emulator.memory.global_memory import Update
 from nbops.emulator.ptx.linker import Listing, Symbol
 from nbops.emulator.ptx.types import UNITS, Array
@@ -27,19 +29,22 @@ class SharedMemory:
     def __init__(
         self,
         listing: Listing,
-        dynamic_bytes: int,
+        geometry: Geometry,
         blocks: int,
         lines: LineReports,
         patterns: Patterns,
     ) -> None:
         self._lines, self._patterns = lines, patterns
-        self._dynamic_bytes = dynamic_bytes
-        self._end = listing.dynamic_shared_offset + dynamic_bytes
+        self._geometry = geometry
+        self._end = listing.dynamic_shared_offset + geometry.shared_bytes
         self.blocks = blocks
         self.rows = 1  # of the shadow
-        self.stride = (self._end // 16 + 1) * 16
+        self._rank_stride = (self._end // 16 + 1) * 16
+        self.stride = geometry.ranks * self._rank_stride
         self.bytes = np.zeros((blocks, self.stride), np.uint8)
-        describe = partial(_describe, listing.symbols, self.stride)
+        # When each warp last reached into the memory of each other rank.
+        self._visits = np.zeros((blocks, geometry.ranks, geometry.warps), np.int64)
+        describe = partial(_describe, listing.symbols, self._rank_stride)
         self.shadow = Shadow(self.stride, describe, is_shared=True)
         self._repeated: dict[Access, Access] = {}
 
@@ -55,14 +60,14 @@ class SharedMemory:
             self.separate()
 
     def load(self, clocks: Clocks, site: Site, address: Array, size: int, lanes: Lanes) -> Array:
-        access = self.locate(site, address, size, lanes)
+        access = self.locate(clocks, site, address, size, lanes)
         self.shadow.read(clocks, access, clocks.stamp(site))
         return lanes.place(self.units(size).take(access.index, axis=1), self.rows)
 
     def store(
         self, clocks: Clocks, site: Site, address: Array, value: Array, lanes: Lanes
     ) -> Access:
-        access = self.locate(site, address, value.itemsize, lanes)
+        access = self.locate(clocks, site, address, value.itemsize, lanes)
         values = spread(value, (self.blocks, lanes.width)).reshape(self.blocks // self.rows, -1)
         if not lanes.full:
             values = values.take(lanes.positions(self.rows), axis=1)
@@ -83,7 +88,7 @@ class SharedMemory:
         self, clocks: Clocks, site: Site, address: Array, size: int, lanes: Lanes, apply: Update
     ) -> Array:
         self.separate()
-        access, stamp = self.locate(site, address, size, lanes), clocks.stamp(site)
+        access, stamp = self.locate(clocks, site, address, size, lanes), clocks.stamp(site)
         places = access.index * size + clocks.first_block * self.stride
         clocks.publish(access.threads, places)
         clocks.observe(access.threads, places)
@@ -96,14 +101,31 @@ class SharedMemory:
         """The memory, shaped so that an access's index applies along the second axis."""
         return self.bytes.view(UNITS[size]).reshape(self.blocks // self.rows, -1)
 
-    def locate(self, site: Site, address: Array, size: int, lanes: Lanes) -> Access:
+    def locate(self, clocks: Clocks, site: Site, address: Array, size: int, lanes: Lanes) -> Access:
         """Check an access's addresses, and count its bank conflicts."""
+        if self._geometry.ranks > 1 and site.reaches_cluster:
+            self._note_visits(clocks, address >> RANK_SHIFT, lanes)
 
         def check(address: Array, rows: int) -> tuple[Access, int]:
             access = self.checked_access(site, lanes.pick(address, rows), size, lanes.ids(rows))
             return access, count_bank_conflicts(address, size, lanes)
 
         return self.pattern(site, address, lanes, size, check)
+
+    def _note_visits(self, clocks: Clocks, target: Array, lanes: Lanes) -> None:
+        for rank in range(self._geometry.ranks):
+            if visitors := lanes.where((target == rank) & (self._geometry.rank != rank)):
+                np.copyto(self._visits[:, rank], clocks.history.now, where=visitors.warps)
+
+    def check_visits(self, clocks: Clocks, alive: Array) -> None:
+        """A block's memory goes when it exits, so it must first follow every visit to it."""
+        if self._visits.any():
+            by_rank = (self.blocks, self._geometry.ranks, -1)
+            known = clocks.known[:, :, GENERIC, : clocks.warps].reshape(*by_rank, clocks.warps)
+            unordered = (self._visits >= np.maximum(known.max(axis=2), 1)).any(axis=2)
+            if (unordered & ~alive.reshape(by_rank).any(axis=2)).any():
+                message = "an exit while another block of the cluster may still use this one's"
+                raise Violation("race", f"{message} shared memory")
 
     def pattern(
         self,
@@ -145,11 +167,22 @@ class SharedMemory:
         name, start, extent = "shared memory", 0, self._end
         if symbol := site.variable("shared"):
             name, start = _name(symbol), symbol.offset
-            extent = symbol.variable.size or self._dynamic_bytes
+            extent = symbol.variable.size or self._geometry.shared_bytes
+        ranks = self._ranks(site, addresses, ids) if self._geometry.ranks > 1 else 0
+        addresses = addresses - (ranks << RANK_SHIFT)
         check_range(site, addresses - start, size, extent, name, ids)
         check_alignment(site, addresses, size, name, ids)
         offsets = addresses.astype(np.int64) + (ids >> THREAD_BITS) * self.stride
+        offsets += np.asarray(ranks, np.int64) * self._rank_stride
         return Access(offsets // size, size, ids, self.stride)
+
+    def _ranks(self, site: Site, addresses: Array, ids: Array) -> Array:
+        ranks, own = addresses >> RANK_SHIFT, self._geometry.rank[0, ids & IN_BLOCK]
+        astray = ranks >= self._geometry.ranks if site.reaches_cluster else ranks != own
+        if astray.any():
+            message = f"a {site.verb} of the shared memory of rank {ranks[astray][0]}"
+            raise Violation("out-of-bounds", f"{message}, which it cannot reach", ids[astray])
+        return ranks
 
 
 def _describe(symbols: list[Symbol], stride: int, offset: int) -> str:

@@ -1,5 +1,6 @@
-"""TMA tensor maps, with the limits that cuTensorMapEncodeTiled documents."""
+"""TMA tensor maps, tiled and im2col, with the limits that the driver documents."""
 
+import math
 from collections.abc import Sequence
 
 from nbops.emulator.faults import Unsupported
@@ -40,6 +41,11 @@ class TensorMap:
         if self.swizzle and self.box[0] * array.itemsize != self.swizzle:
             raise Unsupported("a box that is narrower than its swizzle is not modelled")
 
+    @property
+    def box_bytes(self) -> int:
+        steps = zip(self.box, self.element_strides, strict=True)
+        return math.prod(-(-extent // step) for extent, step in steps) * self.array.itemsize
+
     def _check_driver_limits(self) -> None:
         rank, size = len(self.shape), self.array.itemsize
         lengths = (len(self.strides) + 1, len(self.box), len(self.element_strides))
@@ -67,6 +73,41 @@ class TensorMap:
         reach = self.shape[0] * self.array.itemsize + sum((n - 1) * step for n, step in steps)
         held = extent(self.array)[1] - self.address
         _need(reach <= held, f"an array of {reach} bytes for its shape and strides, got {held}")
+
+
+class Im2colMap(TensorMap):
+    """An im2col tensor map over `[C, W, H, N]`. A copy takes `channels` of each of `pixels` pixels.
+
+    Pixels are visited along W, then H, then N, `element_strides` apart, in a bounding box that is
+    the image with its first corner moved by `lower` and its last by `upper`. Both are (W, H).
+    """
+
+    def __init__(
+        self,
+        array: Array,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        lower: Sequence[int],
+        upper: Sequence[int],
+        channels: int,
+        pixels: int,
+        swizzle: int = 0,
+        element_strides: Sequence[int] | None = None,
+    ) -> None:
+        if len(shape) != 4 or (element_strides and element_strides[3] != 1):
+            raise Unsupported("im2col is modelled for four dimensions, and for every image in turn")
+        super().__init__(array, shape, strides, (channels, 1, 1, 1), swizzle, element_strides)
+        self.lower, self.upper, self.pixels = tuple(lower), tuple(upper), pixels
+        corners = (*self.lower, *self.upper)
+        _need(len(corners) == 4, f"two corners of (W, H), got {lower} and {upper}")
+        _need(all(-128 <= n < 128 for n in corners), f"corners of -128 to 127, got {corners}")
+        sides = zip(self.shape[1:], lower, upper, strict=False)
+        _need(all(first < n + last for n, first, last in sides), "a bounding box that is not empty")
+        _need(1 <= pixels <= 1024, f"1 to 1024 pixels, got {pixels}")
+
+    @property
+    def box_bytes(self) -> int:
+        return self.pixels * super().box_bytes
 
 
 def _need(holds: bool, what: str) -> None:

@@ -94,6 +94,11 @@ class Listing:
     static_shared_bytes: int = 0
     dynamic_shared_offset: int = 0
 
+    @property
+    def ranks(self) -> int:
+        """Blocks in a cluster."""
+        return self.entry.directives.get("reqnctapercluster", (1,))[0]
+
 
 class _Scope:
     def __init__(self, parent: "_Scope | None" = None) -> None:

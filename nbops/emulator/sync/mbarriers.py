@@ -83,7 +83,7 @@ class Mbarriers:
         if site.writes:
             shared.store(clocks, site, address, np.zeros((1, 1), np.uint64), lanes)
         else:
-            access = shared.locate(site, address, 8, lanes)
+            access = shared.locate(clocks, site, address, 8, lanes)
             shared.shadow.read(clocks, access, clocks.stamp(site))
             writer = clocks.history.instruction_of(shared.shadow.last_write(access))
             if writer is None or not writer.opcode.startswith("mbarrier.init"):
