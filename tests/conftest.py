@@ -49,8 +49,9 @@ def share_kernels(request, monkeypatch):
 
     if not request.node.get_closest_marker("sweep"):
         for loop in ("mma", "fma", "wgmma"):
-            shape = ((128, 64), (8, 1)) if loop == "wgmma" else ((32, 64), (2, 2))
+            shape = ((128, 64), (4, 1)) if loop == "wgmma" else ((32, 64), (2, 2))
             monkeypatch.setitem(space._SHAPES, loop, [shape])
+            monkeypatch.setitem(space._CLUSTERS, loop, [1])
             monkeypatch.setitem(space._STAGES, loop, [4 if loop == "wgmma" else 3])
             monkeypatch.setitem(space._DEPTH_BYTES, loop, [64 if loop == "mma" else 128])
     dispatch.forget_plans()
@@ -65,6 +66,6 @@ def prefer_wgmma(monkeypatch, share_kernels):
     def prefer(gpu):
         banned = ("mma",) if gpu.spec.capability == 90 else ()
         # So few multiprocessors that each persistent block takes several tiles.
-        monkeypatch.setattr(gpu, "spec", replace(gpu.spec, sms=3, failed_loops=banned))
+        monkeypatch.setattr(gpu, "spec", replace(gpu.spec, sms=3, failed=banned))
 
     return prefer

@@ -1,6 +1,7 @@
 """The calls of the CUDA driver that CuPy and nbops make. Each returns nothing, or raises."""
 
 import ctypes
+import functools
 import struct
 from ctypes import c_int, c_uint, c_void_p
 
@@ -10,6 +11,7 @@ from cuda.bindings import driver as cuda
 from nbops import emulator
 from nbops.emulator.execution.driver import LoadedModule
 from nbops.emulator.geometry import Geometry
+from nbops.emulator.memory.tensor_map import Im2colMap
 from tests.emulated_gpu.machine import INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, put
 from tests.emulated_gpu.patching import image_size
 from tests.emulated_gpu.streams import CudaError
@@ -110,6 +112,34 @@ class Driver:
         promotion: c_int,
         fill: c_int,
     ):
+        layout = shape[:rank], strides[: rank - 1], box[:rank]
+        make = functools.partial(emulator.TensorMap, element_strides=element_strides[:rank])
+        self._encode(target, element, address, make, layout, interleave, swizzle, promotion, fill)
+
+    def cuTensorMapEncodeIm2col(
+        self,
+        target: c_void_p,
+        element: c_int,
+        rank: c_uint,
+        address: c_void_p,
+        shape: ctypes.POINTER(ctypes.c_uint64),
+        strides: ctypes.POINTER(ctypes.c_uint64),
+        lower: ctypes.POINTER(c_int),
+        upper: ctypes.POINTER(c_int),
+        channels: c_uint,
+        pixels: c_uint,
+        element_strides: ctypes.POINTER(ctypes.c_uint32),
+        interleave: c_int,
+        swizzle: c_int,
+        promotion: c_int,
+        fill: c_int,
+    ):
+        corners = lower[: rank - 2], upper[: rank - 2]
+        layout = shape[:rank], strides[: rank - 1], *corners, channels, pixels
+        make = functools.partial(Im2colMap, element_strides=element_strides[:rank])
+        self._encode(target, element, address, make, layout, interleave, swizzle, promotion, fill)
+
+    def _encode(self, target, element, address, make, layout, interleave, swizzle, promotion, fill):
         """The codes are read by NVIDIA's own names for them."""
         if target % emulator.TensorMap.ALIGNMENT:
             raise CudaError(INVALID_VALUE, "the map is not aligned")
@@ -119,12 +149,11 @@ class Driver:
         width = _word(cuda.CUtensorMapSwizzle, swizzle)
         dtype = np.dtype(_word(cuda.CUtensorMapDataType, element))
         width = 0 if width == "none" else int(width.removesuffix("b"))
-        layout = shape[:rank], strides[: rank - 1], box[:rank], width, element_strides[:rank]
 
         def over(memory):  # a map holds only the address, which may be freed and used again
             data = memory.view(address)
             elements = np.frombuffer(data, dtype, data.size // dtype.itemsize)
-            return emulator.TensorMap(elements, *layout)
+            return make(elements, *layout, width)
 
         over(self._gpu().memory)  # checks the driver's limits
         token = _MAP_TOKEN.pack(_MAP_MARK, self.machine.handle_for(over))

@@ -108,7 +108,7 @@ class SharedMemory:
 
         def check(address: Array, rows: int) -> tuple[Access, int]:
             access = self.checked_access(site, lanes.pick(address, rows), size, lanes.ids(rows))
-            return access, count_bank_conflicts(address, size, lanes)
+            return access, count_bank_conflicts(address % (1 << RANK_SHIFT), size, lanes)
 
         return self.pattern(site, address, lanes, size, check)
 

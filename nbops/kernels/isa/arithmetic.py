@@ -8,8 +8,8 @@ from nbops.dtypes import accumulator
 from nbops.kernels.isa.lowering import Value, asm, primitive
 from nbops.kernels.isa.operators import broadcast, register_at
 from nbops.kernels.isa.threads import since_sm80
-from nbops.llvm.instructions import Builder, assemble, call, call_per_lane, convert, split
-from nbops.llvm.scalars import DOUBLE, SINGLE, WORD, is_float, scalar_type, word
+from nbops.llvm.instructions import Builder, assemble, call_per_lane, convert, split
+from nbops.llvm.scalars import DOUBLE, LONG, SINGLE, WORD, is_float, scalar_type, word
 
 
 @primitive
@@ -65,8 +65,26 @@ def within(builder: Builder, position: Value, size: Value) -> ir.Value:
 
 @primitive
 def multiply_high(builder: Builder, left: ir.Value, right: ir.Value) -> ir.Value:
-    """The upper half of an unsigned 64-bit product."""
-    return call(builder, "llvm.nvvm.mulhi.ui", WORD, left, right)
+    """The upper half of an unsigned 64-bit product. NVVM would not hoist its own intrinsic."""
+    product = builder.mul(builder.zext(left, LONG), builder.zext(right, LONG))
+    return builder.trunc(builder.lshr(product, LONG(32)), WORD)
+
+
+@primitive
+def to_bits(builder: Builder, conditions: ir.Value) -> ir.Value:
+    """A vector of one lane, whose bit ``i`` is condition ``i``."""
+    bits = WORD(0)
+    for lane, holds in enumerate(split(builder, conditions)):
+        bits = builder.select(holds, builder.or_(bits, WORD(1 << lane)), bits)
+    return assemble(builder, [bits])
+
+
+@primitive
+def from_bits(builder: Builder, bits: ir.Value, lanes: int) -> ir.Value:
+    """The inverse of ``to_bits``."""
+    (value,) = split(builder, bits)
+    masked = [builder.and_(value, WORD(1 << lane)) for lane in range(lanes)]
+    return assemble(builder, [builder.icmp_unsigned("!=", bit, WORD(0)) for bit in masked])
 
 
 @primitive

@@ -26,8 +26,10 @@ from nbops.llvm.scalars import DOUBLE, LONG, SINGLE, WORD, word
 
 Value = Any
 
+SHORT = ir.IntType(16)
+
 _INTEGERS = {WORD: index, LONG: types.uint64}
-_CONSTRAINTS = {WORD: "r", LONG: "l", SINGLE: "f", DOUBLE: "d"}
+_CONSTRAINTS = {SHORT: "h", WORD: "r", LONG: "l", SINGLE: "f", DOUBLE: "d"}
 
 
 class Pointer(Typed):

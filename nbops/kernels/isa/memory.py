@@ -10,8 +10,10 @@ from llvmlite import ir
 from nbops.kernels.isa.lowering import Pointer, Value, asm, braces, primitive
 from nbops.kernels.isa.packing import pack, unpack
 from nbops.llvm.instructions import Builder, assemble, split
-from nbops.llvm.scalars import WORD
+from nbops.llvm.scalars import WORD, word
 from nbops.runtime.devices.gpu_specs import CHUNK
+
+Place = tuple[ir.Value, Value]  # an element's offset, and whether it exists
 
 _SHARED_SPACE = 3
 _SUFFIXES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
@@ -108,49 +110,59 @@ def store_shared(
     store_words(builder, address, pack(builder, values, dtype), valid)
 
 
-def _elements(
-    builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value
-) -> list[tuple[Pointer, ir.Value]]:
-    """Where each element of a strided chunk is, and whether it is among the first ``count``."""
-    return [
-        (
-            first.moved(builder, builder.mul(stride, WORD(lane))),
-            builder.icmp_signed("<", WORD(lane), count),
-        )
-        for lane in range(CHUNK // first.dtype.itemsize)
-    ]
+@primitive
+def load_bytes(builder: Builder, pointer: Pointer, lanes: int, valid: Value = True) -> ir.Value:
+    """Load ``lanes`` unsigned bytes, each into a lane of its own."""
+    words = _read(builder, pointer, lanes, valid)
+    shifted = [builder.lshr(words[i // 4], WORD(8 * (i % 4))) for i in range(lanes)]
+    return assemble(builder, [builder.and_(bits, WORD(0xFF)) for bits in shifted])
 
 
 @primitive
-def gather(builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value) -> ir.Value:
-    """Load a chunk of words from ``count`` elements that lie ``stride`` apart, then zeros."""
-    size = first.dtype.itemsize
-    words = [WORD(0)] * (CHUNK // 4)
-    for lane, (pointer, valid) in enumerate(_elements(builder, first, stride, count)):
+def store_bytes(builder: Builder, pointer: Pointer, values: ir.Value, valid: Value = True) -> None:
+    """Store each lane, which is below 256, as a byte."""
+    words = [WORD(0)] * -(-values.type.count // 4)
+    for i, lane in enumerate(split(builder, values)):
+        words[i // 4] = builder.or_(words[i // 4], builder.shl(lane, WORD(8 * (i % 4))))
+    _write(builder, pointer, words, values.type.count, valid)
+
+
+@primitive
+def gather(builder: Builder, array: Pointer, places: tuple[Place, ...]) -> ir.Value:
+    """Load elements one by one, and pack them in words."""
+    size = array.dtype.itemsize
+    words = [WORD(0)] * (len(places) * size // 4)
+    for lane, (offset, valid) in enumerate(places):
         position, byte = divmod(lane * size, 4)
-        for extra, bits in enumerate(_read(builder, pointer, size, valid)):
+        for extra, bits in enumerate(_read(builder, array.moved(builder, offset), size, valid)):
             placed = builder.shl(bits, WORD(8 * byte))
             words[position + extra] = builder.or_(words[position + extra], placed)
     return assemble(builder, words)
 
 
 @primitive
-def scatter(
-    builder: Builder, first: Pointer, stride: ir.Value, count: ir.Value, chunk: ir.Value
-) -> None:
-    """Store the first ``count`` elements of a chunk ``stride`` apart."""
-    size = first.dtype.itemsize
-    words = split(builder, chunk)
-    for lane, (pointer, valid) in enumerate(_elements(builder, first, stride, count)):
+def scatter(builder: Builder, array: Pointer, places: tuple[Place, ...], packed: ir.Value) -> None:
+    """Store the elements that are packed in words one by one."""
+    size = array.dtype.itemsize
+    words = split(builder, packed)
+    for lane, (offset, valid) in enumerate(places):
         position, byte = divmod(lane * size, 4)
         bits = [builder.lshr(part, WORD(8 * byte)) for part in words[position:]]
-        _write(builder, pointer, bits, size, valid)
+        _write(builder, array.moved(builder, offset), bits, size, valid)
 
 
 @primitive
-def cp_async(builder: Builder, target: ir.Value, source: Pointer, valid: ir.Value) -> None:
-    """Start copying a chunk to shared memory, or filling it with zeros."""
-    size = builder.select(valid, WORD(CHUNK), WORD(0))
+def prefetch(builder: Builder, pointer: Pointer, valid: ir.Value) -> None:
+    """Start bringing a cache line into L2."""
+    asm(builder, "prefetch.global.L2 [$0];", [pointer.value], guard=valid)
+
+
+@primitive
+def cp_async(
+    builder: Builder, target: ir.Value, source: Pointer, valid: ir.Value, size: Value = CHUNK
+) -> None:
+    """Start filling a chunk of shared memory: with ``size`` bytes if ``valid``, and then zeros."""
+    size = builder.select(valid, word(size), WORD(0))
     asm(builder, "cp.async.cg.shared.global [$0], [$1], 16, $2;", [target, source.value, size])
 
 

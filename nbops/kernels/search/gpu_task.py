@@ -90,15 +90,15 @@ class GpuTask(Task):
     def set_up(self) -> None:
         if self.device.is_hardware:
             # No candidate may hang the GPU in a loop that has not yet proved itself there.
-            while failed := self._failed_loops():
-                self.spec = replace(self.spec, failed_loops=(*self.spec.failed_loops, *failed))
+            while failed := self._newly_failed():
+                self.spec = replace(self.spec, failed=(*self.spec.failed, *failed))
             _ = self.scratch
 
-    def _failed_loops(self) -> set[str]:
-        """Those of the shortlist that are newly found wrong."""
-        configs = self._shortlist()
-        failed = {c.loop for c in configs if self_test.failure_of(self.device, self.product, c)}
-        return failed - {*self.spec.failed_loops}
+    def _newly_failed(self) -> set[str]:
+        """The loops and features of the shortlist that are found wrong."""
+        configs = [config.avoiding(self.spec.failed) for config in self._shortlist()]
+        checks = [self_test.failed_check(self.device, self.product, each) for each in configs]
+        return {check.suspect for check in checks if check} - {*self.spec.failed}
 
     def candidates(self) -> list[Settings]:
         return list(map(settings_of, self._shortlist()))
@@ -155,7 +155,7 @@ class GpuTask(Task):
 
         def is_fresh(config: TileConfig) -> bool:
             splits = pipelines.setdefault((config.loop, config.tile[:2], config.warps), Counter())
-            pipeline = config.tile[2], config.stages
+            pipeline = config.tile[2], config.stages, config.cluster
             if pipeline not in splits and len(splits) == _PIPELINES_PER_SHAPE:
                 return False
             if splits[pipeline] == _SPLITS_PER_PIPELINE or cost.why_not(

@@ -179,8 +179,8 @@ def from_json(fields: dict[str, Any]) -> Request:
 
 def settings_of(config: Any) -> dict[str, Any]:
     """A config as a tuning result stores it."""
-    fields = vars(config).items()
-    return {name: list(v) if isinstance(v, tuple) else v for name, v in fields if name != "source"}
+    fields = [each for each in vars(config).items() if each[0] not in ("source", "avoids")]
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields}
 
 
 def with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Self-tests: known-answer checks that a kernel must pass on a GPU before it is a default there.
 
-The kernels are developed on an emulator. If a GPU disagrees with it, calls fall back to the next
-main loop down instead of returning wrong results. Verdicts are stored per GPU, driver and version
-of nbops.
+The kernels are developed on an emulator. If a GPU disagrees with it, calls do without that
+feature, or fall back to the next main loop down, instead of returning wrong results. Verdicts are
+stored per GPU, driver and version of nbops.
 """
 
 import contextvars
@@ -13,10 +13,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbops.errors import CompileError, DeviceError, NbopsWarning
-from nbops.kernels.cuda.config import TileConfig
-from nbops.kernels.cuda.device.layouts import Matrix
+from nbops.kernels.cuda.config import FEATURES, TileConfig
+from nbops.kernels.cuda.device.layouts import GroupedPatches, MatrixStack, Patches
 from nbops.kernels.cuda.device.loaders import TmaLoader
-from nbops.kernels.cuda.device.warp_specialised import WarpSpecialisedKernel
+from nbops.kernels.cuda.device.phases import GradientPatches, PhaseFilter
+from nbops.kernels.cuda.device.tma_writer import TmaWriter
+from nbops.kernels.cuda.device.warp_specialised import PING_PONG, WarpSpecialisedKernel
 from nbops.kernels.cuda.host import space
 from nbops.kernels.cuda.host.plan import Chooser, Plan
 from nbops.kernels.cuda.host.product import Product
@@ -41,6 +43,9 @@ _BLOCKS = 2  # so that each persistent block takes several tiles
 # Every problem is ragged, and deep enough to go round the ring.
 _UNIT_STRIDE = ConvGeometry(n=2, h=15, w=14, c=24, k=72, r=3, s=3, padding=((1, 1), (1, 1)))
 _STRIDED = replace(_UNIT_STRIDE, h=21, w=20, c=40, k=56, stride=(2, 2))
+_POINTWISE = ConvGeometry(n=2, h=15, w=14, c=200, k=136, r=1, s=1)
+# With channels in whole panels, which TMA needs. The corners of each side differ.
+_BY_TMA = replace(_STRIDED, c=64, k=64, s=2, padding=((1, 2), (0, 1)), dilation=(1, 2))
 _OTHER_PRECISIONS = {
     "wgmma": ("bfloat16", "int8"),
     "mma": ("bfloat16", "int8", "tf32"),
@@ -53,6 +58,7 @@ class Check:
     name: str
     request: Request
     config: TileConfig
+    suspect: str  # the main loop or the feature that is given up if this fails
 
     def plan(self, spec: GpuSpec) -> tuple[Plan, Any]:
         small = replace(spec, sms=_BLOCKS)
@@ -63,25 +69,47 @@ def checks(loop: str) -> Iterator[Check]:
     """A main loop's self-tests, which between them use every mechanism that it can."""
 
     def check(
-        name: str, request: Request, tile: tuple[int, int], warps: tuple[int, int], split_k: int = 1
+        name: str,
+        request: Request,
+        tile: tuple[int, int],
+        warps: tuple[int, int] = (8, 1),
+        split_k: int = 1,
+        feature: str | None = None,
     ) -> Check:
         if loop != "wgmma":  # whose instructions do not depend on the tile
             tile, warps = (64, 64), (2, 2)
         depth = (128 if loop == "wgmma" else 64) // request.dtype.itemsize
-        return Check(name, request, TileConfig((*tile, depth), warps, 3, split_k, loop=loop))
+        cluster, others = 1 + (feature == "multicast"), tuple(x for x in FEATURES if x != feature)
+        config = TileConfig((*tile, depth), warps, 3, split_k, loop=loop, cluster=cluster)
+        return Check(name, request, config.avoiding(others), feature or loop)
+
+    def conv(operation: str, geometry: ConvGeometry, *options: str) -> ConvRequest:
+        return ConvRequest(operation, geometry, "float16", options)
 
     batched = GemmRequest(136, 264, 264, "float16", "nn", batches=2)
-    yield check("batched GEMM", batched, (128, 256), (8, 1))
-    transposed = GemmRequest(264, 72, 520, "float16", "tt")
-    yield check("split GEMM", transposed, (256, 64), (8, 1), split_k=2)
+    yield check("batched GEMM", batched, (128, 256))
+    yield check("split GEMM", GemmRequest(264, 72, 520, "float16", "tt"), (256, 64), split_k=2)
     for precision in _OTHER_PRECISIONS[loop]:
-        request = GemmRequest(264, 136, 528, precision, "nt")
-        yield check(f"{precision} GEMM", request, (128, 128), (8, 1))
-    yield check("convolution", ConvRequest("conv2d", _UNIT_STRIDE, "float16"), (64, 256), (4, 2))
-    forward = ConvRequest("conv_bn", _UNIT_STRIDE, "float16", ("prologue",))
-    yield check("fused forward", forward, (128, 128), (8, 1))
-    backward = ConvRequest("fused_backward", _STRIDED, "float16", ("grad_add", "pending"))
-    yield check("fused backward", backward, (128, 64), (8, 1))
+        yield check(f"{precision} GEMM", GemmRequest(264, 136, 528, precision, "nt"), (128, 128))
+    yield check("convolution", conv("conv2d", _UNIT_STRIDE), (64, 256), (4, 2))
+    yield check("fused forward", conv("conv_bn", _POINTWISE, "prologue"), (128, 128))
+    yield check(
+        "fused backward", conv("fused_backward", _STRIDED, "grad_add", "pending"), (128, 64)
+    )
+    yield check("pending gradient", conv("conv2d_wgrad", _POINTWISE, "pending"), (128, 64))
+    if loop != "wgmma":
+        return
+    for width in (160, 192, 224):
+        yield check(f"GEMM {width} wide", batched, (128, width))
+    for width in (128, 160):  # whose slabs differ in their swizzle
+        yield check(f"TMA stores {width} wide", batched, (128, width), feature="TMA stores")
+    yield check("multicast", batched, (128, 128), feature="multicast")
+    yield check("ping-pong", batched, (128, 64), PING_PONG, feature="ping-pong")
+    yield check(
+        "im2col forward", conv("conv2d", replace(_BY_TMA, n=4)), (128, 64), feature="im2col"
+    )
+    taller = replace(_BY_TMA, c=128)
+    yield check("im2col backward", conv("fused_backward", taller), (128, 64), feature="im2col")
 
 
 def mechanisms(product: Product, kernel: Any) -> set[str]:
@@ -91,24 +119,33 @@ def mechanisms(product: Product, kernel: Any) -> set[str]:
         major = "K-major" if operand.k_major else "MN-major"
         by_tma = isinstance(loader, TmaLoader)
         found |= {f"{major} {name}", f"{major} {'TMA' if by_tma else 'copies'}"}
-        if not isinstance(operand.layout, Matrix):
+        if by_tma and not isinstance(loader.layout, MatrixStack):
+            found.add(f"{major} {type(loader.layout).__name__} by TMA")
+        elif isinstance(loader.layout, Patches | GradientPatches | PhaseFilter):
             found.add("padded patches")
+        if isinstance(loader.layout, GroupedPatches):
+            found.add("copies of part of a chunk")
         if operand.transform:
-            found.add(f"a transform of {major} {name}")
+            found.add(f"a transform of {major} tiles")
     if kernel.order.splits.value > 1:
         found.add("split-K")
     if product.finisher:
         found.add(f"column totals by {type(product.epilogue.monoid).__name__}")
     if isinstance(kernel, WarpSpecialisedKernel):
-        warps = kernel.writer.warps
-        found |= {f"wgmma {warps.width} wide", f"{warps.warps_m}x{warps.warps_n} warps"}
-        if warps.strips > 1:
-            found.add("several strips")
-        if kernel.copies and not kernel.transforms:
-            found.add("copies in flight across tiles")
-        if kernel.trades_registers:
-            found.add(f"{kernel.consumer_registers} registers for consumers")
+        found.update(_of_hopper(kernel))
     return found
+
+
+def _of_hopper(kernel: WarpSpecialisedKernel) -> Iterator[str]:
+    writer, warps = kernel.writer, kernel.writer.warps
+    yield from (f"wgmma {kernel.width} wide", f"{warps.warps_m}x{warps.warps_n} warps")
+    yield f"registers traded by {kernel.threads} threads"
+    if warps.strips > 1:
+        yield "several strips"
+    if kernel.cluster > 1:
+        yield "multicast"
+    if isinstance(writer, TmaWriter):
+        yield f"TMA stores of {writer.slab.swizzle} bytes a row"
 
 
 @functools.cache
@@ -130,24 +167,26 @@ def checks_for(product: Product, config: TileConfig, spec: GpuSpec) -> list[Chec
 
 
 def checked(device: GpuDevice, choose: Chooser) -> Chooser:
-    """``choose``, kept to the loops that work on this device."""
+    """``choose``, kept to the loops and features that work on this device."""
 
     def choose_checked(product: Product, spec: GpuSpec) -> TileConfig:
-        config = choose(product, spec)
-        while (failure := failure_of(device, product, config)) is not None:
-            if config.loop == "fma" or config.loop in spec.failed_loops:
+        while True:
+            config = choose(product, spec).avoiding(spec.failed)
+            check = failed_check(device, product, config)
+            if check is None:
+                return config
+            if check.suspect in ("fma", *spec.failed):
+                failure = _verdict(device, check)
                 raise DeviceError(f"the {config.loop} loop is wrong on {spec.name}: {failure}")
-            spec = replace(spec, failed_loops=(*spec.failed_loops, config.loop))
-            config = choose(product, spec)
-        return config
+            spec = replace(spec, failed=(*spec.failed, check.suspect))
 
     return choose_checked
 
 
-def failure_of(device: GpuDevice, product: Product, config: TileConfig) -> str | None:
-    """Why this kernel fails its self-tests on this GPU, or None. Each runs only once."""
-    failures = (_verdict(device, check) for check in checks_for(product, config, device.spec))
-    return next(filter(None, failures), None)
+def failed_check(device: GpuDevice, product: Product, config: TileConfig) -> Check | None:
+    """The first of this kernel's self-tests that fails on this GPU. Each runs only once."""
+    needed = checks_for(product, config, device.spec)
+    return next((check for check in needed if _verdict(device, check)), None)
 
 
 @functools.cache
@@ -155,9 +194,10 @@ def _verdict(device: GpuDevice, check: Check) -> str | None:
     stored = VERDICTS.get(_key(device, check))
     failure = run(device, check) if stored is None else stored["failure"]
     if failure:
+        what = check.suspect if check.suspect in FEATURES else f"the {check.suspect} main loop"
         message = (
-            f"the {check.config.loop} main loop failed a known-answer check on {device.spec.name} "
-            f"({failure}), so calls like it use another; delete {VERDICTS.folder} to retry"
+            f"{what} failed a known-answer check on {device.spec.name} ({failure}), "
+            f"so calls like it take a slower path; delete {VERDICTS.folder} to retry"
         )
         warnings.warn(message, NbopsWarning, stacklevel=2)
     return failure

@@ -234,20 +234,27 @@ def _driver() -> ctypes.CDLL:
 
 @functools.lru_cache(4096)
 def _encode(tensor_map: TmaDescriptor, address: int, itemsize: int) -> bytes:
-    """cuTensorMapEncodeTiled, which CuPy lacks and cuda.bindings gives a misaligned buffer."""
+    """The driver's encoders, which CuPy lacks and cuda.bindings gives a misaligned buffer."""
     rank = len(tensor_map.shape)
     longs, words = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
     memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
     start = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
-    status = _driver().cuTensorMapEncodeTiled(
+    if pixels := tensor_map.pixels:
+        encode, corner = _driver().cuTensorMapEncodeIm2col, ctypes.c_int * 2
+        box = [corner(*pixels.lower), corner(*pixels.upper), *tensor_map.box]
+        steps = words(1, *pixels.steps, 1)
+    else:
+        encode = _driver().cuTensorMapEncodeTiled
+        box, steps = [words(*tensor_map.box)], words(*[1] * rank)
+    status = encode(
         ctypes.byref(memory, start),
         _MAP_TYPES[itemsize],
         rank,
         ctypes.c_void_p(address),
         longs(*tensor_map.shape),
         longs(*tensor_map.strides),
-        words(*tensor_map.box),
-        words(*[1] * rank),  # element strides
+        *box,
+        steps,
         0,  # no interleave
         _MAP_SWIZZLES[tensor_map.swizzle],
         2,  # fetch into L2 by 128 bytes

@@ -10,6 +10,7 @@ import numpy as np
 from nbops import emulator
 from nbops.dtypes import is_float
 from nbops.emulator.memory.allocations import POISON, poisoned_bytes
+from nbops.emulator.memory.tensor_map import Im2colMap
 from nbops.runtime.devices.base import ACTIVE_EMULATOR
 from nbops.runtime.devices.gpu import Address, Argument, GpuDevice, Launch, Launcher, TmaDescriptor
 from nbops.runtime.devices.gpu_specs import target_spec
@@ -74,9 +75,13 @@ class EmulatorDevice(GpuDevice):
 def _resolve(argument: Argument, arrays: Sequence[np.ndarray]) -> Any:
     if isinstance(argument, Address):
         return arrays[argument.position]
-    if isinstance(argument, TmaDescriptor):
-        return emulator.TensorMap(arrays[argument.array.position], *argument[1:])
-    return argument
+    if not isinstance(argument, TmaDescriptor):
+        return argument
+    address, shape, strides, box, swizzle, pixels = argument
+    if pixels is None:
+        return emulator.TensorMap(arrays[address.position], shape, strides, box, swizzle)
+    walk = pixels.lower, pixels.upper, box[0], box[1], swizzle, (1, *pixels.steps, 1)
+    return Im2colMap(arrays[address.position], shape, strides, *walk)
 
 
 def _name(argument: Argument) -> str:

@@ -21,6 +21,14 @@ class Address(NamedTuple):
     name: str
 
 
+class PixelBox(NamedTuple):
+    """The pixels that im2col visits, as (W, H): how the image's corners move, and the steps."""
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
 class TmaDescriptor(NamedTuple):
     """A descriptor for the copy engine (TMA), innermost dimension first."""
 
@@ -29,6 +37,7 @@ class TmaDescriptor(NamedTuple):
     strides: tuple[int, ...]  # in bytes, for all but the innermost dimension
     box: tuple[int, ...]
     swizzle: int  # in bytes
+    pixels: PixelBox | None = None  # for im2col, whose box is channels by pixels
 
 
 Argument = Address | TmaDescriptor | int | float | np.generic

@@ -26,11 +26,25 @@ class GpuSpec:
     tensor_flops: float  # dense float16 with float32 accumulation
     float32_flops: float
     float64_flops: float
-    failed_loops: tuple[str, ...] = ()  # main loops that gave wrong answers on this very GPU
+    failed: tuple[str, ...] = ()  # main loops and features that gave wrong answers on this very GPU
 
     @property
     def arch(self) -> str:
         return f"sm_{self.capability}"
+
+    @property
+    def clock(self) -> float:
+        float32_lanes = 64 if self.capability <= 80 else 128  # per multiprocessor
+        return self.float32_flops / (2 * float32_lanes * self.sms)
+
+    @property
+    def l2_bytes_per_second(self) -> float:
+        """What published GEMM rates need at their tile sizes.
+
+        Consumer GPUs have slow DRAM, but an L2 that scales with the chip.
+        """
+        per_sm = 64e9 if self.capability == 90 else 35e9
+        return max(2.5 * self.bytes_per_second, per_sm * self.sms)
 
     def blocks_per_sm(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many such blocks one multiprocessor holds at once."""

@@ -135,6 +135,7 @@ def gelu_gemm(rng, monkeypatch):
     """On so few multiprocessors that a small product gets the widest tile."""
     hopper = get_device("emulator:sm_90")
     monkeypatch.setattr(hopper, "spec", replace(hopper.spec, sms=1, tensor_flops=1e12))
+    monkeypatch.setitem(space._SHAPES, "wgmma", [((128, 256), (8, 1)), ((128, 128), (8, 1))])
     a, b = normal(rng, (128, 512), FLOAT16) / 16, normal(rng, (512, 256), FLOAT16)
     dispatch.forget_plans()
     with nbops.profile() as profile:

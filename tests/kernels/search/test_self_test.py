@@ -9,6 +9,7 @@ import pytest
 import nbops
 from nbops import emulator, kernels
 from nbops.errors import DeviceError, NbopsWarning
+from nbops.kernels.cuda.config import FEATURES
 from nbops.kernels.cuda.host import space
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.search import cost, self_test
@@ -61,8 +62,8 @@ def multiply(gpu):
 def test_a_loop_is_checked_once_with_bounded_waits(new_gpu, launched):
     assert "wgmma" in multiply(new_gpu())
     *checks, _ = launched.ptx
-    assert checks
-    for ptx in checks:
+    assert "wgmma" in checks[0]
+    for ptx in filter(lambda ptx: "wgmma" in ptx, checks):
         waits = [line for line in ptx.splitlines() if "try_wait" in line]
         assert waits
         assert all("globaltimer" in line for line in waits)
@@ -91,7 +92,7 @@ def test_a_broken_transform_costs_only_the_calls_that_have_one(new_gpu, monkeypa
         return "wrong" if (check.config.loop, check.name) == ("wgmma", "fused forward") else None
 
     def loop_of(*request):
-        geometry = ConvGeometry(n=8, h=28, w=28, c=128, k=128, r=3, s=3)
+        geometry = ConvGeometry(n=8, h=28, w=28, c=128, k=128, r=1, s=1)
         choose = self_test.checked(gpu, cost.best_by_model)
         plan, _ = planned(
             ConvRequest(request[0], geometry, "float16", request[1:]), gpu.spec, choose
@@ -103,6 +104,48 @@ def test_a_broken_transform_costs_only_the_calls_that_have_one(new_gpu, monkeypa
     assert loop_of("conv2d") == "wgmma"
     with pytest.warns(NbopsWarning):
         assert loop_of("conv_bn", "prologue") == "mma"
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_broken_feature_is_all_that_is_given_up(new_gpu, monkeypatch, feature):
+    def features_used():
+        geometry = ConvGeometry(n=64, h=28, w=28, c=128, k=128, r=3, s=3)
+        requests = (
+            GemmRequest(4096, 4096, 4096, "float16"),
+            ConvRequest("conv_bn", geometry, "float16"),
+        )
+        choose = self_test.checked(new_gpu(), cost.best_by_model)
+        gemm, conv = (planned(each, target_spec("h100"), choose)[0].steps[0] for each in requests)
+        assert gemm.config.loop == conv.config.loop == "wgmma"
+        used = {
+            "im2col": any(tensor.pixels for tensor in conv.tensor_maps),
+            "multicast": gemm.kernel.cluster + conv.kernel.cluster > 2,
+            "TMA stores": len(gemm.tensor_maps) == 3,
+            "ping-pong": gemm.kernel.teams + conv.kernel.teams > 2,
+        }
+        return {name for name in used if used[name]}
+
+    monkeypatch.setattr(self_test.VERDICTS, "put", lambda key, verdict: None)
+    monkeypatch.setattr(self_test, "_attempt", lambda device, check: None)
+    assert features_used() == set(FEATURES)
+    monkeypatch.setattr(
+        self_test, "_attempt", lambda _, check: "wrong" * (check.suspect == feature)
+    )
+    with pytest.warns(NbopsWarning, match=f"{feature} failed a known-answer check"):
+        assert features_used() == set(FEATURES) - {feature}
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        pytest.param(
+            check, marks=[pytest.mark.sweep] * (check.suspect not in FEATURES), id=check.name
+        )
+        for check in self_test.checks("wgmma")
+    ],
+)
+def test_each_check_passes_on_the_emulator(new_gpu, check):
+    assert self_test.run(new_gpu(), check) is None
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90"])
@@ -119,6 +162,8 @@ def test_every_config_has_checks_for_all_that_it_uses(target):
         for product in products_of(request, spec).values():
             configs = {(c.loop, c.tile[:2], c.warps): c for c in space.candidates(product, spec)}
             for config in configs.values():
+                if space.rejection(product, config, spec):
+                    continue
                 kernel = space.trial_kernel(product, config, spec)
                 checks = self_test.checks_for(product, config, spec)
                 steps = [step for check in checks for step in check.plan(spec)[0].steps]

@@ -141,7 +141,7 @@ def test_a_result_of_older_kernels_stands_in_until_a_search_has_tried_it(monkeyp
     assert config_for(target="a100") == SPLIT
 
 
-@pytest.mark.parametrize("change", [{"loop": "wgmma"}, {"tile": [0, 0, 0]}, {"cluster": 2}])
+@pytest.mark.parametrize("change", [{"loop": "wgmma"}, {"tile": [0, 0, 0]}, {"halo": 2}])
 def test_a_result_of_other_kernels_that_these_cannot_run_is_passed_over(change):
     store_older(gpu_task.key_of(SMALL, "gemm", A100), gpu_task.settings_of(SPLIT) | change)
     nbops.set_flags(ON)

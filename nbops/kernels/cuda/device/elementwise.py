@@ -4,7 +4,7 @@ import numpy as np
 
 from nbops.kernels.cuda.device.divisor import Divisor, ceil_div
 from nbops.kernels.cuda.device.kernel import Kernel
-from nbops.kernels.cuda.device.transforms import Transform
+from nbops.kernels.cuda.device.transforms import Sink, Transform
 from nbops.kernels.isa import (
     Index,
     Pointer,
@@ -17,7 +17,6 @@ from nbops.kernels.isa import (
     load_words,
     scatter,
     static_range,
-    store,
     store_words,
     tabulate,
     thread_index,
@@ -50,7 +49,7 @@ class ChannelMap(FlatKernel):
 
     transform: Transform
     inputs: tuple[Pointer, ...]
-    outputs: tuple[Pointer, ...]
+    outputs: tuple[Sink, ...]
     chunks_per_row: Divisor
     chunks: Index
 
@@ -70,7 +69,7 @@ class ChannelMap(FlatKernel):
             inputs = tabulate(length(self.inputs), self.widen, fetched[row])
             for output in static_range(length(self.outputs)):
                 values = self.transform.apply(output, inputs, channel)
-                store(self.outputs[output] + chunk * self.lanes, values, chunk < self.chunks)
+                self.outputs[output].put(chunk * self.lanes, values, chunk < self.chunks)
 
     @device_function
     def fetch_row(self, row: Index, thread: Index) -> tuple[Vector, ...]:
@@ -121,10 +120,12 @@ class Repack(FlatKernel):
             loose += position * axis.loose_stride
             packed += position * axis.packed_stride
             remaining = remaining - position * axis.columns if position < axis.loose_size else 0
+        places = tabulate(self.lanes, self.element, loose, remaining)
         if self.packing:
-            store_words(
-                self.packed + packed, gather(self.loose + loose, self.row_stride, remaining)
-            )
+            store_words(self.packed + packed, gather(self.loose, places))
         else:
-            chunk = load_words(self.packed + packed, self.lanes)
-            scatter(self.loose + loose, self.row_stride, remaining, chunk)
+            scatter(self.loose, places, load_words(self.packed + packed, self.lanes))
+
+    @device_function
+    def element(self, lane: Index, first: Index, remaining: Index) -> tuple[Index, bool]:
+        return first + lane * self.row_stride, lane < remaining

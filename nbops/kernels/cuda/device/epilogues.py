@@ -1,4 +1,4 @@
-"""Epilogues: bias, activations and batch-norm sums, on a few adjacent accumulators at a time."""
+"""Epilogues: scales, a bias and activations, on a few adjacent accumulators at a time."""
 
 import math
 from collections.abc import Callable
@@ -6,11 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbops.dtypes import accumulator
-from nbops.kernels.cuda.device.divisor import Divisor
-from nbops.kernels.cuda.device.layouts import split_pixel
-from nbops.kernels.cuda.device.monoids import Moments, State, Sums
-from nbops.kernels.cuda.device.transforms import ReluUnit
+from nbops.kernels.cuda.device.monoids import Sums
 from nbops.kernels.isa import (
     CHUNK,
     Index,
@@ -23,17 +19,11 @@ from nbops.kernels.isa import (
     length,
     like,
     load_constant,
-    load_words,
-    pack,
     relu,
     scalar,
     store,
-    store_words,
     tabulate,
     to_float,
-    unpack,
-    where,
-    zeros,
 )
 
 _SQRT_HALF = math.sqrt(0.5)
@@ -76,14 +66,28 @@ class Epilogue(Struct):
         """How to combine, down each column, what ``finish`` returns."""
         return None
 
+    @property
+    def fetches(self) -> int:
+        """How many arrays of the result's size it reads."""
+        return 0
+
+    @device_function
+    def prefetch(self, place: Place) -> None:
+        """Start bringing into L2 the cache lines that ``fetch`` will read here."""
+        return
+
     @device_function
     def fetch(self, place: Place) -> Any:
         """Start the loads that ``finish`` will need, well before it does."""
         return None
 
     @device_function
+    def values(self, sums: Vector, place: Place) -> Vector:
+        return sums
+
+    @device_function
     def finish(self, sums: Vector, fetched: Any, place: Place) -> Any:
-        store(self.out + place.offset, sums, place.valid)
+        store(self.out + place.offset, self.values(sums, place), place.valid)
 
 
 class Pointwise(Struct):
@@ -159,94 +163,5 @@ class Chain(Epilogue):
     steps: Pointwise
 
     @device_function
-    def finish(self, sums: Vector, fetched: Any, place: Place) -> None:
-        store(self.out + place.offset, self.steps.apply(sums, place), place.valid)
-
-
-class Statistics(Epilogue):
-    """Stores the sums, and gathers the batch statistics of exactly what was stored."""
-
-    @property
-    def monoid(self) -> Sums:
-        return Moments(3, self.lanes, accumulator(self.dtype))
-
-    @device_function
-    def finish(self, sums: Vector, fetched: Any, place: Place) -> State:
-        words = pack(sums, self.dtype)
-        store_words(self.out + place.offset, words, place.valid)
-        nothing = zeros(self.dtype, self.lanes)
-        count = where(place.valid, nothing + 1, nothing)
-        return count, where(place.valid, unpack(words, self.dtype), nothing), nothing
-
-
-class ReluBackward(Epilogue):
-    """Masks a data gradient ``g``, and sums ``g`` and ``g * (x - mean)`` for each batch norm."""
-
-    unit: ReluUnit
-    inputs: tuple[Pointer, ...]  # the unit's branches, then any gradient to add
-
-    @property
-    def parts(self) -> int:
-        return 1 + len(self.unit.affines)
-
-    @property
-    def row_bytes(self) -> int:
-        """Beside two batch norms' vectors, there are registers to fetch only half as much."""
-        return 128 // len(self.unit.affines)
-
-    @property
-    def monoid(self) -> Sums:
-        return Sums(self.parts, self.lanes, accumulator(self.dtype))
-
-    @device_function
-    def fetch(self, place: Place) -> tuple[Vector, ...]:
-        return tabulate(length(self.inputs), self.fetch_input, place)
-
-    @device_function
-    def finish(self, sums: Vector, fetched: tuple[Vector, ...], place: Place) -> State:
-        inputs = tabulate(length(self.inputs), self.widen, fetched)
-        if length(inputs) > self.unit.branches:
-            sums += inputs[-1]
-        masked = where(self.unit.pre_activation(inputs, place.column) <= 0, 0, sums)
-        store(self.out + place.offset, masked, place.valid)
-        return tabulate(self.parts, self.term, where(place.valid, masked, 0), inputs, place)
-
-    @device_function
-    def fetch_input(self, i: Index, place: Place) -> Vector:
-        return load_words(self.inputs[i] + place.offset, self.lanes, place.valid)
-
-    @device_function
-    def widen(self, i: Index, fetched: tuple[Vector, ...]) -> Vector:
-        return unpack(fetched[i], self.dtype)
-
-    @device_function
-    def term(self, part: Index, g: Vector, inputs: tuple[Vector, ...], place: Place) -> Vector:
-        if part == 0:
-            return g
-        return g * self.unit.affines[part - 1].centre(inputs[part - 1], place.column)
-
-
-class SubsampledReluBackward(ReluBackward):
-    """The gradient to add is stored only for the pixels that a strided convolution read."""
-
-    height: Divisor
-    width: Divisor
-    channels: Divisor
-    row_step: Divisor
-    column_step: Divisor
-    stored_height: Index
-    stored_width: Index
-
-    @device_function
-    def fetch_input(self, i: Index, place: Place) -> Vector:
-        offset, valid = place.offset, place.valid
-        if i == self.unit.branches:
-            image, y, x = split_pixel(self.channels.divide(offset)[0], self.height, self.width)
-            (row, off_row), (column, off_column) = (
-                self.row_step.divide(y),
-                self.column_step.divide(x),
-            )
-            pixel = (image * self.stored_height + row) * self.stored_width + column
-            offset = pixel * self.channels.value + place.column
-            valid &= (off_row | off_column) == 0
-        return load_words(self.inputs[i] + offset, self.lanes, valid)
+    def values(self, sums: Vector, place: Place) -> Vector:
+        return self.steps.apply(sums, place)

@@ -3,12 +3,15 @@
 A layout presents an array as a matrix whose columns are contiguous for at least one chunk.
 ``select(batch)`` gives the matrix of one batch entry, whose ``locate(row, column)`` gives an
 element's offset and whether it exists. Offsets are sums of a row's part and a column's part, so
-the compiler lifts out of the main loop whichever part does not change.
+the compiler lifts out of the main loop whichever part does not change. For TMA,
+``box(row, column)`` gives the same element's coordinates in a tensor map.
 """
 
 from nbops.kernels.cuda.device.divisor import Divisor
 from nbops.kernels.geometry import ConvGeometry
-from nbops.kernels.isa import Index, Struct, device_function, length, static_range, within
+from nbops.kernels.isa import CHUNK, Index, Struct, device_function, length, static_range, within
+
+Box = tuple[tuple[Index, ...], tuple[Index, ...]]  # a corner, innermost first; im2col's offsets
 
 
 class Layout(Struct):
@@ -19,6 +22,15 @@ class Layout(Struct):
     @device_function
     def locate(self, row: Index, column: Index) -> tuple[Index, bool]:
         raise NotImplementedError
+
+    @device_function
+    def box(self, row: Index, column: Index) -> Box:
+        raise NotImplementedError
+
+    @device_function
+    def chunk_bytes(self, column: Index) -> Index:
+        """How much of the chunk at ``column`` belongs to the matrix."""
+        return CHUNK
 
     @device_function
     def channel(self, column: Index) -> Index:
@@ -53,6 +65,21 @@ class Matrix(Layout):
         return self.start + row * self.stride + column, True
 
 
+class MatrixStack(Layout):
+    """Matrices whose strides are in a tensor map."""
+
+    batched: Index  # 0 if all batch entries share one matrix
+    batch: Index = 0
+
+    @device_function
+    def select(self, batch: Index) -> "MatrixStack":
+        return MatrixStack(self.batched, batch * self.batched)
+
+    @device_function
+    def box(self, row: Index, column: Index) -> Box:
+        return (column, row, self.batch), ()
+
+
 class Window(Struct):
     """One axis: position ``i`` under tap ``t`` reads ``origin + i * stride + t * dilation``."""
 
@@ -62,6 +89,7 @@ class Window(Struct):
     origin: Index
     stride: Index
     dilation: Index
+    lowest: Index  # the least that position 0 reads, which is where im2col's offsets start
 
 
 @device_function
@@ -97,6 +125,7 @@ class Patches(Layout):
                 -conv.padding[axis][0],
                 conv.stride[axis],
                 conv.dilation[axis],
+                -conv.padding[axis][0],
             )
             for axis, (size, positions, taps) in enumerate(axes)
         )
@@ -115,9 +144,33 @@ class Patches(Layout):
         return corner + reach, within(top + down, y.size) & within(left + right, x.size)
 
     @device_function
+    def box(self, row: Index, column: Index) -> Box:
+        y, x = self.y, self.x
+        image, window_y, window_x = split_pixel(row, y.positions, x.positions)
+        tap_y, tap_x, channel = split_tap(column, x.taps, self.channels)
+        tap_y = min(tap_y, y.taps.value - 1)  # past the last column, an offset could overflow
+        corner = channel, x.lowest + window_x * x.stride, y.lowest + window_y * y.stride, image
+        right, down = x.origin + tap_x * x.dilation, y.origin + tap_y * y.dilation
+        return corner, (right - x.lowest, down - y.lowest)
+
+    @device_function
     def channel(self, column: Index) -> Index:
         return self.channels.divide(column)[1]
 
     @device_function
     def depth(self, longest: Index) -> Index:
         return self.columns
+
+
+class GroupedPatches(Patches):
+    """Patches of an image that has several pixels to a chunk. A window ends inside its last one.
+
+    The rest of that chunk is left out, as an infinity there would spoil even a weight of zero.
+    """
+
+    last_bytes: Index
+
+    @device_function
+    def chunk_bytes(self, column: Index) -> Index:
+        _, tap_x, _ = split_tap(column, self.x.taps, self.channels)
+        return self.last_bytes if tap_x == self.x.taps.value - 1 else CHUNK

@@ -11,6 +11,8 @@ from nbops.kernels.isa import (
     device_function,
     fast_reciprocal,
     join,
+    length,
+    like,
     load,
     load_shared,
     portion,
@@ -26,9 +28,13 @@ State = tuple[Vector, ...]
 
 
 class Sums(Struct):
+    """Rows are added up as plain ``terms``, a few at a time, and then absorbed into a state."""
+
     parts: int
     lanes: int
     dtype: np.dtype
+
+    has_origin = False
 
     @property
     def chunk_lanes(self) -> int:
@@ -41,11 +47,32 @@ class Sums(Struct):
 
     @device_function
     def merge(self, left: State, right: State) -> State:
-        return tabulate(self.parts, _add, left, right)
+        return add(left, right)
 
     @device_function
     def neutral(self) -> State:
         return tabulate(self.parts, self.zero_part)
+
+    @property
+    def term_count(self) -> int:
+        return self.parts
+
+    @device_function
+    def no_terms(self) -> State:
+        return tabulate(self.term_count, self.zero_part)
+
+    @device_function
+    def origin(self, held: State, sample: Vector) -> Vector:
+        """What the next rows are measured from, given one of them."""
+        return sample
+
+    @device_function
+    def terms(self, row: State, origin: Vector, valid: bool) -> State:
+        return row
+
+    @device_function
+    def absorb(self, held: State, origin: Vector, totals: State, rows: Index) -> State:
+        return add(held, totals)
 
     @device_function
     def load(self, first: Pointer, pitch: Index, valid: bool) -> State:
@@ -90,6 +117,11 @@ class Sums(Struct):
 
 
 @device_function
+def add(left: State, right: State) -> State:
+    return tabulate(length(left), _add, left, right)
+
+
+@device_function
 def _add(part: Index, left: State, right: State) -> Vector:
     return left[part] + right[part]
 
@@ -98,7 +130,30 @@ class Moments(Sums):
     """Count, mean and summed squared deviation, merged by Chan's formula.
 
     Unlike a sum of squares it does not cancel, and a constant channel's mean comes out exact.
+    New rows are measured from the mean so far, which takes three instructions an element.
     """
+
+    has_origin = True
+
+    @property
+    def term_count(self) -> int:
+        return 2
+
+    @device_function
+    def origin(self, held: State, sample: Vector) -> Vector:
+        return where(held[0] == 0, sample, held[1])
+
+    @device_function
+    def terms(self, row: State, origin: Vector, valid: bool) -> State:
+        deviation = where(valid, row[0] - origin, 0)
+        return deviation, deviation * deviation
+
+    @device_function
+    def absorb(self, held: State, origin: Vector, totals: State, rows: Index) -> State:
+        count = held[0][0] + like(rows, origin)
+        shift = totals[0] * fast_reciprocal(max(count, 1))
+        mean = held[1] if rows == 0 else origin + shift
+        return zeros(self.dtype, self.lanes) + count, mean, held[2] + totals[1] - totals[0] * shift
 
     @device_function
     def merge(self, left: State, right: State) -> State:

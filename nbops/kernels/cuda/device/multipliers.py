@@ -68,8 +68,8 @@ class WarpTiling(Struct):
 
     @device_function
     def corner(self, warp: Index) -> tuple[Index, Index]:
-        """A warp's first row and column in the tile."""
-        return warp % self.warps_m * 16, warp // self.warps_m * self.width
+        """A warp's first row and column in its tile."""
+        return warp % self.warps_m * 16, warp // self.warps_m % self.warps_n * self.width
 
 
 class Multiplier(Struct):

@@ -1,10 +1,10 @@
 """The multistage main loop: a pipeline of shared-memory stages, filled by cp.async."""
 
 from nbops.kernels.cuda.device.kernel import Kernel
-from nbops.kernels.cuda.device.loaders import Loader, TmaLoader
+from nbops.kernels.cuda.device.loaders import ChunkLoader, Loader
 from nbops.kernels.cuda.device.multipliers import Multiplier
 from nbops.kernels.cuda.device.tile_order import Span, TileOrder, Work
-from nbops.kernels.cuda.device.writer import TileWriter
+from nbops.kernels.cuda.device.writer import Writer
 from nbops.kernels.isa import (
     Index,
     Registers,
@@ -25,33 +25,33 @@ from nbops.kernels.isa import (
 class Feed(Struct):
     """Both operands of one unit of work. A stage holds A's tile, then B's."""
 
-    a: Loader | TmaLoader
-    b: Loader | TmaLoader
+    a: Loader
+    b: Loader
     a_span: Span
     b_span: Span
     start: Index
     stop: Index
 
     @device_function
-    def start_copies(self, stage: Index, k: Index, arrival: Index) -> Index:
-        """Returns the bits that ``finish_copies`` needs. TMA reports to the barrier ``arrival``."""
-        a_real = self.a.start(stage, self.a_span, k, arrival)
-        b_real = self.b.start(stage + self.a.size, self.b_span, k, arrival)
+    def start_copies(self, stage: Index, k: Index, arrival: Index, drives_tma: bool) -> Index:
+        """Returns the bits that ``transform`` needs. TMA reports to the barrier ``arrival``."""
+        a_real = self.a.start(stage, self.a_span, k, arrival, drives_tma)
+        b_real = self.b.start(stage + self.a.size, self.b_span, k, arrival, drives_tma)
         return a_real | (b_real << self.a.chunks)
 
     @device_function
-    def finish_copies(self, stage: Index, k: Index, real: Index) -> None:
-        self.a.finish(stage, self.a_span, k, real)
-        self.b.finish(stage + self.a.size, self.b_span, k, real >> self.a.chunks)
+    def transform(self, stage: Index, k: Index, real: Index) -> None:
+        self.a.prologue.apply(stage, self.a_span, k, real)
+        self.b.prologue.apply(stage + self.a.size, self.b_span, k, real >> self.a.chunks)
 
 
 class TiledKernel(Kernel):
     """The skeleton that GEMM and all three convolutions share."""
 
     order: TileOrder
-    a: Loader | TmaLoader
-    b: Loader | TmaLoader
-    writer: TileWriter
+    a: Loader
+    b: Loader
+    writer: Writer
     stages: int
 
     @property
@@ -64,7 +64,7 @@ class TiledKernel(Kernel):
 
     def rejection(self) -> str | None:
         for loader in (self.a, self.b):
-            if isinstance(loader, Loader) and loader.rows_per_pass > loader.tile.rows:
+            if isinstance(loader, ChunkLoader) and loader.tile.rows % loader.share.rows_per_pass:
                 return "an operand's tile has fewer chunks than there are threads to copy them"
         if self.a.chunks + self.b.chunks > 30:
             return "a thread would copy more than 30 chunks a step"
@@ -74,11 +74,12 @@ class TiledKernel(Kernel):
     def feed(self, work: Work) -> Feed:
         a, b = self.a.select(work.batch), self.b.select(work.batch)
         stop = min(work.stop, a.layout.depth(work.stop))
-        return Feed(a, b, Span(work.row, stop), Span(work.column, stop), work.start, stop)
+        spans = Span(work.row, stop, work.column == 0), Span(work.column, stop, work.row == 0)
+        return Feed(a, b, spans[0], spans[1], work.start, stop)
 
 
 @device_function
-def push(queue: Registers, length: Index, value: Index) -> None:
+def _push(queue: Registers, length: Index, value: Index) -> None:
     """Drop the oldest entry and append ``value``."""
     for position in static_range(length - 1):
         queue[position] = queue[position + 1]
@@ -114,13 +115,16 @@ class MultistageKernel(TiledKernel):
     @device_function
     def run(self) -> None:
         work = self.order.work(block_index())
+        self.writer.prefetch(work)
         sums = registers(self.writer.warps.blocks, zeros(self.writer.warps.dtype, 4))
         self.accumulate(sums, self.feed(work))
         # The writer reuses the ring, which copies past the end may still be filling with zeros.
         if since_sm80():
             cp_async_wait(0)
         barrier(0, self.threads)
+        self.writer.begin(shared_memory())
         self.writer.write(sums, work, shared_memory())
+        self.writer.end(work, shared_memory())
 
     @device_function
     def accumulate(self, sums: Registers, feed: Feed) -> None:
@@ -143,13 +147,13 @@ class MultistageKernel(TiledKernel):
                 stage = ring + reading
                 upcoming = multiplier.load(stage, stage + self.a.size, following * multiplier.depth)
                 if piece == 0:
-                    push(real, self.ahead, self.fetch(feed, ring + free, k + self.ahead * depth))
+                    _push(real, self.ahead, self.fetch(feed, ring + free, k + self.ahead * depth))
                 multiplier.multiply(sums, fragments)
                 fragments = upcoming
 
     @device_function
     def fetch(self, feed: Feed, stage: Index, k: Index) -> Index:
-        real = feed.start_copies(stage, k, 0)
+        real = feed.start_copies(stage, k, 0, False)
         if since_sm80():
             cp_async_commit()
         return real
@@ -159,5 +163,5 @@ class MultistageKernel(TiledKernel):
         """Make the oldest stage readable by all. The same barrier frees the one just read."""
         if since_sm80():
             cp_async_wait(self.in_flight)
-        feed.finish_copies(stage, k, real)
+        feed.transform(stage, k, real)
         barrier(0, self.threads)

@@ -8,7 +8,7 @@ own, so no inserted zero is ever multiplied. The phases are the batch entries of
 import math
 
 from nbops.kernels.cuda.device.divisor import Divisor, ceil_div
-from nbops.kernels.cuda.device.layouts import Layout, Patches, Window, split_pixel, split_tap
+from nbops.kernels.cuda.device.layouts import Box, Layout, Patches, Window, split_pixel, split_tap
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.isa import Index, Struct, device_function
 
@@ -37,6 +37,7 @@ class PhaseAxis(Struct):
     inverse: Index  # of dilation / common, modulo step
     most_taps: Divisor
     fewer_taps: Divisor  # a phase has the most taps, one fewer, or none
+    lowest: Index  # the least output position that the first pixel of any phase reads
 
     @classmethod
     def of(cls, conv: ConvGeometry, axis: int) -> "PhaseAxis":
@@ -61,6 +62,7 @@ class PhaseAxis(Struct):
             inverse=pow(dilation // common, -1, step),
             most_taps=Divisor.of(most),
             fewer_taps=Divisor.of(max(most - 1, 1)),
+            lowest=ceil_div(conv.padding[axis][0] - (filter_size - 1) * dilation, stride),
         )
 
     @device_function
@@ -79,7 +81,7 @@ class PhaseAxis(Struct):
         shifted = phase + self.padding + taps.first * self.dilation * (self.stride.value - 1)
         origin = self.stride.divide(shifted)[0] - taps.first * self.dilation
         back = 0 - self.common.divide(self.dilation)[0]
-        return Window(self.output_size, self.positions, taps.divisor, origin, 1, back)
+        return Window(self.output_size, self.positions, taps.divisor, origin, 1, back, self.lowest)
 
 
 class Phases(Layout):
@@ -103,6 +105,10 @@ class GradientPatches(Phases):
         columns = y.count * x.count * self.filters.value
         return Patches(self.y.window(phase_y, y), self.x.window(phase_x, x), self.filters, columns)
 
+    @device_function
+    def channel(self, column: Index) -> Index:
+        return self.filters.divide(column)[1]
+
 
 class FilterRows(Layout):
     """A KRSC filter with a row per tap of one phase and filter, and a column per channel."""
@@ -113,10 +119,15 @@ class FilterRows(Layout):
 
     @device_function
     def locate(self, row: Index, column: Index) -> tuple[Index, bool]:
+        (_, tap, k), _ = self.box(row, column)
+        taps = self.filter.y.filter_size * self.filter.x.filter_size
+        return (k * taps + tap) * self.filter.channels + column, True
+
+    @device_function
+    def box(self, row: Index, column: Index) -> Box:
         tap_y, tap_x, k = split_tap(row, self.x.divisor, self.filter.filters)
         r, s = self.y.first + tap_y * self.y.step, self.x.first + tap_x * self.x.step
-        tap = (k * self.filter.y.filter_size + r) * self.filter.x.filter_size + s
-        return tap * self.filter.channels + column, True
+        return (column, r * self.filter.x.filter_size + s, k), ()
 
 
 class PhaseFilter(Phases):

@@ -1,8 +1,11 @@
 """An operand's swizzled tile in shared memory, which ldmatrix, wgmma and TMA all accept."""
 
+import math
+
 import numpy as np
 
-from nbops.kernels.isa import CHUNK, Index, Struct, device_function
+from nbops.kernels.cuda.device.tile_order import Span
+from nbops.kernels.isa import CHUNK, Index, Struct, device_function, thread_index
 
 WIDEST_SWIZZLE = 128
 
@@ -39,7 +42,7 @@ class SharedTile(Struct):
     @property
     def swizzle(self) -> int:
         """A panel's width in bytes."""
-        return min(self.columns * self.itemsize, WIDEST_SWIZZLE)
+        return math.gcd(self.columns * self.itemsize, WIDEST_SWIZZLE)
 
     @property
     def panel_columns(self) -> int:
@@ -76,3 +79,42 @@ class SharedTile(Struct):
         distance = self.at(outer, k)
         swizzled = distance & (self.swizzle - CHUNK)
         return (offset ^ swizzled) + (distance - swizzled)
+
+
+class TileChunks(Struct):
+    """How threads share a tile: each has a chunk of every few rows, so a warp has whole lines."""
+
+    tile: SharedTile
+    threads: int
+    last: Index  # the last row or chunk along M or N
+
+    @property
+    def threads_per_row(self) -> int:
+        return self.tile.swizzle // CHUNK
+
+    @property
+    def rows_per_pass(self) -> int:
+        return self.threads // self.threads_per_row
+
+    @property
+    def count(self) -> int:
+        """Per thread."""
+        return self.tile.rows // self.rows_per_pass * self.tile.panels
+
+    @device_function
+    def position(self, chunk: Index) -> tuple[Index, Index, Index]:
+        """A chunk's offset, row and column in the tile."""
+        tile, thread = self.tile, thread_index() % self.threads
+        row, column = thread // self.threads_per_row, thread % self.threads_per_row * tile.lanes
+        down = chunk // tile.panels * self.rows_per_pass
+        across = chunk % tile.panels * tile.panel_columns
+        return tile.offset(row, column) + tile.offset(down, across), row + down, column + across
+
+    @device_function
+    def place(self, chunk: Index, span: Span, k: Index) -> tuple[Index, Index, Index, bool]:
+        """Its offset in the tile, its row and column in the operand, and whether K reaches it."""
+        offset, row, column = self.position(chunk)
+        # Past the edge along M or N, load the edge again: nobody stores those sums.
+        if self.tile.k_major:
+            return offset, min(span.outer + row, self.last), k + column, k + column < span.stop
+        return offset, k + row, min(span.outer + column, self.last), k + row < span.stop

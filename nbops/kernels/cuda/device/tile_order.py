@@ -9,6 +9,7 @@ class Span(Struct):
 
     outer: Index
     stop: Index
+    leads: bool  # whether this is the first of the tiles that load the same elements
 
 
 class Work(Struct):
@@ -22,10 +23,14 @@ class Work(Struct):
 
 
 class TileOrder(Struct):
-    """Visits tiles down a band of rows, then across, so that concurrent blocks share L2."""
+    """Visits tiles down a band of rows, then across, so that concurrent blocks share L2.
+
+    The blocks of a cluster take tiles one above the other, and count here as one taller tile.
+    """
 
     tile_m: int
     tile_n: int
+    cluster: int
     tiles_m: Index
     band_height: Index
     band: Divisor  # tiles in a full band
@@ -37,17 +42,18 @@ class TileOrder(Struct):
 
     @device_function
     def work(self, unit: Index) -> Work:
-        rest, tile = self.tiles.divide(unit)
+        rest, tile = self.tiles.divide(unit // self.cluster)
         batch, split = self.splits.divide(rest)
         band, position = self.band.divide(tile)
         top = band * self.band_height
         height = min(self.band_height, self.tiles_m - top)
         row_tile, column_tile = top + position % height, position // height
+        row_tile = row_tile * self.cluster + unit % self.cluster
         start = split * self.split_depth
         return Work(
             batch,
             split,
-            batch * self.tiles_m + row_tile,
+            batch * self.tiles_m * self.cluster + row_tile,
             row_tile * self.tile_m,
             column_tile * self.tile_n,
             start,

@@ -11,9 +11,13 @@ from nbops.kernels.isa import (
     Vector,
     device_function,
     fma,
+    length,
     load_constant,
     relu,
     static_range,
+    store,
+    store_bytes,
+    to_bits,
 )
 
 
@@ -90,3 +94,32 @@ class BatchNormGradient(Transform):
         mean = load_constant(first + 2 * self.channels, self.lanes)
         slope = load_constant(first + 3 * self.channels, self.lanes)
         return scale * fma(mean - inputs[output + 1], slope, inputs[0] - average)
+
+
+class Sink(Struct):
+    """Where a fused transform's result goes, beside its own use: here, nowhere."""
+
+    @device_function
+    def put(self, offset: Index, values: Vector, valid: bool) -> None:
+        return
+
+
+class Keep(Sink):
+    """Stores it, so that later kernels need not form it again."""
+
+    out: Pointer
+
+    @device_function
+    def put(self, offset: Index, values: Vector, valid: bool) -> None:
+        store(self.out + offset, values, valid)
+
+
+class KeepWithMask(Keep):
+    """Stores a ReLU's result and its mask: a byte for each chunk, with a bit set for each zero."""
+
+    mask: Pointer
+
+    @device_function
+    def put(self, offset: Index, values: Vector, valid: bool) -> None:
+        store(self.out + offset, values, valid)
+        store_bytes(self.mask + offset // length(values), to_bits(values <= 0), valid)

@@ -1,12 +1,17 @@
-"""Hopper's warp-specialised main loop: one producer warpgroup, and two consumers using wgmma.
+"""Hopper's warp-specialised main loop, in which each warpgroup has one job.
 
-Blocks are persistent and the ring runs on from tile to tile, so the next tile's loads overlap this
-one's epilogue. Each stage has a ``full`` barrier for consumers and an ``empty`` one for producers.
+One loads, a second runs the prologues if there are any, and two multiply with wgmma. Blocks are
+persistent, and the ring of stages runs on from tile to tile. A stage goes round three mbarriers:
+
+    empty -> loader -> landed -> transformer -> full -> consumers -> empty
+
+The two consumers either share a tile, or play ping-pong: they take turns with whole tiles, so that
+one's epilogue runs while the other multiplies.
 """
 
-from nbops.kernels.cuda.device.epilogues import ReluBackward
-from nbops.kernels.cuda.device.loaders import Loader, TransformingLoader
-from nbops.kernels.cuda.device.multistage import Feed, TiledKernel, push
+from nbops.kernels.cuda.device.loaders import WARPGROUP, ChunkLoader, TmaLoader
+from nbops.kernels.cuda.device.multistage import TiledKernel
+from nbops.kernels.cuda.device.prologues import Rewrite
 from nbops.kernels.cuda.device.shared_tile import WIDEST_SWIZZLE, SharedTile
 from nbops.kernels.isa import (
     MBARRIER_BYTES,
@@ -17,31 +22,36 @@ from nbops.kernels.isa import (
     block_count,
     block_index,
     claim_registers,
+    cluster_sync,
     cp_async_commit,
     cp_async_wait,
     device_function,
     fence_async_proxy,
     give_up_registers,
+    is_elected,
     mbarrier_arrive,
+    mbarrier_arrive_after_copies,
+    mbarrier_arrive_in,
     mbarrier_init,
     mbarrier_wait,
     pin,
     registers,
     shared_memory,
     static_range,
+    sync_warp,
     thread_index,
-    warpgroup_index,
+    warp_index,
     wgmma,
     wgmma_commit,
     wgmma_fence,
     wgmma_wait,
     zeros,
 )
+from nbops.runtime.devices.gpu_specs import REGISTERS_PER_SM
 
-WARPGROUP = 128
 CONSUMERS = 2
-_ISSUED = 1 << 30  # above every chunk's bit
-_LAUNCH_REGISTERS = 168  # the register file, shared evenly by three warpgroups
+PING_PONG = (4, 1)  # the warps of a tile that one warpgroup has to itself
+_LOADER = CONSUMERS  # its warpgroup's number
 
 
 class Cursor(Struct):
@@ -55,8 +65,29 @@ class WarpSpecialisedKernel(TiledKernel):
     blocks: Index
     patience: int  # nanoseconds after which a wait gives up; 0 for never
 
-    threads = (CONSUMERS + 1) * WARPGROUP
     arch_suffix = "a"
+
+    @property
+    def cluster(self) -> int:  # type: ignore[override]
+        return self.order.cluster
+
+    @property
+    def teams(self) -> int:
+        """How many tiles a block works on at once."""
+        return self.writer.teams
+
+    @property
+    def copies(self) -> bool:
+        """Whether the loader's threads all copy by cp.async, or one of them drives TMA."""
+        return any(isinstance(loader, ChunkLoader) for loader in (self.a, self.b))
+
+    @property
+    def transforms(self) -> bool:
+        return any(isinstance(loader.prologue, Rewrite) for loader in (self.a, self.b))
+
+    @property
+    def threads(self) -> int:
+        return (CONSUMERS + 1 + self.transforms) * WARPGROUP
 
     @property
     def launch_bounds(self) -> tuple[int, ...]:
@@ -68,61 +99,73 @@ class WarpSpecialisedKernel(TiledKernel):
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_start + 2 * self.stages * MBARRIER_BYTES
+        return self.barriers_start + (3 * self.stages + CONSUMERS) * MBARRIER_BYTES
 
     @property
-    def copies(self) -> bool:
-        """Whether the producers copy with cp.async, or one of them drives TMA for both operands."""
-        return isinstance(self.a, Loader) or isinstance(self.b, Loader)
+    def loader_arrivals(self) -> int:
+        return WARPGROUP * self.copies + sum(isinstance(x, TmaLoader) for x in (self.a, self.b))
 
     @property
-    def transforms(self) -> bool:
-        return isinstance(self.a, TransformingLoader) or isinstance(self.b, TransformingLoader)
+    def consumer_arrivals(self) -> int:
+        """A multicast refills a stage in every block of the cluster, so all must be done."""
+        return self.writer.warps.threads // 32 * self.cluster
 
     @property
-    def producer_arrivals(self) -> int:
-        return WARPGROUP * self.copies + sum(not isinstance(x, Loader) for x in (self.a, self.b))
+    def loader_registers(self) -> int:
+        return 88 if self.copies else 24 if self.transforms else 40
 
     @property
-    def lag(self) -> int:
-        """Steps from a cp.async to its hand-over. Any longer and consumers would stall on it."""
-        return self.stages - 2
-
-    @property
-    def in_flight(self) -> int:
-        return self.lag - 1
-
-    @property
-    def trades_registers(self) -> bool:
-        return 4 * self.writer.warps.blocks > 64 or isinstance(self.writer.epilogue, ReluBackward)
+    def transformer_registers(self) -> int:
+        return 88
 
     @property
     def consumer_registers(self) -> int:
-        return 200 if self.copies else 232
+        at_launch = REGISTERS_PER_SM // self.threads // 8 * 8 * self.threads // WARPGROUP
+        others = self.loader_registers + self.transforms * self.transformer_registers
+        return (at_launch - others) // CONSUMERS // 8 * 8
 
     @property
-    def producer_registers(self) -> int:
-        return (CONSUMERS + 1) * _LAUNCH_REGISTERS - CONSUMERS * self.consumer_registers
+    def width(self) -> int:
+        """Of one wgmma. ptxas wants it to fit the 128 registers that four warpgroups start with."""
+        return 128 if self.transforms and self.writer.warps.width > 192 else self.writer.warps.width
 
     def rejection(self) -> str | None:
         warps = self.writer.warps
-        if (warps.warps_m, warps.warps_n) not in ((8, 1), (4, 2)):
-            return "wgmma needs two warpgroups: 8x1 or 4x2 warps"
+        if (warps.warps_m, warps.warps_n) not in ((8, 1), (4, 2), PING_PONG):
+            return "wgmma needs 8x1, 4x2 or 4x1 warps"
         if self.a.tile.depth * self.a.tile.itemsize != WIDEST_SWIZZLE:
             return f"wgmma's tiles are {WIDEST_SWIZZLE} bytes deep"
         if not 64 <= warps.width <= 256 or warps.tile_m > 256:
             return "wgmma needs 64 to 256 columns per warpgroup, and at most 256 rows"
+        if warps.width % self.width:
+            return f"beside a prologue, wgmma cannot be {warps.width} wide"
         if self.stages < 3:
             return "wgmma needs at least 3 stages"
+        if self.cluster > 1 and not isinstance(self.b, TmaLoader):
+            return "a cluster shares its tile of B by TMA, which cannot load this one"
+        if any(getattr(loader.prologue, "is_padded", False) for loader in (self.a, self.b)):
+            return "wgmma's prologues take plain matrices"
         return super().rejection()
 
     @device_function
-    def full(self, stage: Index) -> Index:
-        return shared_memory() + self.barriers_start + stage * MBARRIER_BYTES
+    def mbarrier(self, number: Index) -> Index:
+        return shared_memory() + self.barriers_start + number * MBARRIER_BYTES
 
     @device_function
     def empty(self, stage: Index) -> Index:
-        return self.full(self.stages + stage)
+        return self.mbarrier(stage)
+
+    @device_function
+    def landed(self, stage: Index) -> Index:
+        return self.mbarrier(self.stages + stage)
+
+    @device_function
+    def full(self, stage: Index) -> Index:
+        return self.mbarrier(2 * self.stages + stage) if self.transforms else self.landed(stage)
+
+    @device_function
+    def turn(self, team: Index) -> Index:
+        return self.mbarrier(3 * self.stages + team)
 
     @device_function
     def tiles(self, cursor: Cursor) -> Index:
@@ -137,98 +180,138 @@ class WarpSpecialisedKernel(TiledKernel):
     @device_function
     def run(self) -> None:
         if thread_index() == 0:
-            for stage in static_range(self.stages):
-                mbarrier_init(self.full(stage), self.producer_arrivals)
-                mbarrier_init(self.empty(stage), self.consumer_warps)
-            fence_async_proxy()
-        barrier(0, self.threads)
-
-        warpgroup = warpgroup_index()
-        if warpgroup == CONSUMERS:
-            if self.trades_registers:
-                give_up_registers(self.producer_registers)
-            if self.copies | (thread_index() % WARPGROUP == 0):
-                self.produce()
+            self.initialise_barriers()
+        if self.cluster > 1:
+            cluster_sync()
         else:
-            if self.trades_registers:
-                claim_registers(self.consumer_registers)
-            self.consume(warpgroup)
+            barrier(0, self.threads)
 
-    @property
-    def consumer_warps(self) -> int:
-        return CONSUMERS * WARPGROUP // 32
+        warp = warp_index()
+        warpgroup = warp // 4
+        if warpgroup < CONSUMERS:
+            claim_registers(self.consumer_registers)
+            self.consume(warpgroup)
+        elif (warpgroup == _LOADER) | (not self.transforms):
+            give_up_registers(self.loader_registers)
+            drives_tma = (warp % 4 == 0) & is_elected()
+            if self.copies:
+                self.load(drives_tma)
+            elif drives_tma:
+                self.load(True)
+        else:
+            give_up_registers(self.transformer_registers)
+            self.transform()
+        if self.cluster > 1:  # the other blocks may yet arrive at this one's barriers
+            sync_warp()
+            cluster_sync()
 
     @device_function
-    def produce(self) -> None:
-        depth = self.a.tile.depth
-        filling, landing = Cursor(0, 1), Cursor(0, 0)  # the first lap finds every stage empty
-        pending = registers(self.lag, 0)
+    def initialise_barriers(self) -> None:
+        for stage in static_range(self.stages):
+            mbarrier_init(self.empty(stage), self.consumer_arrivals)
+            mbarrier_init(self.landed(stage), self.loader_arrivals)
+            if self.transforms:
+                mbarrier_init(self.full(stage), WARPGROUP)
+        for team in static_range(self.teams):
+            mbarrier_init(self.turn(team), 4)
+        fence_async_proxy()
+
+    @device_function
+    def load(self, drives_tma: bool) -> None:
+        """Never waits for a copy, so every free stage has one in flight."""
+        cursor = Cursor(0, 1)  # the first lap finds every stage empty
         for unit in range(block_index(), self.order.count, block_count()):
             feed = self.feed(self.order.work(unit))
-            # Copies stay in flight into the next tile, unless they need this tile's transform.
-            drains = self.copies & (self.transforms | (unit + block_count() >= self.order.count))
-            for k in range(feed.start, feed.stop + (self.lag * depth if drains else 0), depth):
-                if self.copies & (pending[0] != 0):
-                    self.hand_over(feed, landing, k - self.lag * depth, pending[0])
-                    landing = self.advance(landing)
-                issued = 0
-                if k < feed.stop:
-                    mbarrier_wait(self.empty(filling.stage), filling.parity, self.patience)
-                    issued = _ISSUED | feed.start_copies(
-                        self.tiles(filling), k, self.full(filling.stage)
-                    )
-                    filling = self.advance(filling)
+            for k in range(feed.start, feed.stop, self.a.tile.depth):
+                mbarrier_wait(self.empty(cursor.stage), cursor.parity, self.patience)
+                feed.start_copies(self.tiles(cursor), k, self.landed(cursor.stage), drives_tma)
                 if self.copies:
-                    cp_async_commit()
-                    push(pending, self.lag, issued)
+                    mbarrier_arrive_after_copies(self.landed(cursor.stage))
+                cursor = self.advance(cursor)
+        if self.copies:
+            cp_async_commit()
+            cp_async_wait(0)
 
     @device_function
-    def hand_over(self, feed: Feed, cursor: Cursor, k: Index, real: Index) -> None:
-        cp_async_wait(self.in_flight)
-        feed.finish_copies(self.tiles(cursor), k, real)
-        fence_async_proxy()
-        mbarrier_arrive(self.full(cursor.stage))
+    def transform(self) -> None:
+        cursor = Cursor(0, 0)
+        for unit in range(block_index(), self.order.count, block_count()):
+            feed = self.feed(self.order.work(unit))
+            for k in range(feed.start, feed.stop, self.a.tile.depth):
+                mbarrier_wait(self.landed(cursor.stage), cursor.parity, self.patience)
+                feed.transform(self.tiles(cursor), k, 0)
+                fence_async_proxy()
+                mbarrier_arrive(self.full(cursor.stage))
+                cursor = self.advance(cursor)
 
     @device_function
     def consume(self, warpgroup: Index) -> None:
-        warps = self.writer.warps
+        warps, scratch = self.writer.warps, shared_memory() + self.ring_bytes
         row, column = warps.corner(4 * warpgroup)
         a = _descriptor(self.a.tile, shared_memory(), row)
         b = _descriptor(self.b.tile, shared_memory() + self.a.size, column)
-        leader = thread_index() % 32 == 0
-        cursor = Cursor(0, 0)
-        for unit in range(block_index(), self.order.count, block_count()):
+        team, stride = warpgroup % self.teams, block_count()
+        cursor, turn_parity = Cursor(0, 0), team ^ 1  # the first team's first turn has come
+        self.writer.begin(scratch)
+        for unit in range(block_index() + team * stride, self.order.count, self.teams * stride):
             work = self.order.work(unit)
             feed = self.feed(work)
+            self.writer.prefetch(work)
             sums = registers(warps.blocks, zeros(warps.dtype, 4))
             pin(sums)
-            previous, releases = 0, False
+            if self.teams > 1:
+                cursor = self.skip(cursor, unit - stride) if unit >= stride else cursor
+                mbarrier_wait(self.turn(team), turn_parity, self.patience)
+                turn_parity ^= 1
+            previous, is_held = 0, False
             for _ in range(feed.start, feed.stop, self.a.tile.depth):
                 mbarrier_wait(self.full(cursor.stage), cursor.parity, self.patience)
+                if self.copies & (not self.transforms):
+                    fence_async_proxy()
                 distance = cursor.stage * (self.stage_bytes >> 4)
                 self.multiply(sums, a + distance, b + distance)
                 # One step stays in flight, so the tensor cores never wait for this loop.
                 wgmma_wait(1)
-                mbarrier_arrive(self.empty(previous), releases)
-                previous, releases = cursor.stage, leader
+                self.release(previous, is_held)
+                previous, is_held = cursor.stage, True
                 cursor = self.advance(cursor)
+            if self.teams > 1:
+                mbarrier_arrive(self.turn(team ^ 1), thread_index() % 32 == 0)
             wgmma_wait(0)
             pin(sums)
-            mbarrier_arrive(self.empty(previous), releases)
-            self.writer.write(sums, work, shared_memory() + self.ring_bytes)
+            self.release(previous, is_held)
+            self.writer.write(sums, work, scratch)
+        self.writer.end(self.order.work(block_index()), scratch)
+
+    @device_function
+    def skip(self, cursor: Cursor, unit: Index) -> Cursor:
+        """Past the stages of the other team's tile."""
+        feed, depth = self.feed(self.order.work(unit)), self.a.tile.depth
+        stage = cursor.stage + (feed.stop - feed.start + depth - 1) // depth
+        return Cursor(stage % self.stages, cursor.parity ^ (stage // self.stages & 1))
+
+    @device_function
+    def release(self, stage: Index, is_held: bool) -> None:
+        lane = thread_index() % 32
+        if self.cluster > 1:
+            rank = lane % self.cluster
+            mbarrier_arrive_in(rank, self.empty(stage), is_held & (lane < self.cluster))
+        else:
+            mbarrier_arrive(self.empty(stage), is_held & (lane == 0))
 
     @device_function
     def multiply(self, sums: Registers, a: Index, b: Index) -> None:
         warps, a_tile, b_tile = self.writer.warps, self.a.tile, self.b.tile
-        k_major = a_tile.k_major, b_tile.k_major
+        k_major, swizzles = (a_tile.k_major, b_tile.k_major), (a_tile.swizzle, b_tile.swizzle)
         wgmma_fence()
         for k in static_range(0, a_tile.depth, 2 * a_tile.lanes):
             for strip in static_range(warps.strips):
                 # The hardware swizzles the final address, so the descriptor's start is linear.
                 left = a + (a_tile.at(strip * warps.strip_pitch, k) >> 4)
-                right = b + (b_tile.at(0, k) >> 4)
-                first = strip * warps.blocks_across
-                wgmma(sums, first, warps.width, a_tile.dtype, (left, right), k_major)
+                for column in static_range(0, warps.width, self.width):
+                    right = b + (b_tile.at(column, k) >> 4)
+                    first = strip * warps.blocks_across + column // 8
+                    wgmma(sums, first, self.width, a_tile.dtype, (left, right), k_major, swizzles)
         wgmma_commit()
 
 

@@ -17,13 +17,14 @@ def kernel_version() -> str:
 
 
 def code_of(kernel: Kernel, name: str, arch: str) -> Code:
-    return _compile(name, type_of(kernel), arch + kernel.arch_suffix, kernel.launch_bounds)
+    arch += kernel.arch_suffix
+    return _compile(name, type_of(kernel), arch, kernel.launch_bounds, kernel.cluster)
 
 
 @functools.cache
-def _compile(name: str, kind: StructType, arch: str, bounds: tuple[int, ...]) -> Code:
+def _compile(name: str, kind: StructType, arch: str, bounds: tuple[int, ...], cluster: int) -> Code:
     def generate() -> str:
         ptx = compiler.compile_ptx(name, *entry_point(kind), arch, launch_bounds=bounds)
-        return isa.declare_tensor_maps(ptx)
+        return isa.declare_hopper_features(ptx, cluster)
 
     return cached_code(name, arch, kind.description, generate)

@@ -6,9 +6,10 @@ from nbops.kernels.cuda.device.epilogues import Epilogue, lanes_of
 from nbops.kernels.cuda.device.layouts import Layout, Matrix, Patches
 from nbops.kernels.cuda.device.phases import GradientPatches, PhaseFilter, PhasePixels
 from nbops.kernels.cuda.device.reduce import Finisher
-from nbops.kernels.cuda.device.transforms import BatchNormGradient, Transform
+from nbops.kernels.cuda.device.transforms import BatchNormGradient, Keep, Sink, Transform
 from nbops.kernels.cuda.host.plan import Plan
 from nbops.kernels.cuda.host.product import Operand, Product
+from nbops.kernels.cuda.host.space import has_wgmma
 from nbops.kernels.cuda.host.tiled import multiply
 from nbops.kernels.cuda.host.views import View, padded
 from nbops.kernels.geometry import ConvGeometry
@@ -22,9 +23,28 @@ class Activation:
 
     data: tuple[View, ...]
     transform: Transform | None = None
+    keep: Keep | None = None  # where the transform's result must also go
 
     def operand(self, layout: Layout, k_major: bool) -> Operand:
-        return Operand(self.data, layout, k_major, self.transform)
+        return Operand(self.data, layout, k_major, self.transform, self.keep or Sink())
+
+    def kept(self, plan: Plan, name: str) -> "Activation":
+        """The same, but such that its first reader stores it."""
+        if self.transform is None or self.keep:
+            return self
+        return replace(self, keep=Keep(plan.allocate(name, self.data[0].shape, self.data[0].dtype)))
+
+    @property
+    def stored(self) -> "Activation":
+        """As later readers find it."""
+        return Activation((self.keep.out,)) if self.keep else self
+
+    def formed(self, plan: Plan, name: str) -> "Activation":
+        """As an array, by a launch of its own."""
+        kept = self.kept(plan, name)
+        if kept.transform and kept.keep:
+            plan.map(name, kept.transform, kept.data, (kept.keep,))
+        return kept.stored
 
 
 class Convolution:
@@ -57,17 +77,23 @@ class Convolution:
             return Activation((self.like_output(gradient),))
         masked, x, coefficients = map(self.like_output, gradient)
         transform = BatchNormGradient(lanes_of(self.dtype), (coefficients,), self.padded.k)
-        if self.dtype.itemsize < 8:
-            return Activation((masked, x), transform)
+        pending = Activation((masked, x), transform)
         # In float64 a loader has no registers for the coefficients, and arithmetic binds anyway.
-        formed = self.plan.allocate("formed gradient", masked.shape, self.dtype)
-        self.plan.map("batch_norm_dx", transform, (masked, x), (formed,))
-        return Activation((formed,))
+        if self.dtype.itemsize == 8 or not self.transforms_patches:
+            return pending.formed(self.plan, "batch_norm_dx")
+        return pending
+
+    @property
+    def transforms_patches(self) -> bool:
+        """A loader would transform an element once for each tap, and wgmma would wait for it."""
+        return self.padded.is_pointwise or not has_wgmma(self.dtype, self.plan.spec)
 
     def forward(
         self, x: Activation, weight: View, epilogue: Epilogue, finisher: Finisher | None = None
     ) -> None:
         conv = self.padded
+        if not (conv.is_pointwise or (self.transforms_patches and not x.keep)):
+            x = x.formed(self.plan, "scale_bias_add_relu")
         depth = conv.r * conv.s * conv.c
         a = x.operand(self._patches(), k_major=True)
         b = Operand((self._filter(weight),), Matrix(depth), k_major=True)
@@ -84,7 +110,8 @@ class Convolution:
         if conv.is_pointwise:
             layouts = Matrix(conv.k), Matrix(conv.c), Matrix(conv.c)
         else:
-            layouts = GradientPatches.of(conv), PhaseFilter.of(conv), pixels
+            result = Matrix(conv.c) if conv.stride == (1, 1) else pixels
+            layouts = GradientPatches.of(conv), PhaseFilter.of(conv), result
         product = Product(
             "conv2d_dgrad",
             m=conv.n * pixels.y.positions.value * pixels.x.positions.value,

@@ -12,7 +12,7 @@ from nbops.kernels.cuda.device.divisor import Divisor, ceil_div
 from nbops.kernels.cuda.device.elementwise import ROWS_PER_THREAD, ChannelMap, Repack, RepackAxis
 from nbops.kernels.cuda.device.epilogues import lanes_of
 from nbops.kernels.cuda.device.kernel import Kernel
-from nbops.kernels.cuda.device.transforms import Transform
+from nbops.kernels.cuda.device.transforms import Keep, Transform
 from nbops.kernels.cuda.host.code import code_of
 from nbops.kernels.cuda.host.product import Product
 from nbops.kernels.cuda.host.views import View, dense_strides
@@ -111,7 +111,7 @@ class Plan:
         return loose
 
     def map(
-        self, name: str, transform: Transform, inputs: tuple[View, ...], outputs: tuple[View, ...]
+        self, name: str, transform: Transform, inputs: tuple[View, ...], outputs: tuple[Keep, ...]
     ) -> None:
         """Apply a transform to packed arrays of one shape."""
         *leading, channels = inputs[0].shape

@@ -7,8 +7,10 @@ import numpy as np
 from nbops.kernels.cuda.device.epilogues import Epilogue
 from nbops.kernels.cuda.device.layouts import Layout, Matrix
 from nbops.kernels.cuda.device.reduce import Finisher
-from nbops.kernels.cuda.device.transforms import Transform
+from nbops.kernels.cuda.device.transforms import Sink, Transform
 from nbops.kernels.cuda.host.views import View, padded
+
+_NOWHERE = Sink()
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Operand:
     layout: Layout
     k_major: bool  # whether K runs along the layout's columns
     transform: Transform | None = None
+    sink: Sink = _NOWHERE  # gets the transform's result
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,21 @@
 
 from nbops.dtypes import accumulator
 from nbops.kernels.cuda.device.divisor import Divisor
-from nbops.kernels.cuda.device.epilogues import (
+from nbops.kernels.cuda.device.epilogues import Pointwise, lanes_of
+from nbops.kernels.cuda.device.norm_epilogues import (
+    RecomputedGate,
     ReluBackward,
     Statistics,
     SubsampledReluBackward,
-    lanes_of,
 )
 from nbops.kernels.cuda.device.reduce import BatchNormBackward, BatchStatistics, NormGradients
 from nbops.kernels.cuda.device.transforms import (
     BatchNormGradient,
+    Keep,
     ReluUnit,
     SavedScaleBias,
     ScaleBias,
+    Sink,
 )
 from nbops.kernels.cuda.host.conv import Activation, Convolution
 from nbops.kernels.cuda.host.plan import Plan
@@ -48,11 +51,21 @@ def plan_fused_backward(
     branches = (*xs, conv.like_input(residual)) if residual else xs
     unit = ReluUnit(affines, len(branches))
     dy = conv.output_gradient(grad_output)
+    if geometry.is_pointwise:  # the same bytes, and the weight gradient has no prologue
+        dy = dy.kept(plan, "formed gradient")
+    activation = (
+        Activation((conv.like_input(conv_input),)) if conv_input else Activation(branches, unit)
+    )
+    if not conv.transforms_patches:
+        activation = activation.kept(plan, "activation")
+    gate = RecomputedGate(unit, activation.keep or Sink())
 
     norms = tuple(_norm_gradients(plan, norm) for norm in saved)
     pixels = accumulator(weight.dtype).type(geometry.n * geometry.h * geometry.w)
     masked = plan.allocate("masked gradient", conv.padded.input_shape, weight.dtype)
-    epilogue = _relu_backward(conv, masked, unit, branches, grad_add, problem.grad_add_stride)
+    epilogue = _relu_backward(
+        conv, masked, gate, saved, branches, grad_add, problem.grad_add_stride
+    )
     conv.data_gradient(dy, weight, epilogue, BatchNormBackward(norms, channels, pixels))
 
     def trim(view: View) -> View:
@@ -69,37 +82,34 @@ def plan_fused_backward(
         while len(outputs) < len(xs):
             outputs.append(plan.allocate("grad_input", masked.shape, masked.dtype))
         transform = BatchNormGradient(lanes, tuple(norm.coefficients for norm in norms), channels)
-        plan.map("batch_norm_dx", transform, (masked, *xs), tuple(outputs))
+        plan.map("batch_norm_dx", transform, (masked, *xs), tuple(map(Keep, outputs)))
         grad_inputs = [trim(output) for output in outputs]
 
-    if conv_input and len(branches) > 1:
-        activation = Activation((conv.like_input(conv_input),))
-    else:
-        activation = Activation(branches, unit)
     first, *others = [
         (grad_input, trim(norm.grad_gamma), trim(norm.grad_beta))
         for grad_input, norm in zip(grad_inputs, norms, strict=True)
     ]
     second = others[0] if others else (None, None, None)
-    grad_weight = conv.weight_gradient(activation, dy)
+    grad_weight = conv.weight_gradient(activation.stored, dy.stored)
     return FusedGradients(grad_weight, *first, kept if residual else None, *second)
 
 
 def _relu_backward(
     conv: Convolution,
     out: View,
-    unit: ReluUnit,
+    gate: RecomputedGate,
+    saved: list[SavedBatchNorm],
     branches: tuple[View, ...],
     grad_add: View | None,
     steps: tuple[int, int],
 ) -> ReluBackward:
+    inputs = (*branches, conv.like_input(grad_add)) if grad_add else branches
+    fields = out, Pointwise(), gate, tuple(norm.mean for norm in saved), inputs, bool(grad_add)
     if grad_add is None or steps == (1, 1):
-        added = (conv.like_input(grad_add),) if grad_add else ()
-        return ReluBackward(out, unit, (*branches, *added))
+        return ReluBackward(*fields)
     height, width, channels, rows, columns = (Divisor.of(n) for n in (*out.shape[1:], *steps))
-    inputs = (*branches, conv.like_input(grad_add))
     return SubsampledReluBackward(
-        out, unit, inputs, height, width, channels, rows, columns, *grad_add.shape[1:3]
+        *fields, height, width, channels, rows, columns, *grad_add.shape[1:3]
     )
 
 
@@ -140,7 +150,7 @@ def plan_scale_bias_add_relu(
     affines = (Affine.among(vectors, suffix) for suffix in "12")
     unit = ReluUnit(tuple(_scale_bias(plan, each, x1) for each in affines if each), len(inputs))
     out = plan.allocate("output", inputs[0].shape, x1.dtype)
-    plan.map("scale_bias_add_relu", unit, inputs, (out,))
+    plan.map("scale_bias_add_relu", unit, inputs, (Keep(out),))
     return plan.trimmed(out, x1.shape)
 
 

@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
+import numpy as np
+
 from nbops.dtypes import FLOAT32, FLOAT64, accumulator
 from nbops.kernels.cuda.config import LOOPS, TileConfig
 from nbops.kernels.cuda.device.divisor import ceil_div
 from nbops.kernels.cuda.device.multistage import MultistageKernel
-from nbops.kernels.cuda.device.warp_specialised import WarpSpecialisedKernel
+from nbops.kernels.cuda.device.warp_specialised import PING_PONG, WarpSpecialisedKernel
 from nbops.kernels.cuda.device.writer import NARROWEST_SLAB
 from nbops.kernels.cuda.host.plan import Plan
 from nbops.kernels.cuda.host.product import Product
@@ -42,6 +44,10 @@ _SHAPES = {
         ((128, 64), (8, 1)),
         ((64, 256), (4, 2)),
         ((64, 128), (4, 2)),
+        # Widths that fill the last wave where powers of two cannot.
+        *(((128, width), (8, 1)) for width in (224, 192, 160)),
+        *((tile, PING_PONG) for tile in ((128, 128), (256, 64), (128, 64))),
+        *(((64, width), PING_PONG) for width in (256, 192, 128)),
     ],
     "fma": [
         ((128, 128), (2, 4)),
@@ -52,18 +58,22 @@ _SHAPES = {
     ],
 }
 _DEPTH_BYTES = {"mma": (64, 128), "wgmma": (128,), "fma": (64, 128)}
-_STAGES = {"mma": (2, 3, 4, 5), "wgmma": (3, 4, 6), "fma": (2, 3)}
+_STAGES = {"mma": (2, 3, 4, 5), "wgmma": (3, 4, 5, 6), "fma": (2, 3)}
+_CLUSTERS = {"mma": (1,), "wgmma": (1, 2), "fma": (1,)}
 _BLOCKS_PER_SM = (0.25, 0.5, 1, 2, 3, 4)  # a split is chosen to give, and not to pass, one of these
 _FEWEST_STEPS_PER_SPLIT = 4
+
+
+def has_wgmma(dtype: np.dtype, spec: GpuSpec) -> bool:
+    """wgmma would truncate TF32 operands, which the mma.sync loop rounds in registers."""
+    return spec.capability == 90 and dtype.itemsize <= 2
 
 
 def loops_for(product: Product, spec: GpuSpec) -> tuple[str, ...]:
     exact = product.dtype == FLOAT64 or (product.dtype == FLOAT32 and not product.tf32)
     loops = [] if exact or spec.capability < 80 else ["mma"]
-    # wgmma would truncate TF32 operands, which the mma.sync loop rounds in registers.
-    if spec.capability == 90 and product.dtype.itemsize <= 2:
-        loops.append("wgmma")
-    return tuple(loop for loop in loops if loop not in spec.failed_loops) or ("fma",)
+    loops += ["wgmma"] * has_wgmma(product.dtype, spec)
+    return tuple(loop for loop in loops if loop not in spec.failed) or ("fma",)
 
 
 def candidates(product: Product, spec: GpuSpec) -> Iterator[TileConfig]:
@@ -75,8 +85,10 @@ def candidates(product: Product, spec: GpuSpec) -> Iterator[TileConfig]:
             most = product.k // (depth * _FEWEST_STEPS_PER_SPLIT) if product.can_split else 1
             filling = (min(int(blocks * spec.sms / tiles), most) for blocks in _BLOCKS_PER_SM)
             splits = sorted({1, *filling} - {0})
-            for stages, split in itertools.product(_STAGES[loop], splits):
-                yield TileConfig((*tile, depth), warps, stages, split, loop=loop, source="model")
+            for stages, split, cluster in itertools.product(_STAGES[loop], splits, _CLUSTERS[loop]):
+                if cluster == 1 or product.m > tile[0]:
+                    shape = (*tile, depth), warps, stages, split
+                    yield TileConfig(*shape, loop=loop, source="model", cluster=cluster)
 
 
 def rejection(product: Product, config: TileConfig, spec: GpuSpec) -> str | None:
@@ -108,8 +120,10 @@ def sum_registers(product: Product, config: TileConfig) -> int:
 
 def _shape_rejection(product: Product, config: TileConfig) -> str | None:
     (tile_m, tile_n, tile_k), (warps_m, warps_n) = config.tile, config.warps
-    if any(size < 1 or size & (size - 1) for size in (*config.tile, *config.warps)):
-        return "tile sizes and warp counts must be powers of two"
+    has_any_width = config.loop == "wgmma" and warps_n == 1 and product.finisher is None
+    width = NARROWEST_SLAB if has_any_width and tile_n % NARROWEST_SLAB == 0 else tile_n
+    if any(size < 1 or size & (size - 1) for size in (tile_m, width, tile_k, *config.warps)):
+        return "tile sizes and warp counts must be powers of two, or wgmma's width a multiple of 32"
     if min(config.split_k, config.band) < 1 or config.stages < 2:
         return "split_k and band must be at least 1, and stages at least 2"
     if warps_m * warps_n > 8:
@@ -132,4 +146,9 @@ def _loop_rejection(product: Product, config: TileConfig, spec: GpuSpec) -> str 
         return (
             f"the {config.loop} loop does not compute this {product.dtype} product on {spec.arch}"
         )
+    if config.cluster not in _CLUSTERS[config.loop]:
+        return f"the {config.loop} loop has no clusters of {config.cluster}"
+    uses = {"multicast": config.cluster > 1, "ping-pong": config.warps == PING_PONG}
+    if config.loop == "wgmma" and (failed := list(filter(uses.get, spec.failed))):
+        return f"{failed[0]} failed its self-test on {spec.name}"
     return None

@@ -1,20 +1,26 @@
 """Planning the launches of a product: the tiled kernel that a config makes, and its reduction."""
 
+import math
+from dataclasses import replace
+
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.device.divisor import Divisor, ceil_div, round_up
 from nbops.kernels.cuda.device.epilogues import Epilogue, lanes_of
-from nbops.kernels.cuda.device.layouts import BatchAxis, Layout, Matrix
-from nbops.kernels.cuda.device.loaders import Loader, TmaLoader, TransformingLoader
+from nbops.kernels.cuda.device.layouts import BatchAxis, Matrix, MatrixStack
+from nbops.kernels.cuda.device.loaders import WARPGROUP, ChunkLoader, Loader, TmaLoader
 from nbops.kernels.cuda.device.monoids import Sums
 from nbops.kernels.cuda.device.multipliers import ScalarCores, TensorCores, WarpTiling
 from nbops.kernels.cuda.device.multistage import MultistageKernel, TiledKernel
+from nbops.kernels.cuda.device.prologues import Prologue, Rewrite
 from nbops.kernels.cuda.device.reduce import Reduce, SplitResult
-from nbops.kernels.cuda.device.shared_tile import SharedTile
+from nbops.kernels.cuda.device.shared_tile import SharedTile, TileChunks
 from nbops.kernels.cuda.device.tile_order import TileOrder
-from nbops.kernels.cuda.device.warp_specialised import WARPGROUP, WarpSpecialisedKernel
-from nbops.kernels.cuda.device.writer import Destination, ReducingWriter, TileWriter
+from nbops.kernels.cuda.device.tma_writer import TmaWriter
+from nbops.kernels.cuda.device.warp_specialised import CONSUMERS, PING_PONG, WarpSpecialisedKernel
+from nbops.kernels.cuda.device.writer import Destination, ReducingWriter, TileWriter, Writer
 from nbops.kernels.cuda.host.plan import Plan, Step
 from nbops.kernels.cuda.host.product import Operand, Product
+from nbops.kernels.cuda.host.tensor_maps import as_seen_by, tensor_map
 from nbops.runtime.devices.gpu import TmaDescriptor
 
 _LONGEST_SIDE = 2**31 - 2**16  # tiles and prefetches reach past the end, in 32 bits
@@ -31,44 +37,35 @@ def multiply(plan: Plan, product: Product) -> None:
 
 
 def add_launches(plan: Plan, product: Product, config: TileConfig) -> None:
-    order = tile_order(product, config)
-    warps = WarpTiling(*config.tile[:2], *config.warps, product.dtype)
-    epilogue, monoid, columns = product.epilogue, product.epilogue.monoid, product.columns
-    destination = Destination(product.result, product.m, columns, epilogue.lanes)
-    second: Reduce | None = None
-
-    if order.splits.value > 1:
-        matrix = product.m * columns
-        shape = order.splits.value, 1, product.batches * matrix
-        partials = plan.allocate("split workspace", shape, warps.dtype)
-        layout = Matrix(columns, (BatchAxis(Divisor.of(product.batches), matrix),))
-        parts = Destination(layout, product.m, columns, lanes_of(warps.dtype))
-        writer = TileWriter(warps, Epilogue(partials), parts, shape[2])
-        result = SplitResult(epilogue, destination, Divisor.of(product.m), Divisor.of(columns))
-        second = Reduce.of(Sums(1, epilogue.lanes, warps.dtype), partials, result)
-    elif monoid is not None and product.finisher is not None:
-        shape = product.batches * order.tiles_m, monoid.parts, columns
-        partials = plan.allocate("column workspace", shape, monoid.dtype)
-        narrow = type(monoid)(monoid.parts, lanes_of(monoid.dtype), monoid.dtype)
-        writer = ReducingWriter(warps, epilogue, destination, 0, monoid, narrow, partials)
-        second = Reduce.of(narrow, partials, product.finisher)
+    config = config.avoiding(plan.spec.failed)
+    order, maps = tile_order(product, config), list[TmaDescriptor]()
+    a = _loader(product, product.a, product.m, config, 0, maps)
+    b = _loader(product, product.b, product.n, config, 1, maps)
+    blocks = _blocks(product, config, order, plan.spec.sms)
+    writer, second = _writer(plan, product, config, order, blocks, maps)
+    kernel: TiledKernel
+    if config.loop == "wgmma":
+        kernel = WarpSpecialisedKernel(order, a, b, writer, config.stages, blocks, plan.patience)
     else:
-        writer = TileWriter(warps, epilogue, destination, 0)
-
-    plan.steps.append(_step(plan, product, config, order, writer))
+        cores = TensorCores if config.loop == "mma" else ScalarCores
+        multiplier = cores(a.tile, b.tile, writer.warps)
+        kernel = MultistageKernel(order, a, b, writer, config.stages, multiplier)
+    plan.steps.append(Step(product.name, kernel, product, config, tuple(maps)))
     if second is not None:
         plan.launch(f"{product.name}_reduce", second)
 
 
 def tile_order(product: Product, config: TileConfig) -> TileOrder:
     tile_m, tile_n, tile_k = config.tile
-    tiles_m, tiles_n = ceil_div(product.m, tile_m), ceil_div(product.columns, tile_n)
+    tiles_m = ceil_div(product.m, tile_m * config.cluster)
+    tiles_n = ceil_div(product.columns, tile_n)
     split_depth = round_up(ceil_div(product.k, config.split_k), tile_k)
     splits = ceil_div(product.k, split_depth)
-    band_height = min(config.band, tiles_m)
+    band_height = 1 if _keeps_columns(product, config) else min(config.band, tiles_m)
     return TileOrder(
         tile_m=tile_m,
         tile_n=tile_n,
+        cluster=config.cluster,
         tiles_m=tiles_m,
         band_height=band_height,
         band=Divisor.of(band_height * tiles_n),
@@ -76,67 +73,90 @@ def tile_order(product: Product, config: TileConfig) -> TileOrder:
         splits=Divisor.of(splits),
         split_depth=split_depth,
         depth=product.k,
-        count=tiles_m * tiles_n * splits * product.batches,
+        count=tiles_m * config.cluster * tiles_n * splits * product.batches,
     )
 
 
-def _step(
-    plan: Plan, product: Product, config: TileConfig, order: TileOrder, writer: TileWriter
-) -> Step:
-    specialised = config.loop == "wgmma"
-    threads = WARPGROUP if specialised else writer.warps.threads
-    loaders: list[Loader | TmaLoader] = []
-    maps: list[TmaDescriptor] = []
-    sides = (product.a, product.m, config.tile[0]), (product.b, product.n, config.tile[1])
-    for operand, extent, tile_extent in sides:
-        tile = SharedTile(tile_extent, config.tile[2], operand.k_major, product.dtype)
-        tensor_map = _tensor_map(product, operand, extent, tile) if specialised else None
-        if tensor_map is None:
-            loaders.append(_loader(product, operand, extent, tile, threads))
-        else:
-            batched = int(tensor_map.shape[2] > 1)
-            loaders.append(TmaLoader(Layout(), tile, threads, len(maps), batched))
-            maps.append(tensor_map)
+def _keeps_columns(product: Product, config: TileConfig) -> bool:
+    """Whether each persistent block must stay in one column of tiles, to keep its totals."""
+    return config.loop == "wgmma" and product.finisher is not None
 
-    a, b = loaders
-    kernel: TiledKernel
-    if specialised:
-        blocks = min(order.count, plan.spec.sms)
-        kernel = WarpSpecialisedKernel(order, a, b, writer, config.stages, blocks, plan.patience)
-    else:
-        cores = TensorCores if config.loop == "mma" else ScalarCores
-        multiplier = cores(a.tile, b.tile, writer.warps)
-        kernel = MultistageKernel(order, a, b, writer, config.stages, multiplier)
-    return Step(product.name, kernel, product, config, tuple(maps))
+
+def _blocks(product: Product, config: TileConfig, order: TileOrder, sms: int) -> int:
+    if config.loop != "wgmma":
+        return order.count
+    tiles_n = order.tiles.value // order.tiles_m
+    multiple = config.cluster * (tiles_n if _keeps_columns(product, config) else 1)
+    return min(order.count, max(sms // multiple, 1) * multiple)
 
 
 def _loader(
-    product: Product, operand: Operand, extent: int, tile: SharedTile, threads: int
+    product: Product,
+    operand: Operand,
+    extent: int,
+    config: TileConfig,
+    side: int,
+    maps: list[TmaDescriptor],
 ) -> Loader:
-    last_column = round_up(product.k if operand.k_major else extent, tile.lanes) - tile.lanes
-    last = extent - 1 if operand.k_major else last_column
-    common = operand.data, operand.layout, last, tile, threads
-    if operand.transform is None:
-        return Loader(*common)
-    return TransformingLoader(*common, operand.transform, last_column)
-
-
-def _tensor_map(
-    product: Product, operand: Operand, extent: int, tile: SharedTile
-) -> TmaDescriptor | None:
-    """None unless the operand is a stack of plain matrices whose strides grow outward."""
-    layout = operand.layout
-    if operand.transform or not isinstance(layout, Matrix) or len(layout.batch) > 1:
-        return None
+    """By TMA if it can be, and then its tensor maps are added to ``maps``."""
+    tile = SharedTile(config.tile[side], config.tile[2], operand.k_major, product.dtype)
     rows, columns = (extent, product.k) if operand.k_major else (product.k, extent)
-    batch_stride = layout.batch[0].stride if product.batches > 1 else 0
-    batches, batch_stride = (
-        (product.batches, batch_stride) if batch_stride else (1, rows * layout.stride)
-    )
-    if layout.stride < columns or batch_stride < rows * layout.stride:
-        return None
-    strides = layout.stride * tile.itemsize, batch_stride * tile.itemsize
-    box = tile.panel_columns, tile.rows, 1
-    return TmaDescriptor(
-        operand.data[0].address, (columns, rows, batches), strides, box, tile.swizzle
-    )
+    last_column = round_up(columns, tile.lanes) - tile.lanes
+    threads = WARPGROUP if config.loop == "wgmma" else 32 * math.prod(config.warps)
+    share = TileChunks(tile, threads, extent - 1 if operand.k_major else last_column)
+    layout, prologue = operand.layout, Prologue(len(operand.data))
+    is_matrix = isinstance(layout, Matrix)
+    if operand.transform:
+        rewriting = operand.transform, share, layout, last_column, not is_matrix, operand.sink
+        prologue = Rewrite(len(operand.data), *rewriting)
+
+    if config.loop == "wgmma" and (is_matrix or "im2col" not in config.avoids):
+        cluster, shape = config.cluster if side else 1, (product.batches, rows, columns)
+        found = [tensor_map(x, layout, shape, tile, tile.rows // cluster) for x in operand.data]
+        if found[0] is not None:
+            slots = tuple(range(len(maps), len(maps) + len(found)))
+            maps += filter(None, found)
+            return TmaLoader(tile, as_seen_by(found[0], layout), prologue, slots, cluster)
+    return ChunkLoader(tile, layout, prologue, operand.data, share)
+
+
+def _writer(
+    plan: Plan,
+    product: Product,
+    config: TileConfig,
+    order: TileOrder,
+    blocks: int,
+    maps: list[TmaDescriptor],
+) -> tuple[Writer, Reduce | None]:
+    """The writer, and the launch that completes its work if it needs one."""
+    warps = WarpTiling(*config.tile[:2], *config.warps, product.dtype)
+    teams = CONSUMERS if (config.loop, config.warps) == ("wgmma", PING_PONG) else 1
+    epilogue, monoid, columns = product.epilogue, product.epilogue.monoid, product.columns
+    destination = Destination(product.result, product.m, columns, epilogue.lanes)
+
+    if order.splits.value > 1:
+        matrix = product.m * columns
+        shape = order.splits.value, 1, product.batches * matrix
+        partials = plan.allocate("split workspace", shape, warps.dtype)
+        layout = Matrix(columns, (BatchAxis(Divisor.of(product.batches), matrix),))
+        parts = Destination(layout, product.m, columns, lanes_of(warps.dtype))
+        result = SplitResult(epilogue, destination, Divisor.of(product.m), Divisor.of(columns))
+        second = Reduce.of(Sums(1, epilogue.lanes, warps.dtype), partials, result)
+        return TileWriter(warps, teams, Epilogue(partials), parts, shape[2]), second
+
+    if monoid is not None and product.finisher is not None:
+        shape = blocks // ceil_div(columns, warps.tile_n), monoid.parts, columns
+        partials = plan.allocate("column workspace", shape, monoid.dtype)
+        narrow = replace(monoid, lanes=lanes_of(monoid.dtype))
+        writer = ReducingWriter(warps, teams, epilogue, destination, 0, monoid, narrow, partials)
+        return writer, Reduce.of(narrow, partials, product.finisher)
+
+    may_use_tma = config.loop == "wgmma" and "TMA stores" not in config.avoids
+    if may_use_tma and epilogue.dtype.itemsize == 2 and isinstance(product.result, Matrix):
+        slab = SharedTile(16, math.gcd(warps.width, 64), True, epilogue.dtype)
+        shape = product.batches, product.m, columns
+        if found := tensor_map(epilogue.out, product.result, shape, slab, slab.rows):
+            maps.append(found)
+            in_pairs, stack = replace(destination, lanes=2), MatrixStack(int(found.shape[2] > 1))
+            return TmaWriter(warps, teams, epilogue, in_pairs, slab, stack, len(maps) - 1), None
+    return TileWriter(warps, teams, epilogue, destination, 0), None

@@ -16,7 +16,7 @@ FIELDS = (
     *("splitK_val", "reductionScheme", "stages", "workspaceSize", "time"),
 )
 _OUR_ALGORITHMS = range(9000, 10000)
-_LOOPS = ("mma", "fma", "wgmma")  # stored by position
+_LOOPS = (("mma", 1), ("fma", 1), ("wgmma", 1), ("wgmma", 2))  # and clusters; stored by position
 _SUMMED_AT_COMPUTE_PRECISION = 2  # cuBLASLt's name for how our split-K reduces
 _REDUCTION_MASK = 7
 _SWIZZLED_BAND = 8  # cuBLASLt does not say what its swizzle is
@@ -93,7 +93,7 @@ class OfflineRow:
     ) -> "OfflineRow":
         tile_m, tile_n, tile_k = config.tile
         layout = "nt" if request.precision in ALWAYS_K_MAJOR else request.layout
-        digits = _LOOPS.index(config.loop), PRECISIONS.index(request.precision)
+        digits = _LOOPS.index((config.loop, config.cluster)), PRECISIONS.index(request.precision)
         has_id = (tile_k, config.stages) in STAGE_IDS
         stages = 0 if has_id else config.stages
         return cls(
@@ -148,9 +148,9 @@ class OfflineRow:
         tile_m, tile_n, tile_k, stages, split_k, band = self.partial_config
         if not (self.is_ours and tile_m and tile_n and tile_k and stages):
             return None
-        loop = _LOOPS[self._digits[0]]
+        loop, cluster = _LOOPS[self._digits[0]]
         return TileConfig(
-            (tile_m, tile_n, tile_k), self._warps, stages, split_k, band, loop, "file"
+            (tile_m, tile_n, tile_k), self._warps, stages, split_k, band, loop, "file", cluster
         )
 
     @property
