@@ -8,11 +8,13 @@ from nbops import flags, passes
 from nbops.compiler.execution.executor import Executor
 from nbops.compiler.execution.memory import MemoryPlan
 from nbops.compiler.fusion import epilogues
+from nbops.compiler.fusion.casts import gather_casts
 from nbops.compiler.fusion.fusing import group
 from nbops.compiler.recompute import recomputed
 from nbops.compiler.staging import Pipeline
 from nbops.compiler.static import Pass, StaticFunction, apply_passes
 from nbops.ir import Node, Op, Program, Spec, Value, dims
+from nbops.ops.layers.optimiser import BATCHED
 from nbops.passes.simplification import simplify
 from nbops.runtime.devices import CPU, Array, Device
 
@@ -34,12 +36,21 @@ FUSED = Op(
 )
 
 
-def _decompose(program: Program) -> Program:
+def _decompose(program: Program, whole: Sequence[str] = BATCHED) -> Program:
     """Activations go last, once those that follow a product have been absorbed by it."""
-    program = simplify(passes.decompose(program, blacklist=epilogues.COMPOSITES))
+    program = simplify(passes.decompose(program, blacklist=(*epilogues.COMPOSITES, *whole)))
     program = epilogues.expand_degenerate_products(program)
     program = epilogues.fuse_epilogues(program, flags.blacklist("prim_forward_blacklist"))
-    return passes.decompose(program)
+    return passes.decompose(program, blacklist=whole)
+
+
+def _pipeline(*stages: Pass) -> Pipeline:
+    return Pipeline(
+        transform=functools.partial(apply_passes, passes=stages),
+        recompute=recomputed,
+        lower=lambda program: group(gather_casts(program), FUSED),
+        build=Executor,
+    )
 
 
 _WHOLE_PROGRAM_STAGES: dict[str, Pass] = {
@@ -47,11 +58,10 @@ _WHOLE_PROGRAM_STAGES: dict[str, Pass] = {
     "decompose": _decompose,
     "simplify": simplify,
 }
-_PIPELINE = Pipeline(
-    transform=functools.partial(apply_passes, passes=tuple(_WHOLE_PROGRAM_STAGES.values())),
-    recompute=recomputed,
-    lower=functools.partial(group, fused=FUSED),
-    build=Executor,
+_PIPELINE = _pipeline(*_WHOLE_PROGRAM_STAGES.values())
+#: What ``fuse_resunit`` is measured against: batch norms keep kernels of their own, as in cuDNN.
+UNFUSED = _pipeline(
+    functools.partial(_decompose, whole=(*BATCHED, "batch_norm", "batch_norm_grad")), simplify
 )
 
 

@@ -101,7 +101,7 @@ def _plan(
         return configs.default(problem) if chosen is None else configs.checked(chosen, problem)
 
     def launch(arrays: Arrays, inputs: list[Array]) -> Any:
-        result = operation.cpu(problem, choose, **{name: arrays[name] for name in by_name})
+        result = operation.cpu(problem, choose, **{name: arrays.get(name) for name in by_name})
         record_launch(operation.function, "cpu")
         return result
 
@@ -117,7 +117,7 @@ def _signature(
     key: list[Any] = [operation, device, epoch]
     try:
         for name in arrays:
-            value = given[name]
+            value = given.get(name)
             key.append(value if value is None else _layout(value, device, inputs))
         for name, value in given.items():
             if value is not None and name not in arrays:

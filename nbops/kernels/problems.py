@@ -41,6 +41,7 @@ class ConvProblem:
     # Of the fused forward.
     eps: float = 1e-5
     momentum: float = 0.1
+    keeps: tuple[str, ...] = ()  # the results beyond the usual, by their names in ``records``
     # Of the fused backward.
     grad_add_stride: tuple[int, int] = (1, 1)
     defer: bool = False
@@ -56,6 +57,10 @@ class ConvProblem:
 class ElementwiseProblem:
     shape: tuple[int, ...]  # with the channels last
     dtype: np.dtype
+    keeps: tuple[str, ...] = ()
+    # Of a batch norm's backward.
+    relu: bool = True
+    defer: bool = False
 
     @property
     def sizes(self) -> Sizes:

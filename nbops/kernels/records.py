@@ -64,3 +64,22 @@ class ConvBatchNorm(NamedTuple):
     scale: Array  # gamma * inv_std; normalise with (output - mean) * scale + beta
     running_mean: Array
     running_var: Array  # from the unbiased variance
+
+
+class Kept(NamedTuple):
+    """A forward kernel's result, with what it stored of its ReLU for others to read."""
+
+    result: Any
+    activation: Array
+    mask: Array | None  # a byte for each chunk of channels, with a bit set for each zero
+
+
+class Moments(NamedTuple):
+    mean: Array
+    var: Array  # biased
+
+
+class Pooled(NamedTuple):
+    output: Array
+    winners: Array  # the tap of each maximum, with the channels padded to whole chunks
+    picked: Array | None  # the winners before their batch norm and ReLU

@@ -1,7 +1,6 @@
 """Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
 
 import functools
-import math
 import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbops import ops
-from nbops.autodiff.dispatch import as_tensor
+from nbops.autodiff.dispatch import apply, as_tensor
 from nbops.autodiff.tensor import Tensor
+from nbops.dtypes import wide
 from nbops.ops.common import widen
+from nbops.ops.layers.optimiser import UNSCALE_EACH, batches, unscale
 
 _LEAST, _MOST = 2.0**-14, 2.0**64  # a scale of 0 or infinity could never recover
 
@@ -32,9 +33,20 @@ class LossScale(NamedTuple):
 
     def unscaled(self, grads: Mapping[str, Any]) -> tuple[dict[str, Tensor], Tensor]:
         """The true gradients, and whether all of them are finite."""
-        true = {name: ops.divide(g, self.scale).astype(g.dtype) for name, g in grads.items()}
-        checks = [ops.all(abs(g) < math.inf) for g in true.values()]
-        return true, functools.reduce(operator.and_, checks, as_tensor(True))
+        true: dict[str, Tensor] = {}
+        checks = []
+        for names in batches(grads):
+            first = grads[names[0]]
+            scale = as_tensor(self.scale).astype(wide(first.dtype)).to(first.device)
+            *results, finite = apply(UNSCALE_EACH, (scale, *(grads[n] for n in names)), {})
+            true.update(zip(names, results, strict=True))
+            checks.append(finite)
+        rest = {name: g for name, g in grads.items() if name not in true}
+        if rest or not checks:
+            *results, finite = unscale(self.scale, *rest.values())
+            true.update(zip(rest, results, strict=True))
+            checks.append(finite)
+        return {name: true[name] for name in grads}, functools.reduce(operator.and_, checks)
 
     def updated(self, finite: Any) -> "LossScale":
         """The scale for the next step."""

@@ -6,62 +6,17 @@ from typing import Any
 import numpy as np
 
 from nbops import ops
-from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, as_tensor, operand
 from nbops.autodiff.state import MODE, no_grad
 from nbops.autodiff.tensor import Tensor, tensor
 from nbops.dtypes import BOOL
-from nbops.ir import Spec, TraceError
+from nbops.ir import TraceError
 from nbops.nn import checkpoints
 from nbops.nn.loss_scale import LossScale
 from nbops.ops.common import narrow
-from nbops.runtime.devices import Array, Device
+from nbops.ops.layers.optimiser import SGD_STEP, SGD_STEP_EACH, batches
 
 Named = Mapping[str, Any]
-
-
-def _formula(param: Any, grad: Any, velocity: Any, lr: Any, *where: Any, **attrs: float) -> Any:
-    new_velocity = velocity * attrs["momentum"] + grad
-    if attrs["weight_decay"]:
-        new_velocity = new_velocity + param * attrs["weight_decay"]
-    new_param = param - new_velocity * lr
-    if where:
-        return ops.where(where[0], new_param, param), ops.where(where[0], new_velocity, velocity)
-    return new_param, new_velocity
-
-
-def _step(
-    device: Device,
-    param: Array,
-    grad: Array,
-    velocity: Array,
-    lr: Array,
-    *where: Array,
-    **attrs: float,
-) -> list[Array]:
-    """The formula with no temporaries, and with both results laid out as ``param`` is."""
-    xp, number = device.xp, param.dtype.type
-    new_param, new_velocity = xp.empty_like(param), xp.empty_like(param)
-    xp.multiply(velocity, number(attrs["momentum"]), out=new_velocity)
-    new_velocity += grad
-    if attrs["weight_decay"]:
-        new_velocity += xp.multiply(param, number(attrs["weight_decay"]), out=new_param)
-    xp.multiply(new_velocity, lr, out=new_param)
-    xp.subtract(param, new_param, out=new_param)
-    if where:
-        skipped = ~where[0]
-        xp.copyto(new_param, param, where=skipped)
-        xp.copyto(new_velocity, velocity, where=skipped)
-    return [new_param, new_velocity]
-
-
-SGD_STEP = define(
-    "sgd_step",
-    lambda param, *others, **attrs: (Spec.of(param),) * 2,
-    _step,
-    decomposition=_formula,
-    multiple=True,
-)
 
 
 def _checked(name: str, value: float) -> float:
@@ -106,15 +61,26 @@ def sgd_update(
         raise ValueError("lr and where must each be one value, with no dimensions")
 
     rates: dict[Any, Tensor] = {}
-    new_params, new_velocity = {}, {}
-    for name, param in params.items():
+
+    def scalars(param: Any) -> list[Tensor]:
         kind = param.dtype, param.device if type(param) is Tensor else "cpu"
         if kind not in rates:
             rates[kind] = lr.astype(kind[0]).to(kind[1])
-        grad, old = narrow(grads[name], param.dtype), narrow(velocity[name], param.dtype)
-        operands = param, grad, old, rates[kind], *condition
-        new_params[name], new_velocity[name] = apply(SGD_STEP, operands, attrs)
-    return new_params, new_velocity
+        return [rates[kind], *condition]
+
+    lists = [
+        {name: narrow(named[name], param.dtype) for name, param in params.items()}
+        for named in (params, grads, velocity)
+    ]
+    steps: dict[str, Any] = {}
+    for names in batches(params):
+        tensors, count = [each[name] for each in lists for name in names], len(names)
+        results = apply(SGD_STEP_EACH, (*tensors, *scalars(tensors[0])), attrs | {"count": count})
+        steps |= {name: results[i::count] for i, name in enumerate(names)}
+    for name, param in params.items():
+        if name not in steps:
+            steps[name] = apply(SGD_STEP, (*(each[name] for each in lists), *scalars(param)), attrs)
+    return {name: steps[name][0] for name in params}, {name: steps[name][1] for name in params}
 
 
 class SGD:

@@ -1,6 +1,7 @@
 """Replaying a function's launches from a CUDA graph."""
 
 import contextvars
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,15 @@ from nbops.runtime.devices import Array
 from nbops.runtime.devices.cuda_device import on_stream
 
 Function = Callable[[Sequence[Array], Mapping[str, int]], Sequence[Array]]
+Copy = Callable[[Any, Sequence[Array], Sequence[Array]], None]  # on a device: targets, sources
 
 _GRAPHS_KEPT = 16  # each holds its own memory; further shapes are launched directly
 _LAYOUTS_KEPT = 1024
 # Rough costs in microseconds, which decide only whether a graph is worth its copies.
 _LAUNCH_COST = 12
 _COPY_COST = 5
+_BATCHED_COPY_COST = 2
+_UNBATCHED_COPIES = 8
 _BYTES_COPIED_PER_MICROSECOND = 500_000
 
 
@@ -28,8 +32,8 @@ class Replayer:
     is captured.
     """
 
-    def __init__(self, device: Any, function: Function, launches: int) -> None:
-        self._device, self._function, self._launches = device, function, launches
+    def __init__(self, device: Any, function: Function, launches: int, copy: Copy) -> None:
+        self._device, self._function, self._launches, self._copy = device, function, launches, copy
         self._worthwhile: dict[Any, bool] = {}
         self._graphs: dict[Any, _Graph] = {}
         self._lock = threading.Lock()
@@ -40,15 +44,14 @@ class Replayer:
         key = stream.ptr, *sizes.values(), *[(array.shape, array.strides) for array in arrays]
         with self._device.activate(), self._lock:
             if not stream.is_capturing() and (graph := self._graph(key, arrays, sizes)):
-                return graph.replay(arrays, stream)
-        results = self._function(arrays, sizes)
-        if len(self._worthwhile) < _LAYOUTS_KEPT:
-            self._worthwhile.setdefault(key, self._pays([*arrays, *results]))
+                return graph.replay(arrays, stream, functools.partial(self._copy, self._device))
+        if key in self._worthwhile or len(self._worthwhile) >= _LAYOUTS_KEPT:
+            return self._function(arrays, sizes)
+        with profiling.profile() as recorded:
+            results = self._function(arrays, sizes)
+        launches = max(self._launches, len(recorded.launches))  # a fused op makes several
+        self._worthwhile.setdefault(key, _pays([*arrays, *results], launches))
         return results
-
-    def _pays(self, copied: Sequence[Array]) -> bool:
-        copying = sum(_COPY_COST + x.nbytes / _BYTES_COPIED_PER_MICROSECOND for x in copied)
-        return copying < _LAUNCH_COST * (self._launches - 1)
 
     def _graph(
         self, key: Any, arrays: Sequence[Array], sizes: Mapping[str, int]
@@ -65,6 +68,13 @@ class Replayer:
                 message = f"a compiled function runs without a CUDA graph: {error}"
                 warnings.warn(message, NbopsWarning, stacklevel=2)
         return self._graphs.get(key)
+
+
+def _pays(copied: Sequence[Array], launches: int) -> bool:
+    alone = min(len(copied), _UNBATCHED_COPIES)
+    copying = alone * _COPY_COST + (len(copied) - alone) * _BATCHED_COPY_COST
+    copying += sum(x.nbytes for x in copied) // _BYTES_COPIED_PER_MICROSECOND
+    return copying < _LAUNCH_COST * (launches - 1)
 
 
 class _Graph:
@@ -87,13 +97,16 @@ class _Graph:
             finally:
                 self._graph = self._stream.end_capture()
 
-    def replay(self, arrays: Sequence[Array], stream: Any) -> list[Array]:
-        for fixed, array in zip(self._inputs, arrays, strict=True):
-            self._cupy.copyto(fixed, array)
+    def replay(
+        self, arrays: Sequence[Array], stream: Any, copy: Callable[..., None]
+    ) -> list[Array]:
+        copy(self._inputs, arrays)
         self._graph.launch(stream)
         for launch in self._launches:
             profiling.record_launch(launch.name, launch.device, launch.code)
-        return [result.copy(order="K") for result in self._outputs]
+        results = list(map(self._cupy.empty_like, self._outputs))
+        copy(results, self._outputs)
+        return results
 
 
 def _launches_of(

@@ -5,7 +5,7 @@ import torch
 from nbops import kernels
 from nbops.kernels.geometry import ConvGeometry
 from tests.kernels import reference
-from tests.kernels.reference import FLOATS, assert_close, fenced, normal, wide
+from tests.kernels.reference import FLOATS, ON_WGMMA, assert_close, fenced, normal, wide
 
 GEOMETRIES = {
     "pointwise": ((2, 5, 7, 16), (24, 16, 1, 1), {}),
@@ -16,6 +16,17 @@ GEOMETRIES = {
     "3x3, stride 2": ((2, 8, 9, 16), (8, 16, 3, 3), {"stride": 2, "padding": 1}),
     "dilated": ((1, 9, 8, 8), (8, 8, 3, 3), {"padding": 2, "dilation": 2}),
     "stem": ((1, 15, 14, 3), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "stem, even taps": (
+        (2, 12, 17, 2),
+        (9, 2, 2, 6),
+        {"stride": (1, 4), "padding": ((0, 0), (1, 2))},
+    ),
+    "whole panels": ((3, 7, 6, 64), (64, 64, 3, 3), {"padding": 1}),
+    "whole panels, strided": (
+        (2, 9, 8, 128),
+        (64, 128, 3, 2),
+        {"stride": (2, 3), "padding": ((2, 0), (1, 1)), "dilation": (1, 2)},
+    ),
     "lopsided": (
         (2, 9, 11, 3),
         (5, 3, 2, 3),
@@ -44,14 +55,22 @@ def test_geometries(device, dtype, rng, name):
     check_all_three(rng, GEOMETRIES[name], dtype, device, fenced if "stem" in name else np.asarray)
 
 
-def test_random_geometries(device, dtype, rng):
+@pytest.mark.parametrize("channels", [8, pytest.param(64, marks=ON_WGMMA)])  # by cp.async, by TMA
+def test_random_geometries(device, dtype, rng, channels):
     for _ in range(12):
         taps, stride, dilation = (tuple(rng.integers(1, 5, 2).tolist()) for _ in range(3))
         padding = tuple(map(tuple, rng.integers(0, 3, (2, 2)).tolist()))
         reach = (np.array(taps) - 1) * dilation + 1
-        x_shape = (2, *(reach + rng.integers(0, 7, 2)).tolist(), 8)
+        x_shape = (2, *(reach + rng.integers(0, 7, 2)).tolist(), channels)
         options = {"stride": stride, "padding": padding, "dilation": dilation}
-        check_all_three(rng, (x_shape, (8, 8, *taps), options), dtype, device)
+        check_all_three(rng, (x_shape, (channels, channels, *taps), options), dtype, device)
+
+
+def test_a_pixel_beside_a_stems_window_stays_out_of_it(device, dtype):
+    x = np.ones((1, 3, 13, 3), dtype)
+    x[:, :, 7] = np.inf
+    y = kernels.conv2d(x, np.ones((8, 3, 1, 7), dtype), (1, 2), device=device)
+    assert y[0, 0, :, 0].tolist() == [21, np.inf, np.inf, np.inf]
 
 
 def test_a_stride_far_longer_than_the_image(device, dtype, rng):

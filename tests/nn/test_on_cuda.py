@@ -5,8 +5,11 @@ import pytest
 import torch
 
 import nbops
-from nbops import nn, ops
+from nbops import nn, ops, passes
 from nbops.benchmark import main_loops
+from nbops.benchmark.cases import Settings
+from nbops.benchmark.suites import resnet50
+from nbops.runtime import graphs
 from tests.nn import torch_resnet
 from tests.nn.test_resnet import error, fused, nchw, photographs, pretrained  # noqa: F401
 
@@ -48,7 +51,7 @@ def check_a_float16_step(model, reference, images, labels, gpu):
     for name, param in parameters.items():
         np.testing.assert_allclose(param.numpy(), before[name] - 0.01 * ours[name], 1e-5, 1e-7)
     assert {launch.device for launch in profile.launches} == {gpu.name}
-    assert "batch_norm_dx" in {launch.name for launch in profile.launches}  # the fused backward's
+    assert {"max_pool", "max_unpool", "batch_norm_dx"} <= {each.name for each in profile.launches}
     loops = main_loops.count(profile.launches)
     if gpu.spec.capability == 90:
         assert loops.keys() == {"wgmma", "TMA"}
@@ -69,3 +72,24 @@ def test_a_fused_float16_step_with_pretrained_weights(pretrained, gpu, prefer_wg
     prefer_wgmma(gpu)
     images = photographs(96).astype(np.float16)
     check_a_float16_step(*pretrained, images, np.array([698, 985]), gpu)
+
+
+def test_a_compiled_step_is_one_graph_of_our_kernels(gpu, prefer_wgmma, monkeypatch):
+    prefer_wgmma(gpu)
+    settings = Settings("cuda")
+    model = nn.ResNet((1,), 8, width=8, rng=0).to("cuda")
+    images, labels = resnet50.make_batch(settings, (4, 16, 16, 3))
+    trainer = resnet50.Trainer(model, "nbops", images, labels % 8)
+    slow = resnet50.Trainer(model, "nbops", images, labels % 8)
+    slow._step = nbops.to_static(slow._pure_step, [passes.fuse_resunit])
+    replays, replay = [], graphs._Graph.replay
+    monkeypatch.setattr(graphs._Graph, "replay", lambda *a: replays.append(a[0]) or replay(*a))
+    for _ in range(2):
+        trainer.step()
+        slow.step()
+    assert len(replays) == 1
+    for name, param in trainer.params.items():
+        moved = slow.params[name].numpy() - model.parameters()[name].detach().numpy()
+        assert np.abs(param.numpy() - slow.params[name].numpy()).max() < 0.05 * np.abs(moved).max()
+    with pytest.raises(IndexError, match="label 8 is out of bounds for 8 classes"):
+        resnet50.Trainer(model, "nbops", images, labels * 0 + 8).step()

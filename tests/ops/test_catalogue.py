@@ -121,6 +121,7 @@ def test_the_catalogue_reaches_every_op():
         reached.update(program.op_names(), passes.decompose(program).op_names())
     forward = {name for name, op in REGISTRY.items() if op.builtin and not op.gradient_of}
     of_resnets = {"batch_norm_scale", "batch_statistics", "running_statistics", "sgd_step"}
+    of_resnets |= {"sgd_step_each", "unscale_each", "cast_each", "check_labels"}  # on GPUs alone
     unreached = {name for name in forward - reached - of_resnets if not name.startswith("fused_")}
     assert unreached == {"identity", "sum_to", "to_device"}  # all these are tested on their own
     assert all(getattr(ops, name).__doc__ for name in ops.__all__)

@@ -142,6 +142,22 @@ def pooled(p, x):
     return ops.max_pool2d(ops.relu(layer(p, "a", x)), 3, 2, 1)
 
 
+def pooled_block(p, x):
+    y = ops.max_pool2d(ops.relu(layer(p, "a", x)), 3, 2, 1)
+    return ops.relu(layer(p, "c", ops.relu(layer(p, "b", y))) + layer(p, "d", y))
+
+
+def pooled_twice(p, x):
+    y = ops.relu(layer(p, "a", x))
+    return ops.max_pool2d(y, 2), ops.max_pool2d(y, 3, 2, 1)
+
+
+def scaled_by_its_input(p, x):
+    y = ops.relu(layer(p, "a", x) + x)
+    z = ops.batch_norm(conv(p, "b", y), ops.mean(y, (0, 1, 2)), p["b_beta"])
+    return conv(p, "c", ops.relu(z))
+
+
 def other_activation(p, x):
     return conv(p, "b", ops.tanh(layer(p, "a", x)))
 
@@ -168,6 +184,9 @@ NETWORKS = [
     (frozen_weight, 0, "needs no gradient"),
     (frozen_norm, 0, "inference mode"),
     (pooled, 0, "does not come from a convolution"),
+    (pooled_block, 1, "does not come from a convolution"),
+    (pooled_twice, 0, "does not come from a convolution"),
+    (scaled_by_its_input, 2, None),
     (other_activation, 0, "goes to tanh"),
 ]
 each_network = pytest.mark.parametrize("network", [entry[0] for entry in NETWORKS])
@@ -199,7 +218,7 @@ def leaves(nest):
     if isinstance(nest, dict | tuple | list):
         parts = nest.values() if isinstance(nest, dict) else nest
         return [leaf for part in parts for leaf in leaves(part)]
-    return [np.asarray(nest.detach() if isinstance(nest, nbops.Tensor) else nest)]
+    return [nest.detach().numpy() if isinstance(nest, nbops.Tensor) else np.asarray(nest)]
 
 
 @pytest.mark.parametrize(("network", "backwards", "reason"), NETWORKS)
@@ -217,6 +236,25 @@ def test_a_traced_step_keeps_its_values_at_every_batch_size(network, backwards, 
             wanted = training(network)(*arguments)
             assert_same(fused(*arguments), wanted)
             assert_same(passes.decompose(passes.fuse_resunit(fused))(*arguments), wanted)
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        pytest.param(network, marks=[pytest.mark.sweep] * (network is not pooled_block))
+        for network, *_ in NETWORKS
+    ],
+)
+@pytest.mark.parametrize("channels", [C, 3])  # whole chunks, and not
+def test_a_step_keeps_its_values_on_the_gpu_kernels(network, channels, share_kernels, monkeypatch):
+    monkeypatch.setitem(globals(), "C", channels)
+    params, x = arguments = operands()
+    sent = {name: nbops.tensor(array, device="emulator") for name, array in params.items()}
+    spec = nbops.Spec(("n", *x.shape[1:]), "float64", device="emulator")
+    fused = passes.fuse_resunit(nbops.trace(training(network), sent, spec))
+    with nbops.flags_guard({"cinn_check_jit_instruction_shape": True}):
+        found = fused(sent, nbops.tensor(x, device="emulator"))
+    assert_same(found, training(network)(*arguments))
 
 
 @each_network
@@ -359,26 +397,21 @@ def test_fused_resnet50_saves_fewer_bytes(resnet50):
     assert saved_bytes(resnet50, "nbops", images) < 0.86 * saved_bytes(resnet50, "unfused", images)
 
 
-def test_on_a_gpu_resnet50_makes_the_calls_whose_footprint_is_counted(resnet50):
-    """The expectations are those of ``backward_requests`` in ``bench/_plans.py``."""
+def test_on_a_gpu_all_of_resnet50_is_fused(resnet50):
     program, names = resnet_program(resnet50, "emulator:sm_90", "float16")
+    counts = Counter(program.op_names())
+    assert not counts.keys() & {"batch_norm", "batch_norm_grad", "relu", "relu_grad", "conv2d"}
+    assert not counts.keys() & {"max_pool2d", "max_pool2d_grad"}
+    assert (counts[CONV_BN], counts[ADD_RELU], counts[BACKWARD]) == (53, 1, 48)
+
     producers = program.producers()
     made_by = {name: producers[dw] for name, dw in zip(names, program.outputs, strict=True)}
-    weights = dict(zip(names, program.inputs, strict=False))
-    readers = program.consumers()
     for layer in layers(256):
-        node, g = made_by[f"{layer.name}.weight"], layer.geometry
-        given = set(node.attrs.get("operands", ()))
-        assert ("grad_masked" in given) == (g.r == 1 and layer.name != "layer4.2.conv3")
+        attrs = made_by[f"{layer.name}.weight"].attrs
+        given = set(attrs.get("operands", ()))
+        assert ("grad_masked" in given) == (layer.geometry.r == 1)
+        assert ("mask" in given) == (layer.mode in ("shortcut", "dual"))
+        assert "residual" not in given
         if layer.mode:
-            optional = {"shortcut": {"residual", "conv_input"}, "dual": {"input2", "conv_input"}}
-            assert node.name == BACKWARD
-            assert given & {"residual", "input2", "conv_input"} == optional.get(layer.mode, set())
-            assert ("grad_add" in given) == layer.grad_add
-            assert node.attrs["defer"] == (not layer.name.endswith("conv3"))
             step = 2 if layer.name.endswith(".0.conv1") else 1
-            assert node.attrs.get("grad_add_stride", (1, 1)) == (step, step)
-        elif layer.name != "conv1":
-            _, dgrad = readers[weights[f"{layer.name}.weight"]]
-            assert (node.name, dgrad.name) == ("fused_dbn_conv2d_wgrad", "fused_dbn_conv2d_dgrad")
-            assert (dgrad.attrs["stride"], dgrad.outputs[0].shape) == ((1, 1), (g.n, g.p, g.q, g.c))
+            assert attrs.get("grad_add_stride", (1, 1)) == (step, step)

@@ -1,6 +1,7 @@
 """Benchmark a ResNet-50 training step: speed, peak memory and saved bytes.
 
 Forward, loss, backward and SGD with momentum are one program, with and without ``fuse_resunit``.
+On a GPU both are compiled, and replay as a CUDA graph.
 16-bit types train float32 weights, and float16 scales its loss. The error is the distance between
 the two programs' gradients. Saved bytes are what the forward hands to the backward, weights aside.
 """
@@ -20,6 +21,8 @@ from nbops.benchmark.cases import Case, Settings
 from nbops.benchmark.resnet50_layers import layers
 from nbops.benchmark.results import OURS, Row
 from nbops.benchmark.suites import reference
+from nbops.compiler.compiled import UNFUSED
+from nbops.compiler.static import StaticFunction
 from nbops.dtypes import FLOAT16, accumulator, element_type
 
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 1e-4
@@ -32,12 +35,18 @@ _EMULATED_SHAPE = 4, 32, 32, 3
 _LAST_GAMMA = 0.2  # at 1, an untrained network of this depth amplifies rounding errors to order 1
 
 
+def _staged(step: Callable[..., Any], variant: str, device: str) -> Callable[..., Any]:
+    if device == "cpu":
+        return nbops.to_static(step, PASSES[variant])
+    return nbops.compile(step) if variant == OURS else StaticFunction(step, UNFUSED, None)
+
+
 class Trainer:
     """Runs training steps, and keeps the weights and the optimiser's state between them."""
 
     def __init__(self, model: nn.Module, variant: str, images: Any, labels: Any) -> None:
         self._model, self._batch = model, (images, labels)
-        self._step = nbops.to_static(self._pure_step, PASSES[variant])
+        self._step = _staged(self._pure_step, variant, images.device)
         self.params, self.state = model.snapshot()
         self.velocity = {name: param * 0 for name, param in self.params.items()}
         self.loss_scale = None
@@ -75,7 +84,7 @@ def cases(settings: Settings) -> Iterator[Case]:
 
 
 def batch_shape(settings: Settings) -> tuple[int, ...]:
-    batch, size = _QUICK_SHAPE if settings.quick else (128 if settings.on_gpu else 16, IMAGE_SIZE)
+    batch, size = _QUICK_SHAPE if settings.quick else (256 if settings.on_gpu else 16, IMAGE_SIZE)
     return _EMULATED_SHAPE if settings.is_emulated else (settings.batch or batch, size, size, 3)
 
 
@@ -113,7 +122,7 @@ def run(settings: Settings, shape: tuple[int, ...], **peers: Callable[[], object
     else:
         calls: dict[str, Any] = {variant: [trainer.step] for variant, trainer in trainers.items()}
         calls |= {name: [step] for name, step in peers.items()}
-        # The check of the labels waits for the GPU, so a step cannot be captured as a graph.
+        # The check of the labels waits for the GPU, so the timer cannot capture a step.
         row.timings = settings.measure(calls, repeats=5, capture=False)
     for variant, trainer in trainers.items():
         prefix = "" if variant == OURS else f"{variant} "

@@ -21,7 +21,7 @@ from nbops.runtime.graphs import Replayer
 
 _PLANS_KEPT = 256  # for each segment
 # These read an index on the host or move data, which waits for the GPU and cannot be captured.
-_WAITING = ("gather", "index_add", "take_along_axis", "scatter_add", "to_device")
+_WAITING = ("gather", "index_add", "take_along_axis", "scatter_add", "check_labels", "to_device")
 
 Run = Callable[[Sequence[Array], dims.Sizes], Sequence[Array]]
 
@@ -32,6 +32,7 @@ class _Runnable(NamedTuple):
     run: Run
     launches: int = 0
     captured_on: Any = None  # the GPU on which it may be part of a graph
+    is_pure: bool = False  # a user's op may have effects, so it keeps its place
 
 
 def _remembered(cache: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
@@ -51,7 +52,7 @@ class Executor:
         checked = flags.value("cinn_check_jit_instruction_shape")
         self._plan = MemoryPlan(program, apart=checked)
         steps = [_step(each, checked) for each in self._plan.steps]
-        steps = _with_graphs(steps, program)
+        steps = _with_graphs(_waits_first(steps), program)
         self._run = _sequence(program.inputs, steps, program.outputs, program.constants)
         self._sizes: dict[Any, dims.Sizes] = {}
 
@@ -100,10 +101,13 @@ def _step(part: KernelSegment | Node, checked: bool) -> _Runnable:
     run = _SegmentRun(part) if isinstance(part, KernelSegment) else _op_run(part, device)
     if checked or not nodes[0].op.builtin:
         run = _checking(nodes[0], run)
-    may_capture = getattr(device, "is_hardware", False) and not checked
-    may_capture &= all(node.op.builtin and not node.name.startswith(_WAITING) for node in nodes)
+    is_pure = all(node.op.builtin for node in nodes)
+    may_capture = is_pure and getattr(device, "is_hardware", False) and not checked
+    may_capture &= not any(node.name.startswith(_WAITING) for node in nodes)
     launches = sum(node.name not in rules.VIEWS for node in nodes)
-    return _Runnable(part.inputs, part.outputs, run, launches, device if may_capture else None)
+    return _Runnable(
+        part.inputs, part.outputs, run, launches, device if may_capture else None, is_pure
+    )
 
 
 def _op_run(node: Node, device: Device) -> Run:
@@ -164,6 +168,20 @@ class _SegmentRun:
         return GpuRunner(plan, device)
 
 
+def _waits_first(steps: Sequence[_Runnable]) -> list[_Runnable]:
+    """A step that cannot be captured splits a graph, unless it can go before all that can."""
+    first, rest, late = list[_Runnable](), list[_Runnable](), set[Value]()
+    for step in steps:
+        if step.captured_on is None and (
+            not rest or (step.is_pure and late.isdisjoint(step.inputs))
+        ):
+            first.append(step)
+        else:
+            rest.append(step)
+            late.update(step.outputs)
+    return first + rest
+
+
 def _with_graphs(steps: Sequence[_Runnable], program: Program) -> list[_Runnable]:
     """Replace each run of capturable steps with one step that replays a CUDA graph."""
     last_read = {value: position for position, step in enumerate(steps) for value in step.inputs}
@@ -181,5 +199,11 @@ def _with_graphs(steps: Sequence[_Runnable], program: Program) -> list[_Runnable
         outputs = tuple(value for value in made if last_read.get(value, 0) >= end)
         function = _sequence(inputs, run, outputs, program.constants)
         launches = sum(step.launches for step in run)
-        joined.append(_Runnable(inputs, outputs, Replayer(device, function, launches)))
+        joined.append(_Runnable(inputs, outputs, Replayer(device, function, launches, _copy_each)))
     return joined
+
+
+def _copy_each(device: Device, targets: Sequence[Array], sources: Sequence[Array]) -> None:
+    from nbops.kernels import gpu_foreach  # late, as the kernels are slow to import
+
+    gpu_foreach.copy(device, targets, sources)

@@ -43,14 +43,14 @@ def normalise(x: np.ndarray, mean: np.ndarray, scale: np.ndarray, bias: np.ndarr
 
 
 def batch_norm_backward(
-    dy: np.ndarray, x: np.ndarray, mean: np.ndarray, inv_std: np.ndarray, scale: np.ndarray
+    dy: np.ndarray, x: np.ndarray, mean: np.ndarray, inv_std: np.ndarray, gamma: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """dx, dgamma and dbeta in training mode, where ``scale`` is ``gamma * inv_std``."""
+    """dx, dgamma and dbeta in training mode."""
     dy, x, mean, blocks = dense(dy), dense(x), dense(mean), _blocks(*x.shape)
     parts = np.zeros((len(blocks), 2, x.shape[1]), FLOAT64)
     calls = [(dy[rows], x[rows], mean, parts[i], *x[rows].shape) for i, rows in enumerate(blocks)]
     _run("gradient_sums", calls)
-    dx, dgamma, dbeta = norm_gradients(dy, x, mean, inv_std, scale, parts.sum(0))
+    dx, dgamma, dbeta = norm_gradients(dy, x, mean, inv_std, gamma * inv_std, parts.sum(0))
     return NativeConv.evaluate(dx, None), dgamma, dbeta
 
 

@@ -81,6 +81,7 @@ def fused_backward(
     bn2: SavedBatchNorm | None,
     grad_add: Array | None,
     conv_input: Array | None,
+    mask: None = None,  # only GPUs store one
 ) -> FusedGradients:
     def through(norm: SavedBatchNorm, centred: np.ndarray, last: bool) -> tuple[Array, ...]:
         scale = norm.gamma * norm.inv_std
@@ -104,10 +105,10 @@ def fused_backward(
 
 
 def conv_bn(
-    problem: ConvProblem, choose: Choose, x: Array, weight: Array, **vectors: Array
+    problem: ConvProblem, choose: Choose, x: Array, weight: Array, x2: Array, **vectors: Array
 ) -> ConvBatchNorm:
     prologue = Affine.among(vectors)
-    operand = x if prologue is None else FusedRelu(x, prologue)
+    operand = x if prologue is None else FusedRelu(x, prologue, x2, Affine.among(vectors, "2"))
     with _engine(problem, choose) as engine:
         output, moments = engine.forward_with_moments(problem.geometry, operand, weight)
         return ConvBatchNorm(output, *_statistics(problem, moments, vectors))

@@ -12,6 +12,7 @@ from nbops.kernels.isa.arithmetic import (
     fast_reciprocal,
     fma,
     from_bits,
+    is_nan,
     join,
     length,
     like,

@@ -58,6 +58,11 @@ def where(builder: Builder, condition: ir.Value, yes: Value, no: Value) -> ir.Va
 
 
 @primitive
+def is_nan(builder: Builder, vector: ir.Value) -> ir.Value:
+    return builder.fcmp_unordered("uno", vector, vector)
+
+
+@primitive
 def within(builder: Builder, position: Value, size: Value) -> ir.Value:
     """``0 <= position < size`` in one comparison."""
     return builder.icmp_unsigned("<", word(position), word(size))

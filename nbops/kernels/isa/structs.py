@@ -164,7 +164,7 @@ def type_of(value: Any, annotation: Any = None) -> types.Type:
         fields = value._hints.items()
         return StructType(type(value), [type_of(getattr(value, n), hint) for n, hint in fields])
     if isinstance(value, tuple):
-        return types.BaseTuple.from_types([type_of(member) for member in value])
+        return types.BaseTuple.from_types([type_of(x, _of_members(annotation)) for x in value])
     if isinstance(value, Buffer):
         return PointerType(value.dtype)
     if isinstance(value, np.floating):
@@ -183,9 +183,13 @@ def run_time_values(value: Any, annotation: Any = None) -> Iterator[Any]:
             yield from run_time_values(getattr(value, name), hint)
     elif isinstance(value, tuple):
         for member in value:
-            yield from run_time_values(member)
+            yield from run_time_values(member, _of_members(annotation))
     elif isinstance(value, Buffer | np.floating) or annotation == Index:
         yield value
+
+
+def _of_members(annotation: Any) -> Any:
+    return Index if annotation == tuple[Index, ...] else None
 
 
 def entry_point(kind: StructType) -> tuple[Callable[..., None], tuple[types.Type]]:

@@ -100,7 +100,7 @@ class Call:
             one_dtype_of(FLOATS, name, array.dtype)
         elif parameter.kind == "out":
             one_dtype_of((self.problem.out_dtype.name,), name, array.dtype)
-        elif array.dtype != dtype:
+        elif parameter.kind == "data" and array.dtype != dtype:
             leader = self.operation.leader
             raise TypeError(f"{name} must have the dtype of {leader}, {dtype}, got {array.dtype}")
         if parameter.axes and array.shape != (shape := shape_of(parameter.axes, self._sizes)):

@@ -77,7 +77,7 @@ def fused_backward(
 
 
 def conv_bn(
-    arrays: Arrays, dtype: np.dtype, eps: Any, momentum: Any, **settings: Any
+    arrays: Arrays, dtype: np.dtype, eps: Any, momentum: Any, keeps: Any = (), **settings: Any
 ) -> ConvProblem:
     problem = convolution("x", "weight", arrays, dtype, **settings)
     if math.prod(problem.geometry.output_shape[:3]) == 1:
@@ -90,13 +90,22 @@ def conv_bn(
             raise TypeError(f"{name} must be a number, got {value!r}")
         if not 0 <= float(value) <= most:
             raise ValueError(f"{name} must be between 0 and {most}, got {value}")
-    return replace(problem, eps=float(eps), momentum=float(momentum))
+    return replace(problem, eps=float(eps), momentum=float(momentum), keeps=keeps)
 
 
-def elementwise(arrays: Arrays, dtype: np.dtype) -> ElementwiseProblem:
-    if not arrays["x1"].shape:
-        raise ValueError("x1 must have its channels on a last axis, got the shape ()")
-    return ElementwiseProblem(arrays["x1"].shape, dtype)
+def elementwise(name: str, arrays: Arrays, dtype: np.dtype, **settings: Any) -> ElementwiseProblem:
+    if not arrays[name].shape:
+        raise ValueError(f"{name} must have its channels on a last axis, got the shape ()")
+    return ElementwiseProblem(arrays[name].shape, dtype, **settings)
+
+
+def pooling(
+    image: str, arrays: Arrays, dtype: np.dtype, size: Any, keeps: Any = (), **settings: Any
+) -> ConvProblem:
+    """A pool has the geometry of a convolution that keeps its channels."""
+    shape = arrays[image].shape if image in arrays else settings.pop(image)
+    geometry = ConvGeometry.parse(shape, (shape[3], shape[3], *size), **settings)
+    return ConvProblem(geometry, dtype, keeps=keeps)
 
 
 def one_dtype_of(allowed: tuple[str, ...], name: str, given: Any) -> np.dtype:

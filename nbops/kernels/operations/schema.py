@@ -15,10 +15,13 @@ Visitor = Callable[[str, "ArrayParameter", Any], Any]
 
 @dataclass(frozen=True)
 class ArrayParameter:
-    """An array argument. ``data`` has the call's dtype; a ``vector`` is any float, and widened."""
+    """An array argument. ``data`` has the call's dtype; a ``vector`` is any float, and widened.
+
+    ``bytes`` are one kernel's notes to another, such as a ReLU's mask, and pass as they are.
+    """
 
     axes: str | None  # a letter for each, from the problem's ``sizes``; None if that checks them
-    kind: Literal["data", "vector", "out"] = "data"
+    kind: Literal["data", "vector", "out", "bytes"] = "data"
     record: Any = None  # a named tuple of parameters, which may be given in the array's place
     record_only: bool = False
     mode: str | None = None  # if it may be left out: what tuning results call its presence
@@ -49,13 +52,13 @@ class Operation:
     """
 
     name: str  # in tuning results
-    function: str  # the public one
     arrays: Mapping[str, ArrayParameter]  # results are of the first one's kind and device
     leader: str  # the array whose dtype the others must have
     result: str  # the axes of the result, or of the first of several
     problem: Callable[..., Any]  # from the arrays and the other arguments, which it validates
-    cpu: Callable[..., Any]
     gpu: str  # the planner, in cuda/host: named, as importing it loads Numba
+    function: str = ""  # the public one, if there is one
+    cpu: Any = None  # without one, only GPU devices can run it
     if_empty: Callable[..., Any] | None = None  # where zeros are not the whole answer
     dtypes: tuple[str, ...] = FLOATS
 
@@ -68,7 +71,7 @@ class Operation:
 
         The members of a record have names such as ``bn.mean``.
         """
-        return {name: each.map(visit, name, given[name]) for name, each in self.arrays.items()}
+        return {name: each.map(visit, name, given.get(name)) for name, each in self.arrays.items()}
 
 
 def vector_dtype(dtype: np.dtype) -> np.dtype:

@@ -2,8 +2,11 @@
 
 Axes: ``n`` images of ``h`` x ``w`` pixels and ``c`` channels, ``k`` filters of ``r`` x ``s`` taps,
 and an output of ``p`` x ``q`` pixels. A GEMM is ``m`` x ``k`` times ``k`` x ``n``.
+
+Ops call the entries too, with some arrays and options that no public function offers.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from nbops.dtypes import FLOATS
@@ -23,6 +26,19 @@ GRADIENT = ArrayParameter(
 BATCH_NORM = ArrayParameter(
     None, record=SavedBatchNorm(INPUT, PER_C, PER_C, PER_C, PER_C), record_only=True
 )
+MASK = ArrayParameter(None, "bytes")
+ROWS = ArrayParameter("*c")
+NORM_OF_ROWS = replace(BATCH_NORM, record=BATCH_NORM.record._replace(input=ROWS))
+PROLOGUE = {
+    "mean": PER_C.optional("prologue", "scale", "bias", zero_if_absent=True),
+    "scale": PER_C.optional("prologue", "bias"),
+    "bias": PER_C.optional("prologue", "scale"),
+}
+SECOND_NORM = {
+    "mean2": PER_C.optional("norm2", "scale2", "bias2", zero_if_absent=True),
+    "scale2": PER_C.optional("norm2", "bias2", "x2"),
+    "bias2": PER_C.optional("norm2", "scale2"),
+}
 
 GEMM = Operation(
     name="gemm",
@@ -88,6 +104,7 @@ FUSED_BACKWARD = Operation(
         "bn2": BATCH_NORM.optional("bn2"),
         "grad_add": ArrayParameter("nyxc").optional("grad_add"),
         "conv_input": INPUT.optional("conv_input"),
+        "mask": MASK.optional("mask", "conv_input"),
     },
     leader="bn.input",
     result="kcrs",
@@ -104,9 +121,9 @@ CONV_BN = Operation(
         "x": INPUT,
         "weight": FILTER,
         **dict.fromkeys(("gamma", "beta", "running_mean", "running_var"), PER_K),
-        "mean": PER_C.optional("prologue", "scale", "bias", zero_if_absent=True),
-        "scale": PER_C.optional("prologue", "bias"),
-        "bias": PER_C.optional("prologue", "scale"),
+        **PROLOGUE,
+        "x2": INPUT.optional("x2", "scale"),
+        **SECOND_NORM,
     },
     leader="x",
     result="npqk",
@@ -120,21 +137,75 @@ SCALE_BIAS_ADD_RELU = Operation(
     name="scale_bias_add_relu",
     function="fused_scale_bias_add_relu",
     arrays={
-        "x1": ArrayParameter("*c"),
+        "x1": ROWS,
         "mean1": PER_C.optional("mean1", zero_if_absent=True),
         "scale1": PER_C,
         "bias1": PER_C,
-        "x2": ArrayParameter("*c").optional("x2"),
-        "mean2": PER_C.optional("norm2", "scale2", "bias2", zero_if_absent=True),
-        "scale2": PER_C.optional("norm2", "bias2", "x2"),
-        "bias2": PER_C.optional("norm2", "scale2"),
+        "x2": ROWS.optional("x2"),
+        **SECOND_NORM,
     },
     leader="x1",
     result="*c",
-    problem=parsing.elementwise,
+    problem=partial(parsing.elementwise, "x1"),
     cpu=cpu.scale_bias_add_relu,
-    gpu="resunit:plan_scale_bias_add_relu",
+    gpu="channelwise:plan_scale_bias_add_relu",
 )
 
+STATISTICS = Operation(
+    name="batch_statistics",
+    arrays={"x": ROWS},
+    leader="x",
+    result="c",
+    problem=partial(parsing.elementwise, "x"),
+    gpu="channelwise:plan_statistics",
+)
+
+NORMALISE = Operation(
+    name="normalise",
+    arrays={"x": ROWS, **dict.fromkeys(PROLOGUE, PER_C)},
+    leader="x",
+    result="*c",
+    problem=partial(parsing.elementwise, "x"),
+    gpu="channelwise:plan_normalise",
+)
+
+NORM_BACKWARD = Operation(
+    name="norm_backward",
+    arrays={
+        "grad_output": ROWS,
+        "bn": NORM_OF_ROWS,
+        "bn2": NORM_OF_ROWS.optional("bn2"),
+        "mask": MASK.optional("mask"),
+    },
+    leader="bn.input",
+    result="*c",
+    problem=partial(parsing.elementwise, "bn.input"),
+    gpu="resunit:plan_norm_backward",
+)
+
+MAX_POOL = Operation(
+    name="max_pool",
+    arrays={"x": INPUT, **PROLOGUE},
+    leader="x",
+    result="npqk",
+    problem=partial(parsing.pooling, "x"),
+    gpu="channelwise:plan_max_pool",
+)
+
+MAX_UNPOOL = Operation(
+    name="max_unpool",
+    arrays={
+        "grad_output": OUTPUT,
+        "winners": MASK,
+        "input": INPUT.optional("norm", "coefficients"),
+        "coefficients": ArrayParameter("4c", "vector").optional("norm", "input"),
+    },
+    leader="grad_output",
+    result="nhwc",
+    problem=partial(parsing.pooling, "input_shape"),
+    gpu="channelwise:plan_max_unpool",
+)
+
+# Those that a search can tune.
 _ALL = GEMM, CONV2D, CONV2D_DGRAD, CONV2D_WGRAD, FUSED_BACKWARD, CONV_BN, SCALE_BIAS_ADD_RELU
 OPERATIONS = {operation.name: operation for operation in _ALL}

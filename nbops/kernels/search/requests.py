@@ -115,8 +115,7 @@ class ConvRequest:
         """From a call's arrays, or stand-ins for them."""
         arrays = operation.arrays.items()
         options = {each.mode for name, each in arrays if each.mode and given[name] is not None}
-        if not options & {"residual", "bn2"}:
-            options.discard("conv_input")  # a device may recompute it, which random data would show
+        options.discard("mask")  # the reference cannot read one, and it costs next to nothing
         if isinstance(given.get("grad_output"), PendingGradient):
             options.add("pending")
         return cls(operation.name, problem.geometry, problem.dtype.name, tuple(sorted(options)))

@@ -44,6 +44,7 @@ _BLOCKS = 2  # so that each persistent block takes several tiles
 _UNIT_STRIDE = ConvGeometry(n=2, h=15, w=14, c=24, k=72, r=3, s=3, padding=((1, 1), (1, 1)))
 _STRIDED = replace(_UNIT_STRIDE, h=21, w=20, c=40, k=56, stride=(2, 2))
 _POINTWISE = ConvGeometry(n=2, h=15, w=14, c=200, k=136, r=1, s=1)
+_STEM = replace(_STRIDED, n=4, c=3, r=7, s=7, padding=((3, 3), (3, 3)))
 # With channels in whole panels, which TMA needs. The corners of each side differ.
 _BY_TMA = replace(_STRIDED, c=64, k=64, s=2, padding=((1, 2), (0, 1)), dilation=(1, 2))
 _OTHER_PRECISIONS = {
@@ -92,6 +93,7 @@ def checks(loop: str) -> Iterator[Check]:
     for precision in _OTHER_PRECISIONS[loop]:
         yield check(f"{precision} GEMM", GemmRequest(264, 136, 528, precision, "nt"), (128, 128))
     yield check("convolution", conv("conv2d", _UNIT_STRIDE), (64, 256), (4, 2))
+    yield check("stem", conv("conv2d", _STEM), (128, 64))
     yield check("fused forward", conv("conv_bn", _POINTWISE, "prologue"), (128, 128))
     yield check(
         "fused backward", conv("fused_backward", _STRIDED, "grad_add", "pending"), (128, 64)

@@ -1,8 +1,8 @@
 """Batch normalisation over the last axis.
 
 In training the op takes ``(x, gamma, beta)`` and gives ``(y, mean, biased variance)``. In inference
-it takes ``(x, gamma, beta, mean, variance)`` and gives ``(y,)``. Large arrays on the cpu take
-native kernels; the array code holds one temporary of the size of ``x`` at a time.
+it takes ``(x, gamma, beta, mean, variance)`` and gives ``(y,)``. Large arrays take the
+device's own kernels; the array code holds one temporary of the size of ``x`` at a time.
 """
 
 import math
@@ -129,13 +129,13 @@ def _backward(
 ) -> Any:
     dtype, count = wide(x.dtype), math.prod(x.shape[:-1])
     mean, var = (narrow(vector, dtype) for vector in given or y[1:])
-    dy = device.xp.zeros(_rows(x).shape, dtype) if g[0] is None else widen(_rows(g[0]))
-    inv_std = 1 / device.xp.sqrt(var + attrs["eps"])
-    scale = narrow(gamma, dtype) * inv_std
+    dy = device.xp.zeros(_rows(x).shape, x.dtype) if g[0] is None else _rows(g[0])
+    gamma, inv_std = narrow(gamma, dtype), 1 / device.xp.sqrt(var + attrs["eps"])
     is_usual = not given and attrs["wanted"][0] and all(other is None for other in g[1:])
-    if is_usual and (native := native_kernels(device, x)):
-        dx, dgamma, dbeta = native.batch_norm_backward(dy, _rows(x), mean, inv_std, scale)
+    if is_usual and (native := native_kernels(device, x, dy)):
+        dx, dgamma, dbeta = native.batch_norm_backward(dy, _rows(x), mean, inv_std, gamma)
         return dx.reshape(x.shape), dgamma, dbeta
+    dy, scale = widen(dy), gamma * inv_std
     dx = _centred(x, mean)
     dbeta = _column_sums(device, dy).astype(dtype)
     dgamma = (_column_sums(device, dy, dx) * inv_std).astype(dtype)

@@ -6,11 +6,13 @@ from nbops.autodiff.definition import define
 from nbops.autodiff.dispatch import apply, operand
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import INT64, is_float
-from nbops.ir import Spec, dims
+from nbops.ir import Kind, Spec, dims
 from nbops.ops.common import float_operand, integer_operand, narrow, spec, widen
+from nbops.ops.creation import arange
 from nbops.ops.elementwise.logic import where
 from nbops.ops.reductions.softmax import log_softmax
 from nbops.ops.shapes.gathering import refusing_negatives, take_along_axis
+from nbops.runtime.devices import CPU, Array, Device
 
 
 def _checked(reduction: str) -> str:
@@ -53,6 +55,34 @@ def _smoothed(losses: Tensor, log_p: Tensor, smoothing: float) -> Tensor:
     return (1 - smoothing) * losses - smoothing * log_p.mean(-1) if smoothing else losses
 
 
+def _check_labels(device: Device, labels: Array, *, classes: int, ignore_index: int) -> Array:
+    on_host = device.to_numpy(labels)
+    wrong = on_host[((on_host < 0) | (on_host >= classes)) & (on_host != ignore_index)]
+    if wrong.size:
+        raise IndexError(f"label {wrong[0]} is out of bounds for {classes} classes")
+    return labels
+
+
+CHECK_LABELS = define(
+    "check_labels",
+    lambda labels, **attrs: Spec.of(labels),
+    _check_labels,
+    kind=Kind.LAYOUT,
+    differentiable=False,
+)
+
+
+def _at_labels(log_p: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    classes = log_p.shape[-1]
+    if log_p._device is CPU:
+        labels = refusing_negatives(where(target != ignore_index, target, 0), classes)
+        return take_along_axis(log_p, labels.reshape(*labels.shape, 1)).reshape(labels.shape)
+    # Indexing would wait for the GPU in mid-step, both ways. This check can come before the step.
+    labels = apply(CHECK_LABELS, (target,), {"classes": classes, "ignore_index": ignore_index})
+    is_label = labels.reshape(*labels.shape, 1) == arange(classes, device=log_p.device)
+    return where(is_label, log_p, 0).sum(-1)
+
+
 def _cross_entropy(
     logits: Tensor, target: Tensor, *, reduction: str, ignore_index: int, smoothing: float
 ) -> Tensor:
@@ -65,8 +95,7 @@ def _cross_entropy(
 
     target = narrow(target, INT64)
     counted = target != ignore_index
-    labels = refusing_negatives(where(counted, target, 0), logits.shape[-1])
-    picked = take_along_axis(log_p, labels.reshape(*labels.shape, 1)).reshape(labels.shape)
+    picked = _at_labels(log_p, target, ignore_index)
     losses = where(counted, _smoothed(-picked, log_p, smoothing), 0)
     if reduction == "mean":
         return narrow(losses.sum() / counted.astype(losses.dtype).sum(), logits.dtype)

@@ -82,7 +82,8 @@ def _max_pool(device: Device, x: Array, *, window: PoolWindow) -> list[Array]:
 
 
 def _max_unpool(device: Device, g: Array, won: Array, *, window: PoolWindow, shape: Shape) -> Array:
-    if window.tap_dtype == np.uint8 and (native := native_kernels(device, g)):
+    like_dx = device.xp.broadcast_to(g[:1, :1, :1], shape) if g.size else g
+    if window.tap_dtype == np.uint8 and (native := native_kernels(device, g, like_dx)):
         return native.max_unpool(g, won, shape, *window)
     dx = device.xp.zeros(shape, wide(g.dtype))
     for tap, (outputs, inputs) in enumerate(window.taps(shape)):

@@ -13,13 +13,20 @@ from typing import Any
 
 from nbops import kernels
 from nbops.autodiff.definition import define
-from nbops.dtypes import wide
+from nbops.dtypes import UINT8, wide
 from nbops.ir import Op, Spec
 from nbops.ir.dims import Shape
+from nbops.kernels import dispatch
+from nbops.kernels.gpu_channelwise import Channelwise
+from nbops.kernels.operations import table
+from nbops.kernels.operations.schema import Operation
+from nbops.kernels.records import Affine
 from nbops.ops.common import narrow, spec
 from nbops.ops.layers import batch_norm
 from nbops.ops.layers.convolution import CONV2D
+from nbops.ops.layers.pooling import MAX_POOL2D, PoolWindow
 from nbops.runtime.devices import Array, Device
+from nbops.runtime.devices.gpu_specs import CHUNK
 
 Named = Mapping[str, Any]
 
@@ -59,26 +66,74 @@ def _statistics(device: Device, given: Named, *, eps: float) -> Named:
 STATISTICS = _define("batch_statistics", _statistics_specs, _statistics)
 
 
-def _conv_bn_specs(given: Named, *, eps: float, momentum: float, **geometry: Any) -> Named:
+def mask_spec(activation: Any) -> Spec:
+    """Of the bits that a GPU's kernels keep of a ReLU."""
+    *pixels, channels = activation.shape
+    lanes = CHUNK // activation.dtype.itemsize
+    return spec((*pixels, (channels + lanes - 1) // lanes), UINT8)
+
+
+def _kept_specs(x: Any) -> Named:
+    return {"activation": x, "mask": mask_spec(x)}
+
+
+def _launch(operation: Operation, device: Device, given: Named, **attrs: Any) -> Any:
+    return dispatch.run(operation, {**given, **attrs, "device": device.name})
+
+
+def _conv_bn_specs(
+    given: Named, *, eps: float, momentum: float, keeps: Any = (), **geometry: Any
+) -> Named:
     output = CONV2D.infer(given["x"], given["weight"], **geometry)
-    return {"output": output, **_statistics_specs({"x": output})}
+    return {"output": output, **_statistics_specs({"x": output}), **_kept_specs(given["x"])}
 
 
 def _conv_bn(device: Device, given: Named, **attrs: Any) -> Named:
     # The kernel does not read beta, and any vector will do for running statistics that go unused.
     unused = dict.fromkeys(("beta", "running_mean", "running_var"), given["gamma"])
-    kernel = kernels.fused_scale_bias_relu_conv_bn
-    return kernel(**{**unused, **given}, **attrs, device=device.name)._asdict()
+    found = _launch(table.CONV_BN, device, {**unused, **given}, **attrs)
+    return found._asdict() | (found.result._asdict() if "keeps" in attrs else {})
 
 
+#: On a GPU its loader can also add a second branch, and it ``keeps`` an activation and a mask.
 CONV_BN = _define("fused_scale_bias_relu_conv_bn", _conv_bn_specs, _conv_bn)
 
 
-def _add_relu(device: Device, given: Named) -> Named:
-    return {"output": kernels.fused_scale_bias_add_relu(**given, device=device.name)}
+def _add_relu(device: Device, given: Named, **attrs: Any) -> Named:
+    found = _launch(table.SCALE_BIAS_ADD_RELU, device, given, **attrs)
+    return {"output": found.activation, "mask": found.mask} if attrs else {"output": found}
 
 
-ADD_RELU = _define("fused_scale_bias_add_relu", lambda given: {"output": given["x1"]}, _add_relu)
+ADD_RELU = _define(
+    "fused_scale_bias_add_relu",
+    lambda given, **_: {"output": given["x1"], "mask": mask_spec(given["x1"])},
+    _add_relu,
+)
+
+
+def _pool_specs(given: Named, *, window: PoolWindow, keeps: Any) -> Named:
+    output, winners = MAX_POOL2D.infer(given["x"], window=window)
+    return {"output": output, "winners": winners, "picked": output}
+
+
+def _pool(device: Device, given: Named, *, window: PoolWindow, keeps: Any) -> Named:
+    x, norm = given["x"], {name: given[name] for name in Affine._fields}
+    found = Channelwise(device).max_pool(x, window.pooled(x.shape), *window, **norm, keeps=keeps)
+    return dict(zip(("output", "winners", *keeps), found, strict=True))
+
+
+#: On a GPU: a batch norm, a ReLU and a max pool. ``picked`` is the winners as they were in ``x``.
+POOL = _define("fused_scale_bias_relu_max_pool", _pool_specs, _pool)
+
+
+def _unpool(device: Device, given: Named, *, window: PoolWindow) -> Named:
+    arguments = given["masked"], given["winners"], given["input"].shape, *window
+    norm = {name: given[name] for name in ("input", "coefficients")}
+    return {"input": Channelwise(device).max_unpool(*arguments, **norm)}
+
+
+#: The gradient of ``POOL``'s input, from a deferred backward that took ``picked`` for that input.
+UNPOOL = _define("fused_max_unpool_dbn", lambda given, **_: given, _unpool)
 
 
 def is_one_by_one(weight_shape: Shape, padding: Any) -> bool:
@@ -134,8 +189,11 @@ def _backward_specs(given: Named, **attrs: Any) -> Named:
 
 
 def _backward(device: Device, given: Named, *, defer: bool, **attrs: Any) -> Named:
-    kernel = kernels.fused_dconv_drelu_dbn
-    found = kernel(**_grouped(given), **attrs, defer=defer, device=device.name)._asdict()
+    if "weight" in given:
+        operation, attrs = table.FUSED_BACKWARD, {"grad_add_stride": 1, **attrs}
+    else:
+        operation = table.NORM_BACKWARD
+    found = _launch(operation, device, _grouped(given), **attrs, defer=defer)._asdict()
     found["masked"] = found["input"].masked if defer else found["residual"]
     for suffix in _norm_suffixes(given):
         for name in ("gamma" + suffix, "beta" + suffix):
@@ -148,6 +206,8 @@ def _backward(device: Device, given: Named, *, defer: bool, **attrs: Any) -> Nam
 #: Each gradient has the name of its operand. ``masked``, the gradient before the ReLU, is that of
 #: the residual, and with ``coefficients`` it stands for that of an input which is deferred.
 BACKWARD = _define("fused_dconv_drelu_dbn", _backward_specs, _backward)
+#: On a GPU: the same with no convolution.
+NORM_BACKWARD = _define("fused_drelu_dbn", _backward_specs, _backward)
 
 
 def _data_gradient(device: Device, given: Named, **attrs: Any) -> Named:

@@ -1,5 +1,8 @@
 """Fusing the backward of convolution, ReLU and batch norm into ``fused_dconv_drelu_dbn``."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from nbops.autodiff.rules import gradient_operands
 from nbops.ir import Node, Spec, Value
 from nbops.ops.elementwise.arithmetic import ADD
@@ -13,9 +16,17 @@ from nbops.passes.resunit_fusion.graph import (
     like,
     new_node,
 )
-from nbops.passes.resunit_fusion.matching import Backward, Matcher, gradients_of, skips_pixels
-from nbops.passes.resunit_fusion.units import ResUnit
+from nbops.passes.resunit_fusion.matching import (
+    Backward,
+    Matcher,
+    gradients_of,
+    pooling_of,
+    skips_pixels,
+)
+from nbops.passes.resunit_fusion.units import Norm, ResUnit
 from nbops.runtime.devices import CPU, Device
+
+Named = dict[str, Value]
 
 
 def saves_traffic(device: Device) -> bool:
@@ -45,19 +56,19 @@ def _mask_before_unpooling(graph: Graph, relu_grad: Node) -> None:
 
     That is less work, and the ReLU's result need not be saved.
     """
-    unpooled, activation = relu_grad.inputs
-    pool_grad = graph.producer(unpooled, "max_pool2d_grad")
-    if pool_grad is None or not graph.is_private(unpooled):
+    if (pooling := pooling_of(graph, relu_grad)) is None:
         return
+    pool, pool_grad = pooling
     gradient, winners = pool_grad.inputs
-    pool = graph.producer(winners, "max_pool2d")
-    if pool is None or pool.inputs[0] is not activation:
-        return
     attrs = {**relu_grad.attrs, "inputs": (Spec.of(gradient),)}
     mask = new_node(relu_grad.op, (gradient, pool.outputs[0]), attrs)
     unpool = pool_grad._replace(inputs=(*mask.outputs, winners), outputs=relu_grad.outputs)
     graph.replace(pool_grad)
     graph.replace(relu_grad, mask, unpool)
+
+
+def _coefficients(norm: Norm) -> Value:
+    return Value((4, *norm.mean.shape), norm.mean.dtype, norm.input.device)
 
 
 class _Emitter:
@@ -85,12 +96,11 @@ class _Emitter:
     def _plan_deferral(self, match: Backward) -> None:
         """The kernel defers the input gradients of all its norms, or of none."""
         gradients = [gradients_of(node)[0] for node in match.norm_grads]
-        if not all(dx is not None and self._is_cheap_to_form(dx) for dx in gradients):
+        if match.pooling or not all(dx and self._is_cheap_to_form(dx) for dx in gradients):
             return
         masked = match.relu_grad.outputs[0]
         for norm, dx in zip(match.unit.norms, gradients, strict=True):
-            coefficients = Value((4, *norm.mean.shape), norm.mean.dtype, masked.device)
-            parts = masked, norm.input, coefficients
+            parts = masked, norm.input, _coefficients(norm)
             assert dx is not None
             self._pending[dx] = dict(zip(resunit.PENDING, parts, strict=True))
 
@@ -110,38 +120,64 @@ class _Emitter:
         return dict(self._pending.get(dy) or {"grad_output": dy})
 
     def _emit_fused(self, match: Backward) -> None:
-        unit, conv_grad, masked = match.unit, match.conv_grad, match.relu_grad.outputs[0]
-        operands = self._grad_output(conv_grad)
-        operands["weight"] = gradient_operands(conv_grad).inputs[1]
-        results, defer = {"weight": conv_grad.outputs[1]}, False
-        for suffix, norm, node in zip(("", "2"), unit.norms, match.norm_grads, strict=False):
+        unit, masked = match.unit, match.relu_grad.outputs[0]
+        operands, results = self._of_norms(match)
+        if unit.add is not None and unit.has_gpu_kernels:
+            bits = resunit.mask_spec(unit.output)
+            operands["mask"] = unit.mask = unit.mask or Value(bits.shape, bits.dtype, masked.device)
+        elif unit.residual is not None:
+            operands["residual"] = unit.residual
+        if unit.residual is not None or "coefficients" in results:
+            results["masked"] = masked
+        unpool = self._unpool(match, operands, results) if match.pooling else None
+
+        attrs: dict[str, Any] = {"defer": "coefficients" in results}
+        sums: list[Node] = []
+        if conv_grad := match.conv_grad:
+            operands |= self._grad_output(conv_grad)
+            operands["weight"] = gradient_operands(conv_grad).inputs[1]
+            results["weight"] = conv_grad.outputs[1]
+            attrs |= geometry_of(conv_grad)
+            # Reading it beats forming it from two arrays, and on a GPU forming it at all.
+            if unit.add is not None or unit.has_gpu_kernels:
+                operands["conv_input"] = match.activation
+            if match.others:
+                operands["grad_add"], attrs["grad_add_stride"], sums = self._grad_add(match.others)
+        else:
+            operands["grad_output"] = match.gradient
+        op = resunit.BACKWARD if conv_grad else resunit.NORM_BACKWARD
+        fused = fused_node(op, operands, results, **attrs)
+        self._graph.replace(match.relu_grad, *sums, fused, *filter(None, [unpool]))
+        for node in filter(None, (conv_grad, *match.sums, *match.norm_grads, match.add_grad)):
+            self._graph.replace(node)
+        for copy in match.add_grad.outputs if match.add_grad else ():
+            self._graph.rename(copy, masked)
+
+    def _of_norms(self, match: Backward) -> tuple[Named, Named]:
+        """The operands and the results that belong to the batch norms."""
+        operands, results = Named(), Named()
+        for suffix, norm, node in zip(("", "2"), match.unit.norms, match.norm_grads, strict=False):
             operands |= {field + suffix: getattr(norm, field) for field in resunit.SAVED}
             found = dict(zip(("input", "gamma", "beta"), gradients_of(node), strict=True))
             if pending := self._pending.get(node.outputs[0]):
                 found |= {"input": None, "coefficients": pending["grad_coefficients"]}
-                defer = True
             results |= {name + suffix: value for name, value in found.items() if value}
-        if unit.residual is not None:
-            operands["residual"] = unit.residual
-        if unit.residual is not None or defer:
-            results["masked"] = masked
-        if unit.add is not None:  # it was written out, and reading it beats forming it from two
-            operands["conv_input"] = unit.output
+        return operands, results
 
-        attrs = {**geometry_of(conv_grad), "defer": defer}
-        sums: list[Node] = []
-        if match.others:
-            operands["grad_add"], attrs["grad_add_stride"], sums = self._grad_add(match.others)
-        fused = fused_node(resunit.BACKWARD, operands, results, **attrs)
-        self._graph.replace(match.relu_grad, *sums, fused)
-        for node in (conv_grad, *match.sums, *match.norm_grads):
-            self._graph.replace(node)
-        if match.add_grad is not None:
-            self._graph.replace(match.add_grad)
-            for copy in match.add_grad.outputs:
-                self._graph.rename(copy, masked)
+    def _unpool(self, match: Backward, operands: Named, results: Named) -> Node | None:
+        """Only a pool's winners have gradients, so the fused op gets them alone, and defers dx."""
+        assert match.pooling is not None
+        (pool, pool_grad), (norm,) = match.pooling, match.unit.norms
+        self._graph.replace(pool_grad)
+        operands["input"] = match.unit.picked.setdefault(id(pool), like(match.activation))
+        deferred = {"masked": like(match.activation), "coefficients": _coefficients(norm)}
+        results |= deferred
+        if (dx := results.pop("input", None)) is None:
+            return None
+        given = {**deferred, "winners": pool.outputs[1], "input": norm.input}
+        return fused_node(resunit.UNPOOL, given, {"input": dx}, **pool.attrs)
 
-    def _grad_add(self, terms: list[Value]) -> tuple[Value, tuple[int, int], list[Node]]:
+    def _grad_add(self, terms: Sequence[Value]) -> tuple[Value, tuple[int, int], list[Node]]:
         """The terms' total, the stride of its pixels, and the nodes that add it up."""
         total, *rest = terms
         source = self._graph.producer(total, "conv2d_grad")

@@ -8,17 +8,21 @@ from nbops.ops.layers.batch_norm import RUNNING_STATISTICS, SCALE
 from nbops.passes.resunit_fusion.graph import Graph, fused_node, geometry_of
 from nbops.passes.resunit_fusion.units import Norm, ResUnit
 
+_BACKWARD = ("relu_grad", "conv2d_grad")
+
 
 def fuse(graph: Graph, units: list[ResUnit]) -> None:
     norms = [norm for unit in units for norm in unit.norms]
     convs = {norm: conv for norm in norms if norm.is_training and (conv := _conv_of(graph, norm))}
-    fused_convs = set(map(id, convs.values()))
-    prologues: dict[int, Norm] = {}
+    norm_after = {id(conv): norm for norm, conv in convs.items()}
+    follows = graph.latest(unit.output for unit in units)
+    prologues: dict[int, ResUnit] = {}
     for unit in units:
-        reader = _loading_reader(graph, unit)
-        if id(reader) in fused_convs:
-            prologues[id(reader)] = unit.norms[0]
-            graph.replace(unit.relu)
+        _fuse_pools(graph, unit)
+        if conv := _loading_reader(graph, unit, norm_after, follows):
+            prologues[id(conv)] = unit
+            for node in filter(None, (unit.relu, unit.add)):
+                graph.replace(node)
         elif unit.add is not None or not _fold(graph, unit.norms[0], unit.relu):
             _write_out(graph, unit)
 
@@ -45,16 +49,46 @@ def _conv_of(graph: Graph, norm: Norm) -> Node | None:
     return None
 
 
-def _loading_reader(graph: Graph, unit: ResUnit) -> Node | None:
-    """The one node that still reads a plain unit's result, if it takes it as its first operand."""
-    if unit.add is not None or graph.is_returned(unit.output):
-        return None
-    readers = [
-        reader
-        for reader in graph.readers(unit.output)
-        if reader.name not in ("relu_grad", "conv2d_grad") or not graph.is_replaced(reader)
-    ]
-    return readers[0] if len(readers) == 1 and readers[0].inputs[0] is unit.output else None
+def _loading_reader(
+    graph: Graph, unit: ResUnit, norm_after: dict[int, Norm], follows: dict[Value, int]
+) -> Node | None:
+    """The fused convolution that is to form the unit's result as it loads."""
+    readers = graph.readers(unit.output)
+    convs = [n for n in readers if id(n) in norm_after and n.inputs[0] is unit.output]
+    if not unit.has_gpu_kernels:  # so it cannot store it too
+        left = [n for n in readers if n.name not in _BACKWARD or not graph.is_replaced(n)]
+        is_alone = unit.add is None and len(left) == 1 and not graph.is_returned(unit.output)
+        return convs[0] if convs and is_alone else None
+
+    def is_ready(conv: Node) -> bool:
+        """Other readers will wait for it, so it must not wait for them."""
+        needed = conv.inputs[1], norm_after[id(conv)].gamma
+        is_empty = 0 in conv.outputs[0].shape
+        return not is_empty and max(map(follows.__getitem__, needed)) < graph.position(unit.relu)
+
+    def reads_once(conv: Node) -> bool:
+        is_dense = conv.attrs["stride"] == (1, 1)
+        return is_dense and resunit.is_one_by_one(conv.inputs[1].shape, conv.attrs["padding"])
+
+    return max(filter(is_ready, convs), key=reads_once, default=None)
+
+
+def _fuse_pools(graph: Graph, unit: ResUnit) -> None:
+    """They read the batch norm's input. If nothing else reads the unit's result, it is pruned."""
+    for pool in filter(unit.can_fuse, graph.readers(unit.output)):
+        operands = {"x": unit.norms[0].input, **_affine(unit.norms[0])}
+        kept = {"picked": unit.picked[id(pool)]} if id(pool) in unit.picked else {}
+        results = {"output": pool.outputs[0], "winners": pool.outputs[1], **kept}
+        attrs = {**pool.attrs, "keeps": tuple(kept)}
+        graph.replace(pool, fused_node(resunit.POOL, operands, results, **attrs))
+
+
+def _branches(unit: ResUnit, first: str) -> dict[str, Value]:
+    """The operands that the unit's result is made from. One branch's names end in ``first``."""
+    operands = {} if unit.residual is None else {"x2": unit.residual}
+    for suffix, norm in zip((first, "2"), unit.norms, strict=False):
+        operands |= {"x" + suffix: norm.input, **_affine(norm, suffix)}
+    return operands
 
 
 def _affine(norm: Norm, suffix: str = "") -> dict[str, Value]:
@@ -72,20 +106,24 @@ def _scale(norm: Norm) -> Node:
 
 
 def _write_out(graph: Graph, unit: ResUnit) -> None:
-    operands = {} if unit.residual is None else {"x2": unit.residual}
-    for suffix, norm in zip("12", unit.norms, strict=False):
-        operands |= {"x" + suffix: norm.input, **_affine(norm, suffix)}
-    graph.replace(unit.relu, fused_node(resunit.ADD_RELU, operands, {"output": unit.output}))
+    kept = {"mask": unit.mask} if unit.mask else {}
+    results, attrs = {"output": unit.output, **kept}, {"keeps": tuple(kept)} if kept else {}
+    graph.replace(unit.relu, fused_node(resunit.ADD_RELU, _branches(unit, "1"), results, **attrs))
     if unit.add is not None:
         graph.replace(unit.add)
 
 
-def _fuse_with_conv(graph: Graph, norm: Norm, conv: Node, prologue: Norm | None) -> None:
+def _fuse_with_conv(graph: Graph, norm: Norm, conv: Node, prologue: ResUnit | None) -> None:
     operands = {"x": conv.inputs[0], "weight": conv.inputs[1], "gamma": norm.gamma}
-    if prologue is not None:
-        operands |= {"x": prologue.input, **_affine(prologue)}
     results = {"output": norm.input, **_statistics(norm)}
     attrs = {**geometry_of(conv), "eps": norm.node.attrs["eps"], "momentum": 0.0}
+    if prologue is not None:
+        operands |= _branches(prologue, "")
+        if prologue.has_gpu_kernels and not graph.is_private(prologue.output):
+            kept = {"activation": prologue.output} | (
+                {"mask": prologue.mask} if prologue.mask else {}
+            )
+            results, attrs = results | kept, attrs | {"keeps": tuple(kept)}
     if update := _running_update(graph, norm):
         names = "running_mean", "running_var"
         operands.update(zip(names, update.inputs[2:], strict=True))

@@ -65,6 +65,15 @@ class Graph:
             raise Unfusable(f"{what} is {'used elsewhere' if readers else 'not used'}")
         return readers[0]
 
+    def latest(self, marked: Iterable[Value]) -> dict[Value, int]:
+        """For each value, where the latest marked one that it depends on is made; or else -1."""
+        found = dict.fromkeys((*self._live.inputs, *self._live.constants), -1)
+        marked = set(marked)
+        for node in self.nodes:
+            latest = max([found[value] for value in node.inputs], default=-1)
+            found |= {x: self.position(node) if x in marked else latest for x in node.outputs}
+        return found
+
     def replace(self, node: Node, *nodes: Node) -> None:
         """Put ``nodes`` in its place. Other new nodes may make the values that it made."""
         self._replacements[id(node)] = nodes

@@ -1,5 +1,6 @@
 """Finding a unit's backward ops: those of a convolution, the ReLU, the add and the norms."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbops.autodiff.rules import gradient_operands, spread
@@ -9,16 +10,41 @@ from nbops.passes.resunit_fusion.graph import Graph, Unfusable
 from nbops.passes.resunit_fusion.units import Norm, ResUnit
 
 
+class Pooling(NamedTuple):
+    forward: Node
+    backward: Node
+
+
 class Backward(NamedTuple):
-    """The backward nodes that one ``fused_dconv_drelu_dbn`` replaces."""
+    """The backward nodes that one fused op replaces."""
 
     unit: ResUnit
-    conv_grad: Node
-    others: list[Value]  # the other gradients that reach the ReLU's result
-    sums: list[Node]  # the adds that total them all
     relu_grad: Node
     add_grad: Node | None
     norm_grads: list[Node]
+    pooling: Pooling | None  # between the ReLU and all that follows
+    conv_grad: Node | None = None
+    others: Sequence[Value] = ()  # the other gradients that reach the convolution's input
+    sums: Sequence[Node] = ()  # the adds that total them all
+
+    @property
+    def activation(self) -> Value:
+        return self.pooling.forward.outputs[0] if self.pooling else self.unit.output
+
+    @property
+    def gradient(self) -> Value:
+        """At the activation."""
+        return (self.pooling.backward if self.pooling else self.relu_grad).inputs[0]
+
+
+def pooling_of(graph: Graph, relu_grad: Node) -> Pooling | None:
+    """The max pool of the ReLU's result, if the gradient comes from there alone."""
+    unpooled, activation = relu_grad.inputs
+    pool_grad = graph.producer(unpooled, "max_pool2d_grad")
+    if pool_grad is None or not graph.is_private(unpooled):
+        return None
+    pool = graph.producer(pool_grad.inputs[1], "max_pool2d")
+    return Pooling(pool, pool_grad) if pool and pool.inputs[0] is activation else None
 
 
 def gradients_of(node: Node) -> list[Value | None]:
@@ -37,25 +63,31 @@ class Matcher:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        # For each value, the position of the latest weight gradient that it depends on.
-        self._follows: dict[Value, int] = {}
-        for node in graph.nodes:
-            latest = max([self._follows.get(value, -1) for value in node.inputs], default=-1)
-            self._follows.update(dict.fromkeys(node.outputs, latest))
-            if node.name == "conv2d_grad" and node.attrs["wanted"][1]:
-                self._follows[node.outputs[-1]] = graph.position(node)
+        convs = [node for node in graph.nodes if node.name == "conv2d_grad"]
+        self._follows = graph.latest(n.outputs[-1] for n in convs if n.attrs["wanted"][1])
 
     def match(self, unit: ResUnit, relu_grad: Node) -> Backward:
         if not all(norm.is_training for norm in unit.norms):
             raise Unfusable("its batch norm is in inference mode")
-        terms, sums = self._terms(relu_grad.inputs[0])
-        conv_grad = self._conv_grad(unit, terms)
+        pooling = pooling_of(self._graph, relu_grad)
+        pooling = pooling if pooling and unit.can_fuse(pooling.forward) else None
+        match = Backward(unit, relu_grad, None, [], pooling)
+        try:
+            match = self._with_conv(match)
+        except Unfusable:
+            if not unit.has_gpu_kernels:
+                raise
+        add_grad, norm_grads = self._after_relu(unit, relu_grad.outputs[0])
+        return match._replace(add_grad=add_grad, norm_grads=norm_grads)
+
+    def _with_conv(self, match: Backward) -> Backward:
+        terms, sums = self._terms(match.gradient)
+        conv_grad = self._conv_grad(match.activation, terms)
         others = [term for term in terms if term is not conv_grad.outputs[0]]
         # The fused op gives the weight gradient only once it has these, so they must not need it.
-        if any(self._follows.get(term, -1) >= self._graph.position(conv_grad) for term in others):
+        if any(self._follows[term] >= self._graph.position(conv_grad) for term in others):
             raise Unfusable("its gradient depends on a weight gradient")
-        add_grad, norm_grads = self._after_relu(unit, relu_grad.outputs[0])
-        return Backward(unit, conv_grad, others, sums, relu_grad, add_grad, norm_grads)
+        return match._replace(conv_grad=conv_grad, others=others, sums=sums)
 
     def _terms(self, total: Value) -> tuple[list[Value], list[Node]]:
         """The values that add up to ``total``, and the adds, whose results nothing else needs."""
@@ -70,7 +102,7 @@ class Matcher:
                 terms.append(value)
         return terms, sums
 
-    def _conv_grad(self, unit: ResUnit, terms: list[Value]) -> Node:
+    def _conv_grad(self, activation: Value, terms: list[Value]) -> Node:
         found = []
         reason = "its gradient does not come from a convolution"
         for term in terms:
@@ -81,7 +113,7 @@ class Matcher:
                 reason = "the convolution's data gradient is used elsewhere"
             elif not node.attrs["wanted"][1]:
                 reason = "the convolution's weight needs no gradient"
-            elif gradient_operands(node).inputs[0] is unit.output:
+            elif gradient_operands(node).inputs[0] is activation:
                 found.append(node)
         if not found:
             raise Unfusable(reason)

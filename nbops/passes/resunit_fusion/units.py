@@ -1,10 +1,11 @@
 """Finding the units of a forward pass: ReLUs of a batch norm, alone or in a sum."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-from nbops.dtypes import wide
+from nbops.dtypes import UINT8, wide
 from nbops.ir import Node, Value
 from nbops.passes.resunit_fusion.graph import Graph, Unfusable, like
+from nbops.runtime.devices import CPU
 
 
 class Norm:
@@ -20,17 +21,30 @@ class Norm:
         self.scale = like(self.inv_std)
 
 
-class ResUnit(NamedTuple):
+@dataclass(eq=False)
+class ResUnit:
     """A residual unit: ``relu(norm)``, ``relu(norm + residual)`` or ``relu(norm + norm2)``."""
 
     relu: Node
     norms: tuple[Norm, ...]
     add: Node | None = None
     residual: Value | None = None
+    # What its fused backward asks the forward to keep.
+    mask: Value | None = None
+    picked: dict[int, Value] = field(default_factory=dict)  # by the id of a pool's node
 
     @property
     def output(self) -> Value:
         return self.relu.outputs[0]
+
+    @property
+    def has_gpu_kernels(self) -> bool:
+        """Those that keep activations, masks and a pool's winners, or need no convolution."""
+        return self.output.device is not CPU and 0 not in self.output.shape
+
+    def can_fuse(self, pool: Node) -> bool:
+        is_pool = pool.name == "max_pool2d" and pool.attrs["window"].tap_dtype == UINT8
+        return is_pool and self.add is None and self.has_gpu_kernels and self.norms[0].is_training
 
 
 def find_units(graph: Graph) -> list[ResUnit]:

@@ -66,10 +66,15 @@ def assign(target: Array, source: Array) -> None:
         target[...] = source
 
 
+def memory_order(array: Array) -> list[int]:
+    """Its axes, outermost first."""
+    steps = [abs(stride) if 0 not in array.strides else 0 for stride in array.strides]
+    return sorted(range(array.ndim), key=lambda axis: -steps[axis])
+
+
 def in_same_order(copy: Callable[[Array], Array], array: Array) -> Array:
     """``copy(array)`` with its axes in the same order in memory. CuPy keeps only C and Fortran."""
-    steps = [abs(stride) if 0 not in array.strides else 0 for stride in array.strides]
-    axes = sorted(range(array.ndim), key=lambda axis: -steps[axis])
+    axes = memory_order(array)
     return copy(array.transpose(axes)).transpose(np.argsort(axes).tolist())
 
 

@@ -7,6 +7,8 @@ the compiler lifts out of the main loop whichever part does not change. For TMA,
 ``box(row, column)`` gives the same element's coordinates in a tensor map.
 """
 
+from typing import Self
+
 from nbops.kernels.cuda.device.divisor import Divisor
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.isa import CHUNK, Index, Struct, device_function, length, static_range, within
@@ -115,7 +117,7 @@ class Patches(Layout):
     columns: Index
 
     @classmethod
-    def of_input(cls, conv: ConvGeometry) -> "Patches":
+    def of_input(cls, conv: ConvGeometry, *more: Index) -> Self:
         axes = zip((conv.h, conv.w), (conv.p, conv.q), (conv.r, conv.s), strict=True)
         y, x = (
             Window(
@@ -129,10 +131,14 @@ class Patches(Layout):
             )
             for axis, (size, positions, taps) in enumerate(axes)
         )
-        return cls(y, x, Divisor.of(conv.c), conv.r * conv.s * conv.c)
+        return cls(y, x, Divisor.of(conv.c), conv.r * conv.s * conv.c, *more)
 
     @device_function
     def locate(self, row: Index, column: Index) -> tuple[Index, bool]:
+        return self.pixel(row, column)
+
+    @device_function
+    def pixel(self, row: Index, column: Index) -> tuple[Index, bool]:
         y, x, channels = self.y, self.x, self.channels.value
         image, window_y, window_x = split_pixel(row, y.positions, x.positions)
         top, left = y.origin + window_y * y.stride, x.origin + window_x * x.stride
@@ -169,6 +175,10 @@ class GroupedPatches(Patches):
     """
 
     last_bytes: Index
+
+    @device_function
+    def locate(self, row: Index, column: Index) -> tuple[Index, bool]:
+        return self.pixel(row, column)[0], True  # the image holds its own padding
 
     @device_function
     def chunk_bytes(self, column: Index) -> Index:

@@ -1,5 +1,7 @@
 """Column reductions: sums, and mean and variance. A state is vectors; zeros are neutral."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from nbops.kernels.isa import (
@@ -45,6 +47,10 @@ class Sums(Struct):
         """In one vector."""
         return self.lanes // self.chunk_lanes
 
+    def narrowed(self) -> "Sums":
+        """The same over a single chunk of columns."""
+        return replace(self, lanes=CHUNK // self.dtype.itemsize)
+
     @device_function
     def merge(self, left: State, right: State) -> State:
         return add(left, right)
@@ -52,6 +58,10 @@ class Sums(Struct):
     @device_function
     def neutral(self) -> State:
         return tabulate(self.parts, self.zero_part)
+
+    @device_function
+    def of_row(self, row: State, valid: bool) -> State:
+        return row
 
     @property
     def term_count(self) -> int:
@@ -134,6 +144,11 @@ class Moments(Sums):
     """
 
     has_origin = True
+
+    @device_function
+    def of_row(self, row: State, valid: bool) -> State:
+        nothing = zeros(self.dtype, self.lanes)
+        return where(valid, nothing + 1, 0), row[0], nothing
 
     @property
     def term_count(self) -> int:

@@ -48,6 +48,14 @@ class Statistics(Epilogue):
         return (self.values(sums, place),)
 
 
+class StoredStatistics(Statistics):
+    """Of an array that is already in ``out``."""
+
+    @device_function
+    def finish(self, sums: Vector, fetched: Any, place: Place) -> State:
+        return (sums,)
+
+
 class Gate(Struct):
     """Tells where a ReLU let its input through. The base class stands for no ReLU."""
 
@@ -150,6 +158,14 @@ class ReluBackward(Chain):
             return g
         mean = load_constant(self.means[part - 1] + place.column, self.lanes)
         return g * (inputs[part - 1] - mean)
+
+
+class NormBackward(ReluBackward):
+    """With no ReLU, the gradient is already in ``out``."""
+
+    @device_function
+    def keep(self, masked: Vector, place: Place) -> None:
+        return
 
 
 class SubsampledReluBackward(ReluBackward):

@@ -1,9 +1,9 @@
 """The reduction kernel: combines split-K parts or batch-norm sums, in a fixed order."""
 
-import numpy as np
+from typing import Any
 
 from nbops.kernels.cuda.device.divisor import Divisor, ceil_div
-from nbops.kernels.cuda.device.epilogues import Epilogue
+from nbops.kernels.cuda.device.epilogues import Epilogue, Place
 from nbops.kernels.cuda.device.kernel import Kernel
 from nbops.kernels.cuda.device.monoids import State, Sums
 from nbops.kernels.cuda.device.writer import Destination
@@ -12,22 +12,67 @@ from nbops.kernels.isa import (
     Index,
     Pointer,
     Struct,
-    Vector,
     barrier,
     block_index,
     device_function,
-    length,
-    load_constant,
-    rsqrt,
+    load_words,
     shared_memory,
     static_range,
-    store,
     tabulate,
     thread_index,
+    unpack,
+    within,
 )
 
 _THREADS = 256
 _LOADS_IN_FLIGHT = 4
+
+
+class Rows(Struct):
+    """What a reduction combines: ``count`` rows of ``size`` columns."""
+
+    monoid: Sums
+    count: Index
+    size: Index
+
+    @device_function
+    def fetch(self, row: Index, position: Index, valid: bool) -> Any:
+        raise NotImplementedError
+
+    @device_function
+    def state(self, fetched: Any) -> State:
+        return fetched
+
+
+class Partials(Rows):
+    partials: Pointer  # [count, parts, size]
+
+    @device_function
+    def fetch(self, row: Index, position: Index, valid: bool) -> State:
+        start = self.partials + (row * self.monoid.parts * self.size + position)
+        return self.monoid.load(start, self.size, valid)
+
+
+class Pixels(Rows):
+    """An array's pixels, many to a row. Each goes through an epilogue, as a product's sums do."""
+
+    epilogue: Epilogue
+    source: Pointer
+    elements: Index
+    channels: Divisor
+
+    @device_function
+    def fetch(self, row: Index, position: Index, valid: bool) -> Any:
+        offset, channel = row * self.size + position, self.channels.divide(position)[1]
+        place = Place(row, channel, offset, valid & within(offset, self.elements))
+        words = load_words(self.source + offset, self.monoid.lanes, place.valid)
+        return words, self.epilogue.fetch(place), place
+
+    @device_function
+    def state(self, fetched: Any) -> State:
+        words, inputs, place = fetched
+        finished = self.epilogue.finish(unpack(words, self.epilogue.dtype), inputs, place)
+        return self.monoid.of_row(finished, place.valid)
 
 
 class Finisher(Struct):
@@ -37,27 +82,28 @@ class Finisher(Struct):
 
 
 class Reduce(Kernel):
-    """Combines partial results. Each of ``height`` rows of threads takes every ``height``-th."""
+    """Combines rows. Each of ``height`` rows of threads takes every ``height``-th."""
 
-    monoid: Sums
-    partials: Pointer  # [count, parts, size]
-    count: Index
-    size: Index
+    rows: Rows
     width: Divisor
     height: Index
     finisher: Finisher
     threads: int = _THREADS
 
     @classmethod
-    def of(cls, monoid: Sums, partials: Pointer, finisher: Finisher) -> "Reduce":
-        count, _, size = partials.shape
+    def of(cls, rows: Rows, finisher: Finisher, tallest: int = _THREADS // 2) -> "Reduce":
         # Tall enough that few loads wait on each other; wide enough to read whole sectors.
-        height = min(1 << (ceil_div(count, _LOADS_IN_FLIGHT) - 1).bit_length(), _THREADS // 2)
-        return cls(monoid, partials, count, size, Divisor.of(_THREADS // height), height, finisher)
+        height = min(1 << (ceil_div(rows.count, _LOADS_IN_FLIGHT) - 1).bit_length(), tallest)
+        return cls(rows, Divisor.of(_THREADS // height), height, finisher)
+
+    @classmethod
+    def of_partials(cls, monoid: Sums, partials: Pointer, finisher: Finisher) -> "Reduce":
+        count, _, size = partials.shape
+        return cls.of(Partials(monoid, count, size, partials), finisher)
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.size, self.width.value * self.monoid.lanes)
+        return ceil_div(self.rows.size, self.width.value * self.rows.monoid.lanes)
 
     @property
     def pitch(self) -> int:
@@ -65,18 +111,18 @@ class Reduce(Kernel):
 
     @property
     def shared_bytes(self) -> int:
-        return self.monoid.parts * self.monoid.chunks * self.pitch
+        return self.rows.monoid.parts * self.rows.monoid.chunks * self.pitch
 
     @device_function
     def run(self) -> None:
-        monoid = self.monoid
+        rows, monoid = self.rows, self.rows.monoid
         row, column = self.width.divide(thread_index())
         position = (block_index() * self.width.value + column) * monoid.lanes
         total = monoid.neutral()
-        for first in range(row, self.count, _LOADS_IN_FLIGHT * self.height):
-            loaded = tabulate(_LOADS_IN_FLIGHT, self.load, first, position)
+        for first in range(row, rows.count, _LOADS_IN_FLIGHT * self.height):
+            fetched = tabulate(_LOADS_IN_FLIGHT, self.fetch, first, position)
             for i in static_range(_LOADS_IN_FLIGHT):
-                total = monoid.merge(total, loaded[i])
+                total = monoid.merge(total, rows.state(fetched[i]))
 
         # The lower half of the rows hands over to the upper; each slot is written only once.
         slot = shared_memory() + thread_index() * CHUNK
@@ -88,14 +134,27 @@ class Reduce(Kernel):
                 below = slot + half * self.width.value * CHUNK
                 total = monoid.merge(total, monoid.load_shared(below, self.pitch))
             half //= 2
-        if (row == 0) & (position < self.size):
+        if (row == 0) & (position < rows.size):
             self.finisher.finish(position, total)
 
     @device_function
-    def load(self, i: Index, first: Index, position: Index) -> State:
-        partial = first + i * self.height
-        start = self.partials + (partial * self.monoid.parts * self.size + position)
-        return self.monoid.load(start, self.size, (partial < self.count) & (position < self.size))
+    def fetch(self, i: Index, first: Index, position: Index) -> Any:
+        rows, row = self.rows, first + i * self.height
+        return rows.fetch(row, position, (row < rows.count) & (position < rows.size))
+
+
+class ToPartials(Finisher):
+    """Stores the totals of ``Pixels``: a partial for each pixel of a row."""
+
+    monoid: Sums
+    partials: Pointer
+    channels: Divisor
+
+    @device_function
+    def finish(self, position: Index, total: State) -> None:
+        (pixel, channel), pitch = self.channels.divide(position), self.channels.value
+        first = self.partials + (pixel * self.monoid.parts * pitch + channel)
+        self.monoid.store(first, pitch, total, True)
 
 
 class SplitResult(Finisher):
@@ -112,66 +171,3 @@ class SplitResult(Finisher):
         batch, row = self.rows.divide(line)
         place = self.destination.select(batch).place(row, column)
         self.epilogue.finish(total[0], self.epilogue.fetch(place), place)
-
-
-class NormGradients(Struct):
-    mean: Pointer
-    inv_std: Pointer
-    gamma: Pointer
-    grad_gamma: Pointer
-    grad_beta: Pointer
-    coefficients: Pointer
-
-
-class BatchNormBackward(Finisher):
-    """From the sums of ``g`` and ``g * (x - mean)``: dgamma, dbeta, and dx's coefficients."""
-
-    norms: tuple[NormGradients, ...]
-    channels: Index
-    pixels: np.floating
-
-    @device_function
-    def finish(self, channel: Index, total: State) -> None:
-        for i in static_range(length(self.norms)):
-            norm, lanes = self.norms[i], length(total[0])
-            mean = load_constant(norm.mean + channel, lanes)
-            inv_std = load_constant(norm.inv_std + channel, lanes)
-            grad_beta, grad_gamma = total[0], total[i + 1] * inv_std
-            store(norm.grad_beta + channel, grad_beta)
-            store(norm.grad_gamma + channel, grad_gamma)
-            first = norm.coefficients + channel
-            store(first, load_constant(norm.gamma + channel, lanes) * inv_std)
-            store(first + self.channels, grad_beta / self.pixels)
-            store(first + 2 * self.channels, mean)
-            store(first + 3 * self.channels, grad_gamma * inv_std / self.pixels)
-
-
-class BatchStatistics(Finisher):
-    gamma: Pointer
-    old_mean: Pointer
-    old_var: Pointer
-    eps: np.floating
-    momentum: np.floating
-    mean: Pointer
-    var: Pointer
-    inv_std: Pointer
-    scale: Pointer
-    running_mean: Pointer
-    running_var: Pointer
-
-    @device_function
-    def finish(self, channel: Index, total: State) -> None:
-        count, mean, spread = total
-        var = spread / count
-        inv_std = rsqrt(var + self.eps)
-        store(self.mean + channel, mean)
-        store(self.var + channel, var)
-        store(self.inv_std + channel, inv_std)
-        store(self.scale + channel, load_constant(self.gamma + channel, length(mean)) * inv_std)
-        self.blend(self.running_mean + channel, self.old_mean + channel, mean)
-        self.blend(self.running_var + channel, self.old_var + channel, spread / (count - 1))
-
-    @device_function
-    def blend(self, new: Pointer, old: Pointer, batch: Vector) -> None:
-        previous = load_constant(old, length(batch))
-        store(new, previous - previous * self.momentum + batch * self.momentum)

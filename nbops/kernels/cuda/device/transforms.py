@@ -55,9 +55,19 @@ class SavedScaleBias(ScaleBias):
 
 
 class Transform(Struct):
+    """The base class changes nothing."""
+
     @device_function
     def apply(self, output: Index, inputs: tuple[Vector, ...], channel: Index) -> Vector:
-        raise NotImplementedError
+        return inputs[0]
+
+
+class Normalise(Transform):
+    affine: ScaleBias
+
+    @device_function
+    def apply(self, output: Index, inputs: tuple[Vector, ...], channel: Index) -> Vector:
+        return self.affine.apply(inputs[0], channel)
 
 
 class ReluUnit(Transform):

@@ -1,5 +1,6 @@
 """Planning the three convolutions as products. Channels are first padded to whole chunks."""
 
+import math
 from dataclasses import dataclass, replace
 
 from nbops.kernels.cuda.device.epilogues import Epilogue, lanes_of
@@ -7,6 +8,7 @@ from nbops.kernels.cuda.device.layouts import Layout, Matrix, Patches
 from nbops.kernels.cuda.device.phases import GradientPatches, PhaseFilter, PhasePixels
 from nbops.kernels.cuda.device.reduce import Finisher
 from nbops.kernels.cuda.device.transforms import BatchNormGradient, Keep, Sink, Transform
+from nbops.kernels.cuda.host.pixel_groups import PixelGroups
 from nbops.kernels.cuda.host.plan import Plan
 from nbops.kernels.cuda.host.product import Operand, Product
 from nbops.kernels.cuda.host.space import has_wgmma
@@ -24,6 +26,7 @@ class Activation:
     data: tuple[View, ...]
     transform: Transform | None = None
     keep: Keep | None = None  # where the transform's result must also go
+    groups: PixelGroups | None = None  # if its chunks hold several pixels each
 
     def operand(self, layout: Layout, k_major: bool) -> Operand:
         return Operand(self.data, layout, k_major, self.transform, self.keep or Sink())
@@ -65,17 +68,23 @@ class Convolution:
         self.unpadded = geometry
         self.padded = replace(geometry, c=padded(geometry.c, dtype), k=padded(geometry.k, dtype))
 
-    def like_input(self, view: View) -> View:
-        """An array, or a vector, over the input's channels."""
-        return self.plan.with_channels(view, self.padded.c)
+    def packed(self, view: View) -> View:
+        """An array, or a vector, with its channels padded."""
+        return self.plan.in_chunks(view, self.dtype)
 
-    def like_output(self, view: View) -> View:
-        return self.plan.with_channels(view, self.padded.k)
+    def image(self, x: View) -> Activation:
+        """An input that needs no transform."""
+        groups = PixelGroups(self.plan, self.unpadded, self.dtype)
+        return (
+            Activation((groups.image(x),), groups=groups)
+            if groups.pay
+            else Activation((self.packed(x),))
+        )
 
     def output_gradient(self, gradient: View | PendingGradient) -> Activation:
         if isinstance(gradient, View):
-            return Activation((self.like_output(gradient),))
-        masked, x, coefficients = map(self.like_output, gradient)
+            return Activation((self.packed(gradient),))
+        masked, x, coefficients = map(self.packed, gradient)
         transform = BatchNormGradient(lanes_of(self.dtype), (coefficients,), self.padded.k)
         pending = Activation((masked, x), transform)
         # In float64 a loader has no registers for the coefficients, and arithmetic binds anyway.
@@ -94,9 +103,12 @@ class Convolution:
         conv = self.padded
         if not (conv.is_pointwise or (self.transforms_patches and not x.keep)):
             x = x.formed(self.plan, "scale_bias_add_relu")
-        depth = conv.r * conv.s * conv.c
-        a = x.operand(self._patches(), k_major=True)
-        b = Operand((self._filter(weight),), Matrix(depth), k_major=True)
+        filters = (
+            x.groups.filter(weight.transpose(0, 2, 3, 1)) if x.groups else self._filter(weight)
+        )
+        depth = math.prod(filters.shape[1:])
+        a = x.operand(self._patches(x), k_major=True)
+        b = Operand((filters,), Matrix(depth), k_major=True)
         pixels = conv.n * conv.p * conv.q
         product = Product("conv2d", pixels, conv.k, depth, a, b, epilogue, Matrix(conv.k))
         multiply(self.plan, replace(product, finisher=finisher))
@@ -128,17 +140,22 @@ class Convolution:
 
     def weight_gradient(self, x: Activation, dy: Activation) -> View:
         """Stored channels-last, without the padding."""
-        conv = self.padded
+        conv = replace(x.groups.conv, k=self.padded.k) if x.groups else self.padded
         out = self.plan.allocate("grad_weight", _krsc(conv), self.dtype)
-        a, b = dy.operand(Matrix(conv.k), k_major=False), x.operand(self._patches(), k_major=False)
+        a, b = dy.operand(Matrix(conv.k), k_major=False), x.operand(self._patches(x), k_major=False)
         columns, pixels = conv.r * conv.s * conv.c, conv.n * conv.p * conv.q
         product = Product(
             "conv2d_wgrad", conv.k, columns, pixels, a, b, Epilogue(out), Matrix(columns)
         )
         multiply(self.plan, product)
-        return self.plan.trimmed(out, _krsc(self.unpadded)).transpose(0, 3, 1, 2)
+        out = (
+            x.groups.plain_filter(out) if x.groups else self.plan.trimmed(out, _krsc(self.unpadded))
+        )
+        return out.transpose(0, 3, 1, 2)
 
-    def _patches(self) -> Layout:
+    def _patches(self, x: Activation) -> Layout:
+        if x.groups:
+            return x.groups.patches
         return Matrix(self.padded.c) if self.padded.is_pointwise else Patches.of_input(self.padded)
 
     def _filter(self, weight: View) -> View:
@@ -152,7 +169,7 @@ def _krsc(conv: ConvGeometry) -> tuple[int, ...]:
 def plan_conv2d(plan: Plan, problem: ConvProblem, x: View, weight: View) -> View:
     conv = Convolution(plan, problem)
     out = plan.allocate("output", conv.padded.output_shape, x.dtype)
-    conv.forward(Activation((conv.like_input(x),)), weight, Epilogue(out))
+    conv.forward(conv.image(x), weight, Epilogue(out))
     return plan.trimmed(out, problem.geometry.output_shape)
 
 
@@ -169,6 +186,4 @@ def plan_wgrad(
     plan: Plan, problem: ConvProblem, x: View, grad_output: View | PendingGradient
 ) -> View:
     conv = Convolution(plan, problem)
-    return conv.weight_gradient(
-        Activation((conv.like_input(x),)), conv.output_gradient(grad_output)
-    )
+    return conv.weight_gradient(conv.image(x), conv.output_gradient(grad_output))

@@ -39,9 +39,9 @@ def plan_gemm(
     if scale_a:
         steps = epilogues.RowScale(steps, _row_vector(plan, scale_a))
     if scale_b:
-        steps = epilogues.ColumnScale(steps, plan.with_channels(scale_b, columns))
+        steps = epilogues.ColumnScale(steps, plan.packed(scale_b, (columns,)))
     if bias:
-        steps = epilogues.Bias(steps, plan.with_channels(bias, columns))
+        steps = epilogues.Bias(steps, plan.packed(bias, (columns,)))
     if callable(problem.activation):
         steps = epilogues.UserFunction(steps, device_function(problem.activation))
     elif problem.activation:
@@ -85,7 +85,7 @@ def _operand(plan: Plan, view: View, batch: tuple[int, ...], needs_k_major: bool
     if not k_major:
         view = view.swap_last_axes()
     if not _has_whole_chunks(view):
-        view = plan.with_channels(view, padded(view.shape[-1], view.dtype))
+        view = plan.in_chunks(view)
     return Operand((view,), _matrix(view, batch), k_major)
 
 
@@ -122,4 +122,4 @@ def _row_vector(plan: Plan, view: View) -> View:
     """Read one element at a time, so it needs no padding."""
     if view.strides == (1,):
         return view
-    return plan.with_channels(view, padded(view.shape[0], view.dtype))
+    return plan.in_chunks(view)

@@ -15,7 +15,7 @@ from nbops.kernels.cuda.device.kernel import Kernel
 from nbops.kernels.cuda.device.transforms import Keep, Transform
 from nbops.kernels.cuda.host.code import code_of
 from nbops.kernels.cuda.host.product import Product
-from nbops.kernels.cuda.host.views import View, dense_strides
+from nbops.kernels.cuda.host.views import View, dense_strides, padded
 from nbops.kernels.isa.structs import run_time_values
 from nbops.kernels.problems import INDEX_LIMIT
 from nbops.runtime.devices import Array
@@ -97,7 +97,9 @@ class Plan:
         self.launch("repack", _repack(view, packed, packing=True))
         return packed
 
-    def with_channels(self, view: View, channels: int) -> View:
+    def in_chunks(self, view: View, dtype: np.dtype | None = None) -> View:
+        """Packed, with its last axis padded as that of an array of ``dtype`` would be."""
+        channels = padded(view.shape[-1], view.dtype if dtype is None else dtype)
         return self.packed(view, (*view.shape[:-1], channels))
 
     def trimmed(self, view: View, shape: tuple[int, ...]) -> View:
@@ -159,4 +161,4 @@ def _repack(loose: View, packed: View, packing: bool) -> Repack:
     axes.sort(key=lambda axis: abs(axis.loose_stride))
     axes += [RepackAxis(Divisor.of(1), 0, 1, 0, 0)] * (_FEWEST_REPACK_AXES - len(axes))
     count = math.prod(packed.shape) // lanes
-    return Repack(count, lanes, loose, packed, tuple(axes), last[2], last[3], packing)
+    return Repack(count, lanes, loose, packed, packing, tuple(axes), last[2], last[3])

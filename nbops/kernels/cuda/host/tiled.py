@@ -141,15 +141,15 @@ def _writer(
         layout = Matrix(columns, (BatchAxis(Divisor.of(product.batches), matrix),))
         parts = Destination(layout, product.m, columns, lanes_of(warps.dtype))
         result = SplitResult(epilogue, destination, Divisor.of(product.m), Divisor.of(columns))
-        second = Reduce.of(Sums(1, epilogue.lanes, warps.dtype), partials, result)
+        second = Reduce.of_partials(Sums(1, epilogue.lanes, warps.dtype), partials, result)
         return TileWriter(warps, teams, Epilogue(partials), parts, shape[2]), second
 
     if monoid is not None and product.finisher is not None:
         shape = blocks // ceil_div(columns, warps.tile_n), monoid.parts, columns
         partials = plan.allocate("column workspace", shape, monoid.dtype)
-        narrow = replace(monoid, lanes=lanes_of(monoid.dtype))
+        narrow = monoid.narrowed()
         writer = ReducingWriter(warps, teams, epilogue, destination, 0, monoid, narrow, partials)
-        return writer, Reduce.of(narrow, partials, product.finisher)
+        return writer, Reduce.of_partials(narrow, partials, product.finisher)
 
     may_use_tma = config.loop == "wgmma" and "TMA stores" not in config.avoids
     if may_use_tma and epilogue.dtype.itemsize == 2 and isinstance(product.result, Matrix):
