@@ -261,7 +261,7 @@ def as_tensor(given: Any, device: Device | None = None) -> Tensor:
     tracer = MODE.get().tracer
     if tracer is None:
         return Tensor(device.asarray(ownership.snapshot(given)), device)
-    array = device.asarray(given)
+    array = device_of(given).asarray(given)  # watched where it is, as a copy would never change
     return Tensor(tracer.lift(Tensor(array, device), {id(array): array}), device)
 
 

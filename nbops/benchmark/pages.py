@@ -18,7 +18,7 @@ from nbops.benchmark.results import Results, Row, Table
 from nbops.runtime.cache.files import write_atomically
 
 NAMES = (
-    *("machine_code", "footprint", "launch_cost"),
+    *("machine_code", "training_step", "footprint", "fold_accuracy", "launch_cost"),
     *("cpu", "resnet50", "compile", "autodiff", "tuning", "emulator"),
 )
 RESULTS = CHECKOUT / "bench" / "results"

@@ -14,7 +14,7 @@ import numpy as np
 
 from nbops.dtypes import is_float
 from nbops.runtime.devices import Array
-from nbops.runtime.devices.storage import aligned, is_aligned, memory_order
+from nbops.runtime.devices.storage import aligned, is_aligned, memory_order, steps_of
 
 Arrays = Sequence[Array]
 
@@ -39,7 +39,7 @@ def copy(device: Any, targets: Arrays, sources: Arrays) -> None:
     """Into dense ``targets``. Any that the kernel does not take go one by one."""
     alike: dict[Any, list[tuple[Array, Array]]] = {}
     for source, target in zip(sources, targets, strict=True):
-        suits = takes(source) and source.strides == target.strides and is_aligned(source)
+        suits = takes(source) and steps_of(source) == steps_of(target) and is_aligned(source)
         alike.setdefault(source.dtype.name * suits, []).append((source, target))
     for dtype, pairs in alike.items():
         if dtype and len(pairs) >= FEWEST_TENSORS:

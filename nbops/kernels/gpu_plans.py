@@ -32,18 +32,25 @@ def compile_plan(
         is_conv = isinstance(problem, ConvProblem)
         request = ConvRequest.of(operation, problem, layouts) if is_conv else None
         choose = gpu_choice.chooser(device, request, search, compiles=True)
-    plan = Plan(device.spec, choose)
+    plan, result = planned(operation, device.spec, choose, problem, layouts)
+    if dry_run is not None:
+        dry_run.extend(plan.steps)
+        plan.steps = []
+    return CompiledPlan(device, plan, result)
+
+
+def planned(
+    operation: Operation, spec: GpuSpec, choose: Chooser, problem: Any, layouts: Arrays
+) -> tuple[Plan, Any]:
+    """The plan, and the result with views in place of arrays."""
+    plan = Plan(spec, choose)
 
     def declare(name: str, _: Any, layout: tuple[Any, ...]) -> View:
         shape, strides, dtype, offset, _ = layout
         in_elements = tuple(stride // dtype.itemsize for stride in strides)
         return plan.input(name, shape, dtype, in_elements, aligned=offset == 0)
 
-    result = operation.planner(plan, problem, **operation.map(declare, layouts))
-    if dry_run is not None:
-        dry_run.extend(plan.steps)
-        plan.steps = []
-    return CompiledPlan(device, plan, result)
+    return plan, operation.planner(plan, problem, **operation.map(declare, layouts))
 
 
 def _insist(config: TileConfig, product: Product, spec: GpuSpec) -> TileConfig:

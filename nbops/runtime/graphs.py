@@ -11,6 +11,7 @@ from nbops.errors import NbopsWarning
 from nbops.runtime import profiling
 from nbops.runtime.devices import Array
 from nbops.runtime.devices.cuda_device import on_stream
+from nbops.runtime.devices.storage import steps_of
 
 Function = Callable[[Sequence[Array], Mapping[str, int]], Sequence[Array]]
 Copy = Callable[[Any, Sequence[Array], Sequence[Array]], None]  # on a device: targets, sources
@@ -41,7 +42,7 @@ class Replayer:
     def __call__(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Sequence[Array]:
         stream = self._device.xp.cuda.get_current_stream(self._device.index)
         # A graph's memory is safe to use again only in the order of one stream.
-        key = stream.ptr, *sizes.values(), *[(array.shape, array.strides) for array in arrays]
+        key = stream.ptr, *sizes.values(), *[(array.shape, steps_of(array)) for array in arrays]
         with self._device.activate(), self._lock:
             if not stream.is_capturing() and (graph := self._graph(key, arrays, sizes)):
                 return graph.replay(arrays, stream, functools.partial(self._copy, self._device))

@@ -55,14 +55,32 @@ def shrink_emulator(page, patch):
     patch(page, "launches", lambda _, sizes, **__: page.launch_seconds(False, sizes))
 
 
+def planned_reports(plan):
+    """The plans' own figures stand in for the emulator's, which would take many compiles."""
+    import _counts
+
+    counts = {"bank_conflicts": 0, "footprint_by_argument": {}, "instructions": {"mov": 1}}
+    return [SimpleNamespace(footprint_bytes=_counts.footprint(x), **counts) for x in plan.steps]
+
+
+def shrink_fold_accuracy(page, patch):
+    patch(page, "PIXELS_PER_BLOCK", 64)
+
+
 def shrink_footprint(page, patch):
-    """The plans' own figures stand in for the emulator's, which would take 20 compiles."""
+    patch(page._plans, "emulate", planned_reports)
 
-    def planned(step):
-        counts = {"footprint_bytes": page.footprint(step), "bank_conflicts": 0}
-        return SimpleNamespace(**counts, footprint_by_argument={})
 
-    patch(page._plans, "emulate", lambda plan: list(map(planned, plan.steps)))
+def shrink_training_step(page, patch):
+    """A step of one GEMM, which other tests compile too."""
+    plan = page._plans.plan(GemmRequest(2048, 2048, 2048, "float16"), page.H100)
+    step = page._dry_step.Launched("gemm", 0, plan.steps[0])
+    around = [page._dry_step.Launched(name, 1) for name in ("normalise", "convert_each")]
+    calls = [(SimpleNamespace(name="gemm"),)]
+    recording = page._dry_step.Recording([around[0], step, around[1]], calls)
+    patch(page, "recorded", lambda *_: recording)
+    patch(page, "at_batch_2", lambda *_: plan)
+    patch(page._plans, "emulate", planned_reports)
 
 
 def shrink_launch_cost(page, patch):
@@ -129,12 +147,11 @@ def test_a_quick_page_runs_every_suite_and_saves_no_page(name, shrunk, tmp_path)
 
 def test_a_full_run_rewrites_the_page_unless_a_case_fails(shrunk, tmp_path, monkeypatch):
     page, footprint = shrunk("footprint"), sys.modules["footprint"]
-    monkeypatch.setattr(footprint, "layers", lambda batch: layers(batch)[:3])
     assert main(["bench", "--page", "footprint"]) == 0
     text = (tmp_path / "footprint.md").read_text()
     assert '`make bench ARGS="--page footprint"` on ' in text
     assert text.count("\n## ") == len(page.suites) + 1
-    assert re.search(r"\| layer1.0.conv2 +\| +1 \|", text)
+    assert re.search(r"\| dual\+add +\| +5 \|", text)
 
     (tmp_path / "footprint.md").unlink()
     monkeypatch.setattr(footprint._plans, "emulate", None)

@@ -4,9 +4,10 @@ import functools
 
 import pytest
 
-from nbops import kernels, nn
+from nbops import nn
 from nbops.benchmark.cases import Settings
 from nbops.benchmark.suites import resnet50
+from nbops.ops.layers import resunit
 
 SHAPE = 4, 64, 64, 3
 
@@ -26,10 +27,12 @@ def test_speed_and_memory_are_reported_for_both(dtype):
 
 
 def test_a_wrong_backward_fails(monkeypatch):
-    kernel = kernels.fused_dconv_drelu_dbn
+    launch = resunit._launch
 
-    def spoiled(*args, **options):
-        return kernel(*args, **options | {"grad_add": None})
+    def spoiled(operation, device, given, **options):
+        kept = {name: array for name, array in given.items() if name != "grad_add"}
+        return launch(operation, device, kept, **options)
 
-    monkeypatch.setattr(kernels, "fused_dconv_drelu_dbn", spoiled)
-    assert resnet50.run(Settings("cpu", timed=False), SHAPE).failures
+    monkeypatch.setattr(resunit, "_launch", spoiled)
+    (failure,) = resnet50.run(Settings("cpu", timed=False), SHAPE).failures
+    assert failure.startswith("nbops: error")

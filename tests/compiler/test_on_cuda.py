@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 
 import nbops
 from nbops import ops
+from nbops.autodiff import ownership
 from nbops.runtime import graphs
 
 
@@ -29,3 +30,11 @@ def test_replays_and_their_gradients_follow_new_inputs_and_sizes(gpu, monkeypatc
             assert ours.device == gpu.name
             assert_allclose(ours.numpy(), expected.numpy(), 1e-4, 1e-6)
     assert len(replays) == 2 * 3  # forward and backward, from the second call with five rows
+
+
+def test_a_traced_gradient_watches_no_array_on_the_gpu(gpu, monkeypatch):
+    """Comparing one would wait for the GPU in every call."""
+    slope, x = nbops.to_static(nbops.grad(lambda x: x * x)), nbops.tensor(3.0, device="cuda")
+    assert slope(x).item() == 6
+    monkeypatch.setattr(ownership, "same_bits", None)
+    assert slope(x).item() == 6

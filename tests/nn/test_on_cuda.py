@@ -74,20 +74,22 @@ def test_a_fused_float16_step_with_pretrained_weights(pretrained, gpu, prefer_wg
     check_a_float16_step(*pretrained, images, np.array([698, 985]), gpu)
 
 
+@pytest.mark.sweep
 def test_a_compiled_step_is_one_graph_of_our_kernels(gpu, prefer_wgmma, monkeypatch):
     prefer_wgmma(gpu)
     settings = Settings("cuda")
-    model = nn.ResNet((1,), 8, width=8, rng=0).to("cuda")
+    model = nn.ResNet((1,), 8, bottleneck=True, width=8, rng=0).to("cuda")
     images, labels = resnet50.make_batch(settings, (4, 16, 16, 3))
     trainer = resnet50.Trainer(model, "nbops", images, labels % 8)
     slow = resnet50.Trainer(model, "nbops", images, labels % 8)
     slow._step = nbops.to_static(slow._pure_step, [passes.fuse_resunit])
     replays, replay = [], graphs._Graph.replay
     monkeypatch.setattr(graphs._Graph, "replay", lambda *a: replays.append(a[0]) or replay(*a))
-    for _ in range(2):
+    for _ in range(3):  # run directly, captured, and replayed
         trainer.step()
         slow.step()
-    assert len(replays) == 1
+    assert len(replays) == 2
+    assert replays[0] is replays[1]
     for name, param in trainer.params.items():
         moved = slow.params[name].numpy() - model.parameters()[name].detach().numpy()
         assert np.abs(param.numpy() - slow.params[name].numpy()).max() < 0.05 * np.abs(moved).max()

@@ -7,6 +7,7 @@ the two programs' gradients. Saved bytes are what the forward hands to the backw
 """
 
 import functools
+import itertools
 import math
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -48,7 +49,8 @@ class Trainer:
         self._model, self._batch = model, (images, labels)
         self._step = _staged(self._pure_step, variant, images.device)
         self.params, self.state = model.snapshot()
-        self.velocity = {name: param * 0 for name, param in self.params.items()}
+        zeros = nn.SGD(model.parameters(), LR).state_dict()  # each laid out as its parameter is
+        self.velocity = {name: zeros[f"velocity.{name}"] for name in self.params}
         self.loss_scale = None
         if images.dtype == FLOAT16:
             scale = nbops.tensor(FIRST_LOSS_SCALE, "float32", images.device)
@@ -113,6 +115,7 @@ def run(settings: Settings, shape: tuple[int, ...], **peers: Callable[[], object
     with nbops.profile() as recorded:
         gradients = list(map(_first_gradient, trainers.values()))
     row.errors[OURS] = error = reference.relative_error(*gradients)
+    peaks = {variant: _peak_bytes(settings, trainer) for variant, trainer in trainers.items()}
     if settings.on_gpu:
         row.facts["loop"] = main_loops.describe(recorded.launches)
     # Rounding flips some ReLUs, which moves a gradient by about the square root of the precision.
@@ -124,11 +127,11 @@ def run(settings: Settings, shape: tuple[int, ...], **peers: Callable[[], object
         calls |= {name: [step] for name, step in peers.items()}
         # The check of the labels waits for the GPU, so the timer cannot capture a step.
         row.timings = settings.measure(calls, repeats=5, capture=False)
-    for variant, trainer in trainers.items():
+    for variant, peak in peaks.items():
         prefix = "" if variant == OURS else f"{variant} "
         if variant in row.timings:
             row.facts[f"{prefix}images/s"] = shape[0] / row.timings[variant].seconds
-        row.facts[f"{prefix}peak MB"] = _peak_bytes(settings, trainer) / 1e6
+        row.facts[f"{prefix}peak MB"] = peak / 1e6
         row.facts[f"{prefix}saved MB"] = saved_bytes(model, variant, batch[0]) / 1e6
     return row
 
@@ -162,7 +165,10 @@ def _flops(shape: tuple[int, ...]) -> int:
 
 
 def _peak_bytes(settings: Settings, trainer: Trainer) -> int:
-    """The weights and velocities that a step starts with, and the most that it allocates."""
+    """The weights and velocities that a step starts with, and the most that it allocates.
+
+    On a GPU this must be the second step, which makes the graph and so allocates its memory.
+    """
     watch = _peak_on_gpu if settings.on_gpu else _peak_on_host
     return _nbytes([*trainer.params.values(), *trainer.velocity.values()]) + watch(trainer.step)
 
@@ -179,14 +185,16 @@ def _peak_on_host(call: Callable[[], None]) -> int:
 def _peak_on_gpu(call: Callable[[], None]) -> int:
     import cupy
 
-    pool = cupy.get_default_memory_pool()
-    used = [pool.used_bytes()]
+    class Watch(cupy.cuda.MemoryHook):  # which sees every pool, a graph's included
+        name = "peak"
 
-    def allocate(size: int) -> Any:
-        memory = pool.malloc(size)
-        used.append(pool.used_bytes())
-        return memory
+        def malloc_postprocess(self, mem_size: int, **_: int) -> None:
+            changes.append(mem_size)
 
-    with cupy.cuda.using_allocator(allocate):
+        def free_postprocess(self, mem_size: int, **_: int) -> None:
+            changes.append(-mem_size)
+
+    changes = [0]
+    with Watch():
         call()
-    return max(used) - used[0]
+    return max(itertools.accumulate(changes))

@@ -17,6 +17,7 @@ from nbops.kernels.isa.arithmetic import (
     length,
     like,
     multiply_high,
+    opaque,
     portion,
     registers,
     relu,

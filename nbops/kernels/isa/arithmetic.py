@@ -76,6 +76,12 @@ def multiply_high(builder: Builder, left: ir.Value, right: ir.Value) -> ir.Value
 
 
 @primitive
+def opaque(builder: Builder, index: ir.Value) -> ir.Value:
+    """The same index, which NVVM will hoist whole instead of mixing its terms into a loop's."""
+    return asm(builder, "mov.b32 $0, $1;", [index], [WORD], pure=True)[0]
+
+
+@primitive
 def to_bits(builder: Builder, conditions: ir.Value) -> ir.Value:
     """A vector of one lane, whose bit ``i`` is condition ``i``."""
     bits = WORD(0)

@@ -238,7 +238,7 @@ class WarpSpecialisedModel(Model):
         self.blocks = np.minimum(np.maximum(spec.sms // multiple, 1) * multiple, self.units)
         self.resident = np.ones_like(self.area)
         self.fits = self.sums + self._epilogue_registers() <= kernel.consumer_registers
-        self.fits &= self.stages * self.stage_bytes < spec.shared_per_block
+        self.fits &= self.stages * self.stage_bytes + self._writer_bytes() < spec.shared_per_block
         self.fits &= (self.teams == 1) | ("ping-pong" not in spec.failed)
 
     def seconds(self) -> np.ndarray:
@@ -249,12 +249,20 @@ class WarpSpecialisedModel(Model):
             return seconds
         return np.where(self.teams > 1, seconds, np.maximum(seconds, 1.01 * hidden))
 
-    def _epilogue_registers(self) -> int:
+    def _writer_bytes(self) -> np.ndarray:
+        """A slab for each warp, and its totals for each of its columns."""
+        epilogue, width = self.product.epilogue, self.tile_n / self.warps_n
+        columns = np.gcd(width.astype(int), epilogue.row_bytes // epilogue.dtype.itemsize)
+        parts = epilogue.monoid.parts if epilogue.monoid else 0
+        return CONSUMERS * WARPGROUP // 32 * (16 * columns + parts * width) * self.sum_size
+
+    def _epilogue_registers(self) -> np.ndarray | int:
         product = self.product
         if not self.fetched:
-            return 64
+            return 64 if product.finisher else 48
         norms = product.epilogue.monoid.parts - 1 if product.epilogue.monoid else 0
-        return 40 + 24 * norms + 16 * len(self.fetched) + 32 * (type(product.result) is not Matrix)
+        has_many_rows = (self.tile_m / self.warps_m > 32) | (type(product.result) is not Matrix)
+        return 40 + 24 * norms + 16 * len(self.fetched) + 32 * has_many_rows
 
     def on_chip_seconds(self) -> np.ndarray:
         # A warpgroup reads B again for each strip of 64 rows.

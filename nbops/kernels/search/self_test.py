@@ -14,9 +14,9 @@ from typing import Any
 
 from nbops.errors import CompileError, DeviceError, NbopsWarning
 from nbops.kernels.cuda.config import FEATURES, TileConfig
-from nbops.kernels.cuda.device.layouts import GroupedPatches, MatrixStack, Patches
+from nbops.kernels.cuda.device.layouts import GroupedPatches, Matrix, MatrixStack
 from nbops.kernels.cuda.device.loaders import TmaLoader
-from nbops.kernels.cuda.device.phases import GradientPatches, PhaseFilter
+from nbops.kernels.cuda.device.phases import FilterRows, PhaseFilter
 from nbops.kernels.cuda.device.tma_writer import TmaWriter
 from nbops.kernels.cuda.device.warp_specialised import PING_PONG, WarpSpecialisedKernel
 from nbops.kernels.cuda.host import space
@@ -122,8 +122,9 @@ def mechanisms(product: Product, kernel: Any) -> set[str]:
         by_tma = isinstance(loader, TmaLoader)
         found |= {f"{major} {name}", f"{major} {'TMA' if by_tma else 'copies'}"}
         if by_tma and not isinstance(loader.layout, MatrixStack):
-            found.add(f"{major} {type(loader.layout).__name__} by TMA")
-        elif isinstance(loader.layout, Patches | GradientPatches | PhaseFilter):
+            is_filter = isinstance(loader.layout, PhaseFilter | FilterRows)
+            found.add(f"{major} {'filters' if is_filter else 'patches'} by TMA")
+        elif not isinstance(loader.layout, Matrix | MatrixStack):
             found.add("padded patches")
         if isinstance(loader.layout, GroupedPatches):
             found.add("copies of part of a chunk")

@@ -66,6 +66,11 @@ def assign(target: Array, source: Array) -> None:
         target[...] = source
 
 
+def steps_of(array: Array) -> tuple[int, ...]:
+    """Its strides, but for axes of one element, where they may be anything."""
+    return tuple([step for size, step in zip(array.shape, array.strides, strict=True) if size > 1])
+
+
 def memory_order(array: Array) -> list[int]:
     """Its axes, outermost first."""
     steps = [abs(stride) if 0 not in array.strides else 0 for stride in array.strides]

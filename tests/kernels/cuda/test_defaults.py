@@ -36,6 +36,7 @@ CONVOLUTIONS = [
     *(("conv2d", ()), ("conv2d_dgrad", ()), ("conv2d_wgrad", ())),
     *(("conv2d_dgrad", ("pending",)), ("conv2d_wgrad", ("pending",))),
     *(("conv_bn", ()), ("conv_bn", ("prologue",))),
+    *(("conv_bn", ("prologue", "x2")), ("conv_bn", ("norm2", "prologue", "x2"))),
     *(("fused_backward", ()), ("fused_backward", ("pending",))),
     *(("fused_backward", ("grad_add", "pending", other)) for other in ("residual", "bn2")),
 ]

@@ -11,9 +11,11 @@ from nbops.dtypes import FLOATS
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.host import space
 from nbops.kernels.geometry import ConvGeometry
-from nbops.kernels.search import cost
+from nbops.kernels.search import cost, gpu_trials
 from nbops.kernels.search.gpu_trials import products_of
 from nbops.kernels.search.requests import LAYOUTS, PRECISIONS, ConvRequest, GemmRequest, dtype_of
+from nbops.kernels.search.scratch import Scratch
+from nbops.runtime.devices import get_device
 from nbops.runtime.devices.gpu_specs import TARGETS, target_spec
 
 FAMILIES = {
@@ -140,3 +142,30 @@ def test_the_hungriest_fusion_has_a_legal_choice_in_any_type(target, precision):
     geometry = ConvGeometry(8, 7, 7, 512, 512, 3, 3, padding=((1, 1), (1, 1)))
     request = ConvRequest("fused_backward", geometry, precision, ("bn2", "grad_add", "pending"))
     assert products_of(request, target_spec(target)).keys() == {"conv2d_dgrad", "conv2d_wgrad"}
+
+
+FUSED_REQUESTS = [
+    ConvRequest("conv_bn", ConvGeometry(3, 14, 13, 328, 264, 1, 1), "float16", ("prologue", "x2")),
+    ConvRequest(
+        "fused_backward",
+        ConvGeometry(3, 14, 13, 264, 192, 3, 3, padding=((1, 1), (1, 1))),
+        "float16",
+        ("grad_add",),
+    ),
+    ConvRequest("fused_backward", ConvGeometry(3, 14, 13, 264, 200, 1, 1), "float16", ("pending",)),
+    ConvRequest("conv2d_wgrad", ConvGeometry(3, 19, 17, 128, 264, 3, 3, stride=(2, 2)), "float16"),
+]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("request_", FUSED_REQUESTS, ids=str)
+@pytest.mark.parametrize("shape", space._SHAPES["wgmma"], ids=str)
+def test_each_of_hoppers_tiles_is_right_in_a_convolution(request_, shape):
+    """Clusters alternate, and each block takes several tiles."""
+    device = get_device("emulator:sm_90")
+    spec, cluster = replace(device.spec, sms=4), 1 + space._SHAPES["wgmma"].index(shape) % 2
+    config = TileConfig((*shape[0], 64), shape[1], 3, loop="wgmma", cluster=cluster)
+    products = products_of(request_, spec)
+    forced = {name: config for name, p in products.items() if not cost.why_not(p, config, spec)}
+    plan, result = gpu_trials.plan_of(request_, spec, forced)
+    gpu_trials.verify(plan, result, Scratch(request_, device, sampled=False), device)

@@ -11,7 +11,16 @@ from typing import Self
 
 from nbops.kernels.cuda.device.divisor import Divisor
 from nbops.kernels.geometry import ConvGeometry
-from nbops.kernels.isa import CHUNK, Index, Struct, device_function, length, static_range, within
+from nbops.kernels.isa import (
+    CHUNK,
+    Index,
+    Struct,
+    device_function,
+    length,
+    opaque,
+    static_range,
+    within,
+)
 
 Box = tuple[tuple[Index, ...], tuple[Index, ...]]  # a corner, innermost first; im2col's offsets
 
@@ -147,7 +156,8 @@ class Patches(Layout):
         tap_y, tap_x, channel = split_tap(column, x.taps, self.channels)
         down, right = tap_y * y.dilation, tap_x * x.dilation
         reach = (down * x.size + right) * channels + channel
-        return corner + reach, within(top + down, y.size) & within(left + right, x.size)
+        exists = within(opaque(top) + opaque(down), y.size)
+        return opaque(corner) + opaque(reach), exists & within(opaque(left) + opaque(right), x.size)
 
     @device_function
     def box(self, row: Index, column: Index) -> Box:

@@ -162,3 +162,14 @@ class PhasePixels(Phases):
     def select(self, batch: Index) -> PixelRows:
         phase_y, phase_x = self.x.stride.divide(batch)
         return PixelRows(self, phase_y, phase_x)
+
+
+def only_phase(conv: ConvGeometry) -> tuple[Patches, FilterRows]:
+    """Both operands for a stride of 1, so that the kernel need not work out the phase."""
+    filters = Phases.of(conv)
+    y, x = (
+        Window(a.output_size, a.positions, a.most_taps, a.padding, 1, -a.dilation, a.lowest)
+        for a in (filters.y, filters.x)
+    )
+    taps = (Taps(0, 1, window.taps.value, window.taps) for window in (y, x))
+    return Patches(y, x, filters.filters, conv.r * conv.s * conv.k), FilterRows(filters, *taps)

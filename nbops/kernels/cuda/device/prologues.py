@@ -21,6 +21,11 @@ class Prologue(Struct):
 
     inputs: int
 
+    @property
+    def coefficients(self) -> int:
+        """That a thread holds in registers."""
+        return 0
+
     @device_function
     def apply(self, stage: Index, span: Span, k: Index, real: Index) -> None:
         return
@@ -38,6 +43,10 @@ class Rewrite(Prologue):
     last_column: Index
     is_padded: bool  # so that only the loader's bits say which chunks are real
     sink: Sink  # also gets the result, if the operand is a K-major matrix
+
+    @property
+    def coefficients(self) -> int:
+        return self.transform.vectors * self.share.tile.lanes * self.share.tile.panels
 
     @device_function
     def apply(self, stage: Index, span: Span, k: Index, real: Index) -> None:

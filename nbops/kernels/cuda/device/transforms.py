@@ -57,6 +57,11 @@ class SavedScaleBias(ScaleBias):
 class Transform(Struct):
     """The base class changes nothing."""
 
+    @property
+    def vectors(self) -> int:
+        """How many it reads for each channel."""
+        return 0
+
     @device_function
     def apply(self, output: Index, inputs: tuple[Vector, ...], channel: Index) -> Vector:
         return inputs[0]
@@ -75,6 +80,10 @@ class ReluUnit(Transform):
 
     affines: tuple[ScaleBias, ...]
     branches: int
+
+    @property
+    def vectors(self) -> int:
+        return 3 * len(self.affines)
 
     @device_function
     def pre_activation(self, inputs: tuple[Vector, ...], channel: Index) -> Vector:
@@ -95,6 +104,10 @@ class BatchNormGradient(Transform):
     lanes: int
     coefficients: tuple[Pointer, ...]  # [4, channels] each, as in a PendingGradient
     channels: Index
+
+    @property
+    def vectors(self) -> int:
+        return 4
 
     @device_function
     def apply(self, output: Index, inputs: tuple[Vector, ...], channel: Index) -> Vector:

@@ -9,6 +9,7 @@ The two consumers either share a tile, or play ping-pong: they take turns with w
 one's epilogue runs while the other multiplies.
 """
 
+from nbops.kernels.cuda.device.layouts import MatrixStack
 from nbops.kernels.cuda.device.loaders import WARPGROUP, ChunkLoader, TmaLoader
 from nbops.kernels.cuda.device.multistage import TiledKernel
 from nbops.kernels.cuda.device.prologues import Rewrite
@@ -112,11 +113,12 @@ class WarpSpecialisedKernel(TiledKernel):
 
     @property
     def loader_registers(self) -> int:
-        return 88 if self.copies else 24 if self.transforms else 40
+        is_plain = all(isinstance(loader.layout, MatrixStack) for loader in (self.a, self.b))
+        return 88 if self.copies else 24 if self.transforms and is_plain else 40
 
     @property
     def transformer_registers(self) -> int:
-        return 88
+        return 88 if self.a.prologue.coefficients + self.b.prologue.coefficients <= 32 else 104
 
     @property
     def consumer_registers(self) -> int:

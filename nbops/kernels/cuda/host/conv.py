@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from nbops.kernels.cuda.device.epilogues import Epilogue, lanes_of
 from nbops.kernels.cuda.device.layouts import Layout, Matrix, Patches
-from nbops.kernels.cuda.device.phases import GradientPatches, PhaseFilter, PhasePixels
+from nbops.kernels.cuda.device.phases import GradientPatches, PhaseFilter, PhasePixels, only_phase
 from nbops.kernels.cuda.device.reduce import Finisher
 from nbops.kernels.cuda.device.transforms import BatchNormGradient, Keep, Sink, Transform
 from nbops.kernels.cuda.host.pixel_groups import PixelGroups
@@ -81,14 +81,15 @@ class Convolution:
             else Activation((self.packed(x),))
         )
 
-    def output_gradient(self, gradient: View | PendingGradient) -> Activation:
+    def output_gradient(self, gradient: View | PendingGradient, is_reread: bool) -> Activation:
+        """If it ``is_reread`` many times, a prologue would hold wgmma up, so a launch forms it."""
         if isinstance(gradient, View):
             return Activation((self.packed(gradient),))
         masked, x, coefficients = map(self.packed, gradient)
         transform = BatchNormGradient(lanes_of(self.dtype), (coefficients,), self.padded.k)
         pending = Activation((masked, x), transform)
         # In float64 a loader has no registers for the coefficients, and arithmetic binds anyway.
-        if self.dtype.itemsize == 8 or not self.transforms_patches:
+        if self.dtype.itemsize == 8 or (has_wgmma(self.dtype, self.plan.spec) and is_reread):
             return pending.formed(self.plan, "batch_norm_dx")
         return pending
 
@@ -121,9 +122,10 @@ class Convolution:
         pixels = PhasePixels.of(conv)
         if conv.is_pointwise:
             layouts = Matrix(conv.k), Matrix(conv.c), Matrix(conv.c)
+        elif conv.stride == (1, 1):
+            layouts = *only_phase(conv), Matrix(conv.c)
         else:
-            result = Matrix(conv.c) if conv.stride == (1, 1) else pixels
-            layouts = GradientPatches.of(conv), PhaseFilter.of(conv), result
+            layouts = GradientPatches.of(conv), PhaseFilter.of(conv), pixels
         product = Product(
             "conv2d_dgrad",
             m=conv.n * pixels.y.positions.value * pixels.x.positions.value,
@@ -178,7 +180,8 @@ def plan_dgrad(
 ) -> View:
     conv = Convolution(plan, problem)
     out = plan.allocate("grad_input", conv.padded.input_shape, weight.dtype)
-    conv.data_gradient(conv.output_gradient(grad_output), weight, Epilogue(out))
+    dy = conv.output_gradient(grad_output, is_reread=not problem.geometry.is_pointwise)
+    conv.data_gradient(dy, weight, Epilogue(out))
     return plan.trimmed(out, problem.geometry.input_shape)
 
 
@@ -186,4 +189,5 @@ def plan_wgrad(
     plan: Plan, problem: ConvProblem, x: View, grad_output: View | PendingGradient
 ) -> View:
     conv = Convolution(plan, problem)
-    return conv.weight_gradient(conv.image(x), conv.output_gradient(grad_output))
+    has_taps = problem.geometry.r * problem.geometry.s > 1
+    return conv.weight_gradient(conv.image(x), conv.output_gradient(grad_output, has_taps))

@@ -41,6 +41,8 @@ from nbops.kernels.records import (
     SavedBatchNorm,
 )
 
+_MANY_CHANNELS = 256  # past which DRAM no longer binds a pointwise data gradient
+
 
 class _UnitBackward:
     """The backward of a ReLU and its batch norms, in the epilogue of what makes its gradient."""
@@ -136,8 +138,10 @@ def plan_fused_backward(
 ) -> FusedGradients:
     """Plan dgrad with the ReLU mask and batch-norm sums, their totals, dx, and then wgrad."""
     conv, backward = Convolution(plan, problem), _UnitBackward(plan, **unit)
-    dy = conv.output_gradient(grad_output)
-    if problem.geometry.is_pointwise:  # the same bytes, and the weight gradient has no prologue
+    geometry = problem.geometry
+    is_large = geometry.k >= _MANY_CHANNELS and geometry.c > _MANY_CHANNELS
+    dy = conv.output_gradient(grad_output, is_reread=is_large or not geometry.is_pointwise)
+    if geometry.is_pointwise:  # the same bytes, and the weight gradient has no prologue
         dy = dy.kept(plan, "formed gradient")
     activation = (
         Activation((conv.packed(conv_input),))

@@ -80,6 +80,8 @@ def candidates(product: Product, spec: GpuSpec) -> Iterator[TileConfig]:
     """The configs worth trying. Not all are legal: ask ``rejection``."""
     for loop in loops_for(product, spec):
         for (tile, warps), depth_bytes in itertools.product(_SHAPES[loop], _DEPTH_BYTES[loop]):
+            if product.finisher and tile[1] & (tile[1] - 1):
+                continue
             depth = depth_bytes // product.dtype.itemsize
             tiles = product.batches * ceil_div(product.m, tile[0]) * ceil_div(product.n, tile[1])
             most = product.k // (depth * _FEWEST_STEPS_PER_SPLIT) if product.can_split else 1

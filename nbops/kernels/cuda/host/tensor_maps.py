@@ -1,7 +1,7 @@
 """Tensor maps: describing a layout to TMA, where it can reach it."""
 
 from nbops.kernels.cuda.device.layouts import Layout, Matrix, MatrixStack, Patches, Window
-from nbops.kernels.cuda.device.phases import GradientPatches, PhaseAxis, PhaseFilter
+from nbops.kernels.cuda.device.phases import FilterRows, GradientPatches, PhaseAxis, PhaseFilter
 from nbops.kernels.cuda.device.shared_tile import SharedTile
 from nbops.kernels.cuda.host.views import View
 from nbops.runtime.devices.gpu import PixelBox, TmaDescriptor
@@ -18,7 +18,7 @@ def tensor_map(
     """The map for boxes of one panel by ``rows``. ``shape`` is batches, rows and columns."""
     if isinstance(layout, Matrix):
         return _of_matrices(view, layout, shape, tile, rows)
-    if isinstance(layout, PhaseFilter) and layout.filters.value % tile.rows == 0:
+    if isinstance(layout, PhaseFilter | FilterRows) and view.shape[0] % tile.rows == 0:
         k, r, s, c = view.shape
         strides = c * tile.itemsize, r * s * c * tile.itemsize
         box = tile.panel_columns, 1, rows
@@ -63,7 +63,7 @@ def _of_patches(view: View, layout: Layout, tile: SharedTile, pixels: int) -> Tm
 def _walk(axis: Window | PhaseAxis) -> tuple[int, int, int, int]:
     """An axis's lower and upper corner, its step, and a bound on its taps' offsets."""
     if isinstance(axis, Window):
-        size, step, reach = axis.size, axis.stride, (axis.taps.value - 1) * axis.dilation
+        size, step, reach = axis.size, axis.stride, (axis.taps.value - 1) * abs(axis.dilation)
     else:
         highest = (axis.stride.value - 1 + axis.padding) // axis.stride.value
         size, step, reach = axis.output_size, 1, max(highest - axis.lowest, 0)
