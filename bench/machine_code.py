@@ -108,7 +108,7 @@ def layer_requests(layer):
     yield from (ConvRequest(operation, layer.geometry, "float16") for operation in unfused)
     yield layer.forward_request("float16")
     yield from layer.backward_requests("float16") if layer.mode else ()
-    yield from layer.backward_requests("float16", pending=layer.geometry.r == 1)
+    yield from layer.gpu_step_requests("float16")
 
 
 def inspect_kernel(step, plan, small_request):

@@ -11,7 +11,7 @@ the least time that each resource allows. Nothing here ran on a GPU, and no figu
 - **Binds** is the longest of the tensor cores and the producer at 1.755 GHz, L2 at 8.4 TB/s, and
   DRAM at 3.0 TB/s. **Fill** is the share of the last wave's length that is real work.
 - The backward is all from the last block's output to the last weight gradient, so the head counts.
-- CuPy's threads are counted before the optimiser, which has one weight gradient transposed.
+- CuPy's threads are counted before the optimiser. In that, CuPy transposes one weight gradient.
 - The unfused step is compiled in the same way, with batch norm and pooling on their own kernels.
 - The backward's limit is 46 GB, not 40, as [the fold loses accuracy](fold_accuracy.md).
 """
@@ -228,7 +228,8 @@ def goals(steps, products, others, confirmed, instructions, squares):
     l2 = max(row.facts["L2 bytes / those of 128x128"] for row in squares if int(row.case) >= 2048)
     yield f"from 2048 they draw at most {l2:.2f} of a 128x128 tile's bytes from L2", l2 <= 1
     totals = sum((Counter(row.facts) for row in confirmed), Counter())
-    yield f"all {totals['launches']} launches touch the planned bytes", True  # or a row has failed
+    agree = not any(row.failures for row in confirmed)
+    yield f"all {totals['launches']} launches touch the planned bytes", agree
     flaws = totals["spilled or serialised"] + totals["bank conflicts"]
     yield "no spills, serialisation or bank conflicts", not flaws
 

@@ -14,6 +14,11 @@ Mode = Literal["plain", "shortcut", "dual"]
 _STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))  # width, blocks, stride
 _EXPANSION = 4
 _JOINED_BY = {"plain": (), "shortcut": ("residual", "conv_input"), "dual": ("bn2", "conv_input")}
+_LOADED_BY: dict[Mode | None, tuple[str, ...]] = {
+    "plain": ("prologue",),
+    "shortcut": ("prologue", "x2"),
+    "dual": ("norm2", "prologue", "x2"),
+}
 
 
 @dataclass(frozen=True)
@@ -46,15 +51,30 @@ class Layer:
         return dataclasses.replace(self, geometry=geometry)
 
     def forward_request(self, dtype: str) -> ConvRequest:
-        """The kernel call that ``passes.fuse_resunit`` makes for this layer's forward."""
+        """The kernel call for its forward, if a block's result is written by a launch before."""
         return ConvRequest("conv_bn", self.geometry, dtype, ("prologue",) * (self.mode == "plain"))
 
-    def backward_requests(self, dtype: str, pending: bool = False) -> list[ConvRequest]:
-        """The calls for its backward. With ``pending`` they form dy as they load it."""
-        g, options = self.geometry, ("pending",) * pending
-        if self.mode is not None:
-            options += _JOINED_BY[self.mode] + ("grad_add",) * self.grad_add
-            return [ConvRequest("fused_backward", g, dtype, tuple(sorted(options)))]
+    def backward_requests(self, dtype: str) -> list[ConvRequest]:
+        """The calls for its backward, if the gradient of its output is written."""
+        if self.mode is None:
+            return self._plain_backward(dtype)
+        options = _JOINED_BY[self.mode] + ("grad_add",) * self.grad_add
+        return [ConvRequest("fused_backward", self.geometry, dtype, tuple(sorted(options)))]
+
+    def gpu_step_requests(self, dtype: str) -> list[ConvRequest]:
+        """The calls that ``passes.fuse_resunit`` makes for it on a GPU, forward and backward."""
+        g, pending = self.geometry, ("pending",) * (self.geometry.r == 1)
+        forward = ConvRequest("conv_bn", g, dtype, _LOADED_BY.get(self.mode, ()))
+        # The first shortcut's data gradient ends the backward of the stem's pool and ReLU.
+        ends_the_pool = self.name == "layer1.0.downsample.0"
+        if self.mode is None and not ends_the_pool:
+            return [forward, *self._plain_backward(dtype, *pending)]
+        options = ("bn2",) * (self.mode == "dual") + ("conv_input",)
+        options += ("grad_add",) * (self.grad_add or ends_the_pool) + pending
+        return [forward, ConvRequest("fused_backward", g, dtype, options)]
+
+    def _plain_backward(self, dtype: str, *options: str) -> list[ConvRequest]:
+        g = self.geometry
         wgrad = ConvRequest("conv2d_wgrad", g, dtype, options)
         if g.r != 1:  # the stem: the images need no gradient
             return [wgrad]

@@ -126,9 +126,8 @@ def _resnet_requests(args: argparse.Namespace, tuner: Tuner, dtype: str) -> Iter
     for layer in chosen:
         yield layer.forward_request(dtype)
         yield from layer.backward_requests(dtype)
-        # A compiled model lets a 1x1 layer form its output's gradient as it loads.
-        if layer.geometry.r == 1 and tuner.spec is not None:
-            yield from layer.backward_requests(dtype, pending=True)
+        if tuner.spec is not None:
+            yield from layer.gpu_step_requests(dtype)
 
 
 def _positive(text: str) -> int:

@@ -2,15 +2,18 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import nbops
-from nbops import kernels
+from nbops import kernels, nn, passes
 from nbops.benchmark.cases import Settings
 from nbops.benchmark.suites import tuning
 from nbops.cli import main
+from nbops.kernels import dispatch, gpu_plans
+from nbops.kernels.problems import ConvProblem
 from nbops.kernels.search import offline
-from nbops.kernels.search.requests import GemmRequest
+from nbops.kernels.search.requests import ConvRequest, GemmRequest
 from nbops.kernels.search.tuner import Tuner
 from nbops.tuning import results, search
 from nbops.tuning.results import Key, Result, Trial
@@ -50,27 +53,33 @@ def test_a_modelled_file_comes_back_as_the_same_configs(tmp_path, capsys):
 def test_a_layer_of_resnet50_is_checked_at_a_size_that_the_emulator_can_run(capsys):
     assert run("tune", "resnet50", "--target", "a100", "--layers", "layer1.0.conv2") == 0
     printed = capsys.readouterr().out
-    assert printed.count("256x56x56x64 3x3 to 64") == printed.count("modelled") == 3
+    assert printed.count("256x56x56x64 3x3 to 64") == printed.count("modelled") == 5
 
 
-def test_resnet50_is_tuned_for_the_calls_of_a_compiled_step(capsys, monkeypatch):
+def test_resnet50_is_tuned_for_every_call_of_a_fused_step(capsys, monkeypatch):
+    calls = set()
+
+    def note(operation, device, problem, layouts, *options):
+        if isinstance(problem, ConvProblem) and "pool" not in operation.name:
+            calls.add(str(ConvRequest.of(operation, problem, layouts)))
+        return compile_plan(operation, device, problem, layouts, *options)
+
+    compile_plan = gpu_plans.compile_plan
+    monkeypatch.setattr(gpu_plans, "compile_plan", note)
+    monkeypatch.setattr(gpu_plans, "dry_run", [])
+    model = nn.resnet50(rng=0).to("emulator")
+    network = nn.staged(model, lambda f: nbops.to_static(f, [passes.fuse_resunit]))
+    images = nbops.tensor(np.zeros((2, 224, 224, 3), np.float16), device="emulator")
+    try:
+        with np.errstate(all="ignore"):
+            network(images).sum().backward()
+    finally:
+        dispatch.forget_plans()  # which launch nothing
+
     monkeypatch.setattr(Tuner, "tune", lambda *_: [])
-    assert run("tune", "resnet50", "--target", "a100", "--layers", "layer2.0") == 0
-    assert re.findall(r"\] (.*): always", capsys.readouterr().out.replace(" float16", "")) == [
-        "conv_bn 256x56x56x256 1x1 to 128",
-        "fused_backward 256x56x56x256 1x1 to 128 conv_input grad_add residual",
-        "fused_backward 256x56x56x256 1x1 to 128 conv_input grad_add pending residual",
-        "conv_bn 256x56x56x128 3x3 to 128 stride=2 padding=1 prologue",
-        "fused_backward 256x56x56x128 3x3 to 128 stride=2 padding=1",
-        "conv_bn 256x28x28x128 1x1 to 512 prologue",
-        "fused_backward 256x28x28x128 1x1 to 512",
-        "fused_backward 256x28x28x128 1x1 to 512 pending",
-        "conv_bn 256x56x56x256 1x1 to 512 stride=2",
-        "conv2d_wgrad 256x56x56x256 1x1 to 512 stride=2",
-        "conv2d_dgrad 256x28x28x256 1x1 to 512",
-        "conv2d_wgrad 256x56x56x256 1x1 to 512 stride=2 pending",
-        "conv2d_dgrad 256x28x28x256 1x1 to 512 pending",
-    ]
+    assert run("tune", "resnet50", "--target", "a100", "--batch", "2") == 0
+    assert len(calls) == 60
+    assert calls <= set(re.findall(r"\] (.*): always", capsys.readouterr().out))
 
 
 def test_the_cpu_is_measured(capsys):
