@@ -11,7 +11,6 @@ Instruction and register counts. A count is not a time; nothing here ran on a GP
 
 import itertools
 import re
-from dataclasses import replace
 from functools import partial
 
 import _plans
@@ -85,22 +84,19 @@ def default_kernels(settings):
     """Default kernels"""
     for spec in map(target_spec, ARCHES):
         seen = set()
-        for request, small in default_requests(settings.quick):
+        for request in default_requests(settings.quick):
             plan = _plans.plan(request, spec)
             for step in plan.steps:
                 if (kernel := (step.name, type_of(step.kernel).description)) not in seen:
                     seen.add(kernel)
-                    run = partial(inspect_kernel, step, plan, small)
+                    run = partial(inspect_kernel, step, plan, request)
                     yield Case(f"{spec.arch} {request}: {step.name}", run)
 
 
 def default_requests(quick):
-    """Pairs: a real call, and one like it that is small enough to emulate."""
-    for request in GEMMS[: 1 if quick else None]:
-        yield request, replace(request, m=min(request.m, 256), n=256, k=512)
+    yield from GEMMS[: 1 if quick else None]
     for layer in layers(256)[-1 if quick else 0 :]:
-        small = layer.resized(n=2, h=14, w=14, c=min(layer.geometry.c, 128), k=128)
-        yield from zip(layer_requests(layer), layer_requests(small), strict=True)
+        yield from layer_requests(layer)
 
 
 def layer_requests(layer):
@@ -111,13 +107,14 @@ def layer_requests(layer):
     yield from layer.gpu_step_requests("float16")
 
 
-def inspect_kernel(step, plan, small_request):
+def inspect_kernel(step, plan, request):
     code = step.code(plan.spec)
     listing, used = sass.disassemble(code.cubin), code.resources
     facts = {"registers": used.registers, "SASS instructions": len(INSTRUCTION.findall(listing))}
     flaws = [code.flaw, used.stack_bytes and "a stack", ".f64" in code.ptx and "float64"]
     if step.product:
-        small = _plans.plan(small_request, plan.spec, _plans.configs_of(plan))
+        shrunk = request.shrunk(step.config.tile, step.config.stages)
+        small = _plans.plan(shrunk, plan.spec, _plans.configs_of(plan))
         launches = zip(small.steps, _plans.emulate(small), strict=True)
         conflicts = sum(
             report.bank_conflicts for each, report in launches if each.name == step.name

@@ -97,9 +97,9 @@ def shrink_machine_code(page, patch):
     patch(page, "WGMMA", [step.config])
     patch(page, "LARGE", (128, 128, 128))
     patch(page, "ARCHES", ["sm_80"])
-    operations = {request.operation for request, _ in page.default_requests(quick=True)}
+    operations = {request.operation for request in page.default_requests(quick=True)}
     assert operations >= {"gemm", "conv_bn", "fused_backward"}
-    patch(page, "default_requests", lambda quick: [(small, small)])
+    patch(page, "default_requests", lambda quick: [small])
 
 
 def shrink_resnet50(page, patch):

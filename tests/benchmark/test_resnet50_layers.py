@@ -2,6 +2,8 @@ import math
 from collections import Counter
 
 from nbops.benchmark.resnet50_layers import distinct_layers, layers
+from nbops.kernels.search.gpu_trials import plan_of
+from nbops.runtime.devices.gpu_specs import target_spec
 
 
 def test_the_totals_are_those_of_torchvision():
@@ -32,3 +34,18 @@ def test_distinct_layers_account_for_all():
     assert distinct.total() == 53
     assert len({layer.geometry for layer in distinct}) == 23
     assert {layer.geometry.n for layer in distinct} == {3}
+
+
+def test_a_shrunk_request_has_the_launches_and_loaders_of_the_real_one():
+    def tiled(plan):
+        steps = [step for step in plan.steps if step.product]
+        sides = [(step.name, side) for step in steps for side in (step.kernel.a, step.kernel.b)]
+        return [(name, type(side), type(side.prologue)) for name, side in sides]
+
+    spec = target_spec("h100")
+    for layer in distinct_layers(256):
+        for request in layer.gpu_step_requests("float16"):
+            real, _ = plan_of(request, spec)
+            configs = {step.product.name: step.config for step in real.steps if step.product}
+            small, _ = plan_of(request.shrunk((128, 128, 64), 3), spec, configs)
+            assert tiled(small) == tiled(real), request

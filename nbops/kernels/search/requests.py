@@ -23,7 +23,8 @@ ALWAYS_K_MAJOR = ("int8", "tf32")  # on a GPU, which repacks them to "nt"
 # Paddle's: below each bound, M grows by that step.
 _M_STEPS = ((4, 1), (16, 4), (64, 16), (256, 32), (512, 64), (1024, 128), (8192, 1024))
 _LAST_M_STEP = 4096
-_CHECKED_CHANNELS = 72  # a tile of 64 and a ragged one
+_PANEL = 64  # channels. TMA gathers only whole ones
+_POINTWISE_PANELS = 5  # enough that a pending gradient is still formed by a launch
 _CHECKED_PIXELS = 9
 
 
@@ -142,10 +143,12 @@ class ConvRequest:
         return self
 
     def shrunk(self, tile: tuple[int, int, int], stages: int) -> "ConvRequest":
+        """Small enough to emulate, yet planned with the same launches and the same loaders."""
         g = self.geometry
         h = min(g.h, max(_CHECKED_PIXELS, g.dilation[0] * g.r + g.stride[0]))
         w = min(g.w, max(_CHECKED_PIXELS, g.dilation[1] * g.s + g.stride[1]))
-        c, k = min(g.c, _CHECKED_CHANNELS), min(g.k, _CHECKED_CHANNELS)
+        whole = _PANEL * (_POINTWISE_PANELS if g.is_pointwise else 1)
+        c, k = (min(channels, whole + channels % _PANEL) for channels in (g.c, g.k))
         return replace(self, geometry=replace(g, n=min(g.n, 2), h=h, w=w, c=c, k=k))
 
     def arrays(self, make: Make) -> Arrays:

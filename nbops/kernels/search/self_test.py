@@ -14,7 +14,7 @@ from typing import Any
 
 from nbops.errors import CompileError, DeviceError, NbopsWarning
 from nbops.kernels.cuda.config import FEATURES, TileConfig
-from nbops.kernels.cuda.device.layouts import GroupedPatches, Matrix, MatrixStack
+from nbops.kernels.cuda.device.layouts import GroupedPatches, Matrix, MatrixStack, Patches
 from nbops.kernels.cuda.device.loaders import TmaLoader
 from nbops.kernels.cuda.device.phases import FilterRows, PhaseFilter
 from nbops.kernels.cuda.device.tma_writer import TmaWriter
@@ -75,14 +75,15 @@ def checks(loop: str) -> Iterator[Check]:
         tile: tuple[int, int],
         warps: tuple[int, int] = (8, 1),
         split_k: int = 1,
-        feature: str | None = None,
+        uses: tuple[str, ...] = (),
     ) -> Check:
+        """Of the features that it ``uses``, earlier checks vouch for all but the last."""
         if loop != "wgmma":  # whose instructions do not depend on the tile
             tile, warps = (64, 64), (2, 2)
         depth = (128 if loop == "wgmma" else 64) // request.dtype.itemsize
-        cluster, others = 1 + (feature == "multicast"), tuple(x for x in FEATURES if x != feature)
+        cluster, others = 1 + ("multicast" in uses), tuple(x for x in FEATURES if x not in uses)
         config = TileConfig((*tile, depth), warps, 3, split_k, loop=loop, cluster=cluster)
-        return Check(name, request, config.avoiding(others), feature or loop)
+        return Check(name, request, config.avoiding(others), (loop, *uses)[-1])
 
     def conv(operation: str, geometry: ConvGeometry, *options: str) -> ConvRequest:
         return ConvRequest(operation, geometry, "float16", options)
@@ -104,14 +105,16 @@ def checks(loop: str) -> Iterator[Check]:
     for width in (160, 192, 224):
         yield check(f"GEMM {width} wide", batched, (128, width))
     for width in (128, 160):  # whose slabs differ in their swizzle
-        yield check(f"TMA stores {width} wide", batched, (128, width), feature="TMA stores")
-    yield check("multicast", batched, (128, 128), feature="multicast")
-    yield check("ping-pong", batched, (128, 64), PING_PONG, feature="ping-pong")
+        yield check(f"TMA stores {width} wide", batched, (128, width), uses=("TMA stores",))
+    yield check("multicast", batched, (128, 128), uses=("multicast",))
+    yield check("ping-pong", batched, (128, 64), PING_PONG, uses=("ping-pong",))
     yield check(
-        "im2col forward", conv("conv2d", replace(_BY_TMA, n=4)), (128, 64), feature="im2col"
+        "im2col forward", conv("conv2d", replace(_BY_TMA, n=4)), (128, 64), uses=("im2col",)
     )
     taller = replace(_BY_TMA, c=128)
-    yield check("im2col backward", conv("fused_backward", taller), (128, 64), feature="im2col")
+    yield check("im2col backward", conv("fused_backward", taller), (128, 64), uses=("im2col",))
+    wide = conv("conv2d_wgrad", replace(_BY_TMA, k=136))
+    yield check("multicast patches", wide, (64, 128), (4, 2), uses=("im2col", "multicast"))
 
 
 def mechanisms(product: Product, kernel: Any) -> set[str]:
@@ -147,6 +150,8 @@ def _of_hopper(kernel: WarpSpecialisedKernel) -> Iterator[str]:
         yield "several strips"
     if kernel.cluster > 1:
         yield "multicast"
+        if isinstance(kernel.b, TmaLoader) and isinstance(kernel.b.layout, Patches):
+            yield "multicast patches"
     if isinstance(writer, TmaWriter):
         yield f"TMA stores of {writer.slab.swizzle} bytes a row"
 

@@ -1,5 +1,6 @@
 """The known-answer checks, mostly on an emulator that poses as hardware."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 import nbops
 from nbops import emulator, kernels
 from nbops.errors import DeviceError, NbopsWarning
-from nbops.kernels.cuda.config import FEATURES
+from nbops.kernels.cuda.config import FEATURES, TileConfig
 from nbops.kernels.cuda.host import space
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.search import cost, self_test
@@ -185,3 +186,12 @@ def test_a_check_passes_on_cuda_without_joining_the_callers_graph(gpu, monkeypat
         failure = self_test.run(gpu, next(self_test.checks(loop)))
         stream.end_capture()
     assert failure is None
+
+
+def test_patches_by_multicast_have_a_check_that_runs_them():
+    geometry, spec = ConvGeometry(n=8, h=28, w=28, c=128, k=128, r=3, s=3), target_spec("h100")
+    (product,) = products_of(ConvRequest("conv2d_wgrad", geometry, "float16"), spec).values()
+    config = TileConfig((64, 128, 64), (4, 2), loop="wgmma", cluster=2)
+    *earlier, last = self_test.checks_for(product, config, spec)
+    assert {"im2col", "multicast"} <= {check.suspect for check in earlier}
+    assert re.search(r"im2col\S*multicast", last.plan(spec)[0].steps[0].code(spec).ptx)
