@@ -7,6 +7,7 @@ Instruction and register counts. A count is not a time; nothing here ran on a GP
   and backward, fused and not) and for square and skinny GEMMs. Each is listed under the first call
   that launches it. Bank conflicts are the emulator's count over the whole tiled kernel, epilogue
   included, on a small problem.
+- As in a real call, a first choice that ptxas spills gives way to the model's next.
 """
 
 import itertools
@@ -22,6 +23,9 @@ from nbops.benchmark.resnet50_layers import layers
 from nbops.benchmark.results import Row
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.isa.structs import type_of
+from nbops.kernels.search.cost import best_by_model
+from nbops.kernels.search.gpu_choice import soundest
+from nbops.kernels.search.gpu_trials import planned
 from nbops.kernels.search.requests import LAYOUTS, ConvRequest, GemmRequest
 from nbops.runtime.devices.gpu_specs import target_spec
 from nbops.runtime.toolchain import sass
@@ -85,7 +89,7 @@ def default_kernels(settings):
     for spec in map(target_spec, ARCHES):
         seen = set()
         for request in default_requests(settings.quick):
-            plan = _plans.plan(request, spec)
+            plan, _ = planned(request, spec, partial(soundest, best_by_model))
             for step in plan.steps:
                 if (kernel := (step.name, type_of(step.kernel).description)) not in seen:
                     seen.add(kernel)
@@ -121,6 +125,8 @@ def inspect_kernel(step, plan, request):
         )
         flaws.append(conflicts and f"{conflicts} bank conflicts")
         facts["in the main loop"] = sass.main_loop(listing).total()
+        if step.config != best_by_model(step.product, plan.spec):
+            facts["first choice"] = "gave way"
     return Row(facts=facts | {"flaws": "; ".join(filter(None, flaws)) or None})
 
 
