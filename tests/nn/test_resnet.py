@@ -11,6 +11,7 @@ from sklearn.datasets import load_sample_images
 import nbops
 from nbops import nn, ops, passes
 from nbops.ir import execution
+from nbops.ops.layers import resunit
 from nbops.runtime.devices import CPU
 from tests.nn import torch_resnet
 
@@ -104,9 +105,38 @@ def test_a_float16_step_on_the_emulator(monkeypatch):
     assert all(launch.ptx for launch in profile.launches)
     assert {attrs.get("grad_add_stride") for _, _, attrs, _ in calls} == {None, (1, 1), (2, 2)}
     for op, arrays, attrs, results in calls:
-        replayed = run_op(op, CPU, arrays, attrs)
-        for name, found, expected in zip(attrs["results"], results, replayed, strict=True):
-            assert error(found, expected) < 3e-3, (op.name, name)
+        replayed = on_the_cpu(run_op, op, dict(zip(attrs["operands"], arrays, strict=True)), attrs)
+        for name, found in zip(attrs["results"], results, strict=True):
+            assert error(found, replayed[name]) < 3e-3, (op.name, name)
+
+
+def on_the_cpu(run_op, op, given, attrs):
+    """A fused op's results by name, with what only GPUs fuse taken apart."""
+    options = {key: attrs[key] for key in attrs.keys() - {"operands", "results", "keeps"}}
+
+    def run(op, given, results, **options):
+        names = {"operands": tuple(given), "results": tuple(results)}
+        found = run_op(op, CPU, list(given.values()), options | names)
+        return dict(zip(results, found, strict=True))
+
+    def with_mask(name, activation):
+        return {name: activation, "mask": np.packbits(activation <= 0, -1, "little")}
+
+    if op is resunit.ADD_RELU:
+        return with_mask("output", run(op, given, ["output"])["output"])
+    kept = {}
+    if op is resunit.CONV_BN and "scale" in given:
+        branches = {f"{name}1": given.pop(name) for name in ("x", "mean", "scale", "bias")}
+        branches |= {name: given.pop(name) for name in list(given) if name.endswith("2")}
+        given["x"] = run(resunit.ADD_RELU, branches, ["output"])["output"]
+        kept = with_mask("activation", given["x"])
+    if (mask := given.pop("mask", None)) is not None and "input2" not in given:
+        is_zero = np.unpackbits(mask, -1, None, "little")
+        given["residual"] = np.where(is_zero, -1e3, 1e3).astype(np.float16)
+    if op is resunit.NORM_BACKWARD:
+        given["weight"] = np.eye(given["input"].shape[-1], dtype=np.float16)[..., None, None]
+        op, options = resunit.BACKWARD, options | {"stride": 1, "padding": 0, "dilation": 1}
+    return kept | run(op, given, [name for name in attrs["results"] if name not in kept], **options)
 
 
 def test_the_digits_example_learns_and_resumes(tmp_path, capsys):
