@@ -106,14 +106,32 @@ def measure_memory(name, settings):
         model, batch = resnet50.make_model(settings), resnet50.make_batch(settings, shape)
         trainer = resnet50.Trainer(model, name, *batch)
         saved_bytes = partial(resnet50.saved_bytes, model, name, batch[0])
-    for _ in range(3):
-        trainer.step()
-    peak = resident_peak()
+
+    def train():
+        for _ in range(3):
+            trainer.step()
+
     if settings.on_gpu:
-        before, peak = 0, settings.device.xp.get_default_memory_pool().total_bytes()
+        before, peak = 0, reserved_by_cupy(settings.device.xp, train)
         peak += torch.cuda.max_memory_reserved() if torch else 0
+    else:
+        train()
+        peak = resident_peak()
     sizes = {"peak": peak - before, "with imports": peak, "saved": saved_bytes()}
     return Row(facts={f"{what} MB": nbytes / 1e6 for what, nbytes in sizes.items()})
+
+
+def reserved_by_cupy(cupy, call):
+    """The bytes that its pools hold after ``call``. A graph has a pool of its own."""
+
+    class Watch(cupy.cuda.MemoryHook):
+        def alloc_postprocess(self, mem_size, **_):
+            sizes.append(mem_size)
+
+    sizes = [cupy.get_default_memory_pool().total_bytes()]
+    with Watch():
+        call()
+    return sum(sizes)
 
 
 def resident_peak():
