@@ -1,4 +1,4 @@
-"""What binds each launch of a ResNet-50 training step on an H100
+"""What binds each launch of a ResNet-50 training step, as planned for an H100
 
 A compiled step at batch 256 in float16, with loss scaling and SGD. Real CuPy makes the launches on
 an emulated GPU that runs none of them. These are counts from the plans and the machine code, and
@@ -9,7 +9,8 @@ the least time that each resource allows. Nothing here ran on a GPU, and no figu
 - **DRAM** is the distinct bytes that a launch reads and writes, workspace included, as if L2 kept
   nothing between launches. **L2** adds each tile that is loaded again.
 - **Binds** is the longest of the tensor cores and the producer at 1.755 GHz, L2 at 8.4 TB/s, and
-  DRAM at 3.0 TB/s. **Fill** is the share of the last wave's length that is real work.
+  DRAM at 3.0 TB/s. **Least µs** is that time: a lower bound, by those rates.
+- **Fill** is the share of all waves' tiles that is real work, with the last wave counted as full.
 - The backward is all from the last block's output to the last weight gradient, so the head counts.
 - CuPy's threads are counted before the optimiser. In that, CuPy transposes one weight gradient.
 - The unfused step is compiled in the same way, with batch norm and pooling on their own kernels.
@@ -218,10 +219,8 @@ def goals(steps, products, others, confirmed, instructions, squares):
     (rate,) = (row.facts["for each MFLOP"] for row in instructions)
     yield f"{rate:.0f} warp instructions for each MFLOP, at most 500", rate <= 500
     backward, share = ours["backward GB"], ours["backward GB"] / unfused["backward GB"]
-    yield (
-        f"the backward is {backward:.1f} GB, at most 46; {share:.2f} of the unfused",
-        backward <= 46,
-    )
+    yield f"the backward is {backward:.1f} GB, at most 46", backward <= 46
+    yield f"that is {share:.2f} of the unfused, at most 0.65", share <= 0.65
 
     fill = min(row.facts["fill"] for row in squares)
     yield f"square GEMMs fill at least {fill:.2f} of their waves, and should 0.85", fill >= 0.85

@@ -56,6 +56,28 @@ def test_a_layer_of_resnet50_is_checked_at_a_size_that_the_emulator_can_run(caps
     assert printed.count("256x56x56x64 3x3 to 64") == printed.count("modelled") == 5
 
 
+def test_a_block_is_tuned_alone_and_as_a_step_calls_it(capsys, monkeypatch):
+    monkeypatch.setattr(Tuner, "tune", lambda *_: [])
+    assert run("tune", "resnet50", "--target", "a100", "--layers", "layer2.0") == 0
+    assert re.findall(r"\] (.*): always", capsys.readouterr().out.replace(" float16", "")) == [
+        "conv_bn 256x56x56x256 1x1 to 128",
+        "fused_backward 256x56x56x256 1x1 to 128 conv_input grad_add residual",
+        "conv_bn 256x56x56x256 1x1 to 128 prologue x2",
+        "fused_backward 256x56x56x256 1x1 to 128 conv_input grad_add pending",
+        "conv_bn 256x56x56x128 3x3 to 128 stride=2 padding=1 prologue",
+        "fused_backward 256x56x56x128 3x3 to 128 stride=2 padding=1",
+        "fused_backward 256x56x56x128 3x3 to 128 stride=2 padding=1 conv_input",
+        "conv_bn 256x28x28x128 1x1 to 512 prologue",
+        "fused_backward 256x28x28x128 1x1 to 512",
+        "fused_backward 256x28x28x128 1x1 to 512 conv_input pending",
+        "conv_bn 256x56x56x256 1x1 to 512 stride=2",
+        "conv2d_wgrad 256x56x56x256 1x1 to 512 stride=2",
+        "conv2d_dgrad 256x28x28x256 1x1 to 512",
+        "conv2d_wgrad 256x56x56x256 1x1 to 512 stride=2 pending",
+        "conv2d_dgrad 256x28x28x256 1x1 to 512 pending",
+    ]
+
+
 def test_resnet50_is_tuned_for_every_call_of_a_fused_step(capsys, monkeypatch):
     calls = set()
 
