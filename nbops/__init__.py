@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nbops.autodiff.traits import has_custom_vjp
     from nbops.compiler import compile
     from nbops.compiler.static import to_static
+    from nbops.emulation.session import emulate
     from nbops.ir import Program, Spec
     from nbops.runtime.arrays import empty_like
     from nbops.runtime.profiling import profile
@@ -35,6 +36,7 @@ __all__ = [
     "custom_vjp",
     "define_op",
     "empty_like",
+    "emulate",
     "emulator",
     "flags_guard",
     "get_flags",
@@ -71,6 +73,7 @@ _HOMES = {
     "custom_vjp": "autodiff.custom",
     "define_op": "autodiff.custom",
     "empty_like": "runtime.arrays",
+    "emulate": "emulation.session",
     "grad": "autodiff.functional",
     "has_custom_vjp": "autodiff.traits",
     "hessian": "autodiff.functional",

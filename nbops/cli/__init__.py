@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from nbops.cli import bench, cache, doctor, tune
+from nbops.cli import bench, cache, doctor, emulate, tune
 from nbops.errors import NbopsError
 from nbops.version import RELEASE
 
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"nbops {RELEASE}")
     parser.add_argument("--traceback", action="store_true", help="show where an error was raised")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (bench, cache, doctor, tune):
+    for module in (bench, cache, doctor, emulate, tune):
         name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
         module.add_arguments(command)

@@ -1,15 +1,29 @@
 """The emulator's exceptions."""
 
+import linecache
+from collections.abc import Callable
+
 from nbops.errors import NbopsError
 
 Source = tuple[str, int]
+
+KINDS = (
+    *("out-of-bounds", "misaligned", "read-only", "unwritten", "absent-lane", "race"),
+    *("missing-wait", "missing-fence", "deadlock", "runaway", "trap", "illegal", "launch"),
+)
+
+
+def quoted(source: Source) -> str:
+    """A file and line, with the line's text where Python has it."""
+    text = linecache.getline(*source).strip()
+    return f"{source[0]}:{source[1]}" + (f": {text}" if text else "")
 
 
 class KernelFault(NbopsError):
     """The kernel did something that is wrong on a GPU.
 
-    ``kind`` is one of "out-of-bounds", "misaligned", "read-only", "unwritten", "race",
-    "missing-wait", "missing-fence", "deadlock", "runaway", "trap", "illegal" and "launch".
+    ``kind`` is one of "out-of-bounds", "misaligned", "read-only", "unwritten", "absent-lane",
+    "race", "missing-wait", "missing-fence", "deadlock", "runaway", "trap", "illegal" and "launch".
     ``ptx_line`` and ``source``, a Python file and line, are None where they are not known.
     """
 
@@ -26,15 +40,34 @@ class KernelFault(NbopsError):
         return f"{self.kind}: {self.message}"
 
 
+class IndexPastAxis(KernelFault):
+    """An index that NumPy would refuse. If it leaves the array, the access is a fault as well."""
+
+
+class IndexInsideArray(IndexPastAxis):
+    """One that lands on another element of the same array."""
+
+
 class Unsupported(NbopsError):
     """The PTX uses an instruction, modifier or directive that the emulator does not model."""
 
 
-class Violation(Exception):
-    """An internal fault, to which the scheduler adds the line and threads to make a KernelFault."""
+# Is given each fault that a launch can go on from. It raises to stop the launch.
+FaultHandler = Callable[[KernelFault], None]
 
-    def __init__(self, kind: str, message: str, threads: object = None) -> None:
+
+class Violation(Exception):
+    """An internal fault, to which a `Reporter` adds the line and threads to make a KernelFault."""
+
+    def __init__(
+        self,
+        kind: str,
+        message: str,
+        threads: object = None,
+        fault: type[KernelFault] = KernelFault,
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.message = message
         self.threads = threads
+        self.fault = fault

@@ -5,7 +5,7 @@ that is the same in every block has one row, and one that is the same in a whole
 column, so loop counters and shared-memory addresses are computed once for all blocks.
 """
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -15,6 +15,7 @@ WARP = 32
 # A thread's id is its block's number shifted by this, plus its number in the block.
 THREAD_BITS = 12
 IN_BLOCK = (1 << THREAD_BITS) - 1
+_LARGEST_REMEMBERED = 1024  # threads in a batch
 
 
 def pack(parts: list[Array]) -> Array:
@@ -35,9 +36,18 @@ def spread(value: Array, shape: tuple[int, ...]) -> Array:
     return result
 
 
+def largest(values: Array) -> int:
+    """``int(values.max())``, in a fifth of its time on a small array."""
+    return values.item() if values.size == 1 else values.item(values.argmax())
+
+
+def smallest(values: Array) -> int:
+    return values.item() if values.size == 1 else values.item(values.argmin())
+
+
 def one_row_if_equal(value: Array) -> Array:
     """Drop the block axis of a value that is the same in every block."""
-    if len(value) > 1 and (value == value[0]).all():
+    if len(value) > 1 and not np.count_nonzero(value != value[0]):
         return value[:1]
     return value
 
@@ -54,7 +64,8 @@ class Lanes:
         self.mask = mask
         self.blocks = blocks
         self.width = mask.shape[1]
-        self.full = bool(mask.all())
+        self._count = int(np.count_nonzero(mask))
+        self.full = self._count == mask.size
         self._positions: dict[int, Array] = {}
         self._ids: dict[int, Array] = {}
 
@@ -68,14 +79,21 @@ class Lanes:
             return None
         if count * len(self.mask) == self._count * len(mask):
             return self
-        return Lanes(one_row_if_equal(mask), self.blocks)
+        return self._like(mask)
+
+    def without(self, ids: Array) -> "Lanes | None":
+        kept = np.ones((self.blocks, self.width), bool)
+        kept[ids >> THREAD_BITS, ids & IN_BLOCK] = False
+        return self.where(kept)
 
     def union(self, other: "Lanes") -> "Lanes":
-        return Lanes(one_row_if_equal(self.mask | other.mask), self.blocks)
+        return self._like(self.mask | other.mask)
 
-    @cached_property
-    def _count(self) -> int:
-        return int(np.count_nonzero(self.mask))
+    def _like(self, mask: Array) -> "Lanes":
+        """A loop on few threads splits them the same few ways, so such sets are made once."""
+        if self.blocks * self.width <= _LARGEST_REMEMBERED:
+            return _remembered(mask.tobytes(), self.width, self.blocks)
+        return Lanes(one_row_if_equal(mask), self.blocks)
 
     @cached_property
     def key(self) -> bytes:
@@ -107,16 +125,25 @@ class Lanes:
 
     def pick(self, value: Array, rows: int) -> Array:
         """The flat list of these threads' values."""
-        flat = spread(value, (rows, self.width)).reshape(-1)
-        return flat if self.full else flat[self.positions(rows)]
+        if value.size == 1:
+            return value.repeat(self._count * rows // len(self.mask))
+        value = spread(value, (rows, self.width))
+        return value.ravel() if self.full else value.take(self.positions(rows))
 
     def place(self, values: Array, rows: int) -> Array:
-        """Undo `pick`, with zero for other threads. `values` may have a leading block axis."""
+        """Undo `pick`. Other threads get any value. `values` may have a leading block axis."""
+        if values.size == 1:
+            return values.reshape(1, 1)
         if not self.full:
             placed = np.zeros((*values.shape[:-1], rows * self.width), values.dtype)
             placed[..., self.positions(rows)] = values
             values = placed
         return values.reshape(-1, self.width)
+
+
+@lru_cache(4096)
+def _remembered(mask: bytes, width: int, blocks: int) -> Lanes:
+    return Lanes(one_row_if_equal(np.frombuffer(mask, bool).reshape(-1, width)), blocks)
 
 
 class Stall(Exception):

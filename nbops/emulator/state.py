@@ -1,20 +1,25 @@
 """The state that instructions act on: a launch, a batch of its blocks, a group of threads."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
 from nbops.emulator.checks.clocks import Clocks, History
+from nbops.emulator.checks.reporter import Reporter
 from nbops.emulator.checks.site import WINDOW_SHIFT, WINDOWS, Site
 from nbops.emulator.counters import LineReports
+from nbops.emulator.faults import FaultHandler
 from nbops.emulator.geometry import Geometry
-from nbops.emulator.lanes import Lanes, spread
+from nbops.emulator.lanes import Lanes, largest, spread
+from nbops.emulator.memory.allocations import Allocations
 from nbops.emulator.memory.arguments import ParameterSpace
-from nbops.emulator.memory.global_memory import GlobalMemory
+from nbops.emulator.memory.global_memory import GlobalMemory, Unwritten
 from nbops.emulator.memory.local_memory import LocalMemory
 from nbops.emulator.memory.shared_memory import Patterns, SharedMemory
+from nbops.emulator.memory.variables import Variables
 from nbops.emulator.ptx.linker import Listing
 from nbops.emulator.ptx.types import Array
 from nbops.emulator.sync.barriers import Barriers
@@ -25,18 +30,31 @@ Memory = GlobalMemory | SharedMemory | LocalMemory
 Unit = TypeVar("Unit")
 
 
+@dataclass(frozen=True)
+class LaunchOptions:
+    names: Sequence[str] | None = None
+    unwritten: Sequence[Unwritten] = ()
+    max_steps: float = math.inf
+    counts: bool = True  # bytes, sectors and bank conflicts
+    checks_unwritten_shared: bool = True
+    tracks_undefined: bool = False  # a choice of how the kernel is decoded
+    on_fault: FaultHandler | None = None  # with none, the first fault stops the launch
+    variables: Variables | None = None  # with none, they start afresh
+    heap: Allocations | None = None  # for malloc, and for addresses that are no argument's
+    captured: Mapping[str, Array] = field(default_factory=dict)  # whose addresses are literals
+
+
 @dataclass
 class LaunchState:
     """What all blocks of a launch share."""
 
     listing: Listing
     geometry: Geometry
+    options: LaunchOptions
     params: ParameterSpace
     memory: GlobalMemory
     lines: LineReports
     shared_patterns: Patterns
-    max_steps: int
-    checks_unwritten_shared: bool = True
 
     def __post_init__(self) -> None:
         self.history = History(self.geometry)
@@ -46,17 +64,20 @@ class LaunchState:
 class Batch:
     """Consecutive blocks that run together, with their memories, barriers and clocks."""
 
+    run_until: Callable[["Group", int], None]  # the scheduler's: runs a group up to an instruction
+
     def __init__(self, launch: LaunchState, first_block: int, blocks: int) -> None:
         self.launch = launch
         self.geometry = geometry = launch.geometry
         self.first_block, self.blocks, self.width = first_block, blocks, geometry.width
         self.everyone = Lanes(geometry.thread < geometry.threads, blocks)
         self.alive = spread(self.everyone.mask, (blocks, self.width)).copy()
-        self.clocks = Clocks(launch.history, first_block, blocks)
+        self.reporter = Reporter(geometry, first_block, launch.options.on_fault)
+        self.clocks = Clocks(launch.history, self.reporter, first_block, blocks)
         self.shared = SharedMemory(
             launch.listing, geometry, blocks, launch.lines, launch.shared_patterns
         )
-        self.shared.shadow.checks_unwritten = launch.checks_unwritten_shared
+        self.shared.shadow.checks_unwritten = launch.options.checks_unwritten_shared
         self.barriers = Barriers(geometry, self.alive, self.clocks, self.shared)
         self.mbarriers = Mbarriers(self.clocks, self.shared)
         self.queues: dict[str, CommitQueue] = defaultdict(CommitQueue)
@@ -80,23 +101,22 @@ class Batch:
             return self.shared
         return self.local if space == "local" else self.launch.memory
 
-    def route(
-        self, site: Site, address: Array, lanes: Lanes
-    ) -> Iterator[tuple[Memory, Array, Lanes]]:
+    def route(self, site: Site, address: Array, lanes: Lanes) -> list[tuple[Memory, Array, Lanes]]:
         """The memories that an access goes to, with the addresses and threads for each."""
         if site.space == "param":
             address = address + self.launch.params.address
         if site.space != "generic":
-            yield self.memory(site.space), address, lanes
-            return
+            return [(self.memory(site.space), address, lanes)]
+        if largest(address) < 1 << WINDOW_SHIFT:
+            return [(self.launch.memory, address, lanes)]
+        parts = []
         window = address >> WINDOW_SHIFT
         rest: Lanes | None = lanes
         for space, tag in WINDOWS.items():
             if rest is not None and (inside := rest.where(window == tag)) is not None:
-                yield self.memory(space), address - (tag << WINDOW_SHIFT), inside
+                parts.append((self.memory(space), address - (tag << WINDOW_SHIFT), inside))
                 rest = rest.where(window != tag)
-        if rest is not None:
-            yield self.launch.memory, address, rest
+        return parts if rest is None else [*parts, (self.launch.memory, address, rest)]
 
     def retire(self, lanes: Lanes) -> None:
         for queue in self.queues.values():

@@ -26,15 +26,28 @@ class LaunchRecord:
 @dataclass
 class Profile:
     launches: list[LaunchRecord] = field(default_factory=list)
+    _wants_reports: bool = field(default=True, repr=False, compare=False)
 
 
 _open_profiles: ContextVar[tuple[Profile, ...]] = ContextVar("open_profiles", default=())
 
 
-@contextlib.contextmanager
-def profile() -> Iterator[Profile]:
+def profile() -> contextlib.AbstractContextManager[Profile]:
     """Collect this thread's kernel launches, in order, in ``.launches``."""
-    opened = Profile()
+    return _open(Profile())
+
+
+def list_launches() -> contextlib.AbstractContextManager[Profile]:
+    """A profile for which a user's kernel is not run a second time, to be counted."""
+    return _open(Profile(_wants_reports=False))
+
+
+def wants_reports() -> bool:
+    return any(opened._wants_reports for opened in _open_profiles.get())
+
+
+@contextlib.contextmanager
+def _open(opened: Profile) -> Iterator[Profile]:
     token = _open_profiles.set((*_open_profiles.get(), opened))
     try:
         yield opened

@@ -1,12 +1,15 @@
 """A launch's arguments as hashable descriptions, which give Numba's types and parameters."""
 
+import enum
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbops.emulation import runs
 from nbops.runtime.arrays import as_array, home_of
-from nbops.runtime.devices import Array, Device, device_of
+from nbops.runtime.devices import Array, Device, device_of, is_cupy
 from nbops.runtime.devices.gpu import Address, Argument
 from nbops.runtime.devices.storage import is_writable
 
@@ -21,6 +24,7 @@ class ArrayArgument(NamedTuple):
     strides: tuple[int, ...]
     memory: Device  # `cpu` for a Tensor on the emulator
     is_writable: bool
+    is_pointer: bool = False  # the kernel gets only its address
 
     @property
     def layout(self) -> str:
@@ -42,6 +46,9 @@ class ArrayArgument(NamedTuple):
         return types.Array(_numba_scalar(self.dtype, self.name), len(self.shape), self.layout)
 
     def parameters(self) -> Iterator[Argument]:
+        if self.is_pointer:
+            yield Address(self.position, self.name)
+            return
         yield from (0, 0)  # the owners of the memory, which a kernel has none of
         yield from (int(np.prod(self.shape)), self.dtype.itemsize)
         yield Address(self.position, self.name)
@@ -88,7 +95,34 @@ class TupleArgument(NamedTuple):
             yield from member.parameters()
 
 
-Description = ArrayArgument | ScalarArgument | TupleArgument
+class TypedArgument(NamedTuple):
+    """One that Numba knows by another type than that of the value which is passed."""
+
+    type: Any
+    kind: Any
+    passed: "Description"
+
+    def numba_type(self) -> Any:
+        return self.type
+
+    def parameters(self) -> Iterator[Argument]:
+        return self.passed.parameters()
+
+
+Description = ArrayArgument | ScalarArgument | TupleArgument | TypedArgument
+
+
+class Pointer(NamedTuple):
+    """Wraps an array that is to be passed as its address alone."""
+
+    array: Any
+
+
+class Typed(NamedTuple):
+    """Wraps a value that is to have this type of Numba's."""
+
+    type: Any
+    value: Any
 
 
 class Arguments:
@@ -100,16 +134,29 @@ class Arguments:
         self.described = tuple(map(self._describe, values, names))
 
     def _describe(self, value: Any, name: str) -> Description:
-        if type(value) in _PYTHON_NUMBERS or isinstance(value, np.generic | int | float):
+        if type(value) is np.ndarray or is_cupy(value):
+            return self._describe_array(value, name)
+        if type(value) in _PYTHON_NUMBERS or _is_number(value):
             number = _as_numpy(value, name)
             return ScalarArgument(name, number.dtype, number.tobytes())
+        if isinstance(value, Pointer):
+            return self._describe_array(_unwrapped(value.array), name)._replace(is_pointer=True)
+        if isinstance(value, Typed):
+            members = getattr(value.type, "instance_class", None)
+            kind = str(value.type), repr([*members] if isinstance(members, enum.EnumType) else "")
+            return TypedArgument(value.type, kind, self._describe(value.value, name))
         if isinstance(value, tuple):
-            members = (self._describe(part, f"{name}[{i}]") for i, part in enumerate(value))
-            return TupleArgument(type(value), tuple(members))
+            parts = (self._describe(part, f"{name}[{i}]") for i, part in enumerate(value))
+            return TupleArgument(type(value), tuple(parts))
+        if value is None or isinstance(value, np.void | enum.Enum):
+            return self._describe(as_typed(value), name)
+        return self._describe_array(_unwrapped(value), name)
+
+    def _describe_array(self, value: Any, name: str) -> ArrayArgument:
         try:
             array = as_array(value, name)
         except TypeError as error:
-            error.add_note("A kernel takes arrays, numbers and tuples of them.")
+            error.add_note("A kernel takes arrays, numbers, records, enums, None and tuples.")
             raise
         position, memory = len(self.arrays), device_of(array)
         self.arrays.append(array)
@@ -122,13 +169,36 @@ def arrays_among(described: Sequence[Description]) -> Iterator[ArrayArgument]:
     for argument in described:
         if isinstance(argument, TupleArgument):
             yield from arrays_among(argument.members)
+        elif isinstance(argument, TypedArgument):
+            yield from arrays_among([argument.passed])
         elif isinstance(argument, ArrayArgument):
             yield argument
 
 
+def as_typed(value: Any) -> Typed:
+    """None, a record or an enum's member, as Numba passes it."""
+    from numba.cuda.typing.typeof import typeof
+
+    if isinstance(value, np.void):
+        return Typed(typeof(value), Pointer(np.asarray(value)))
+    return Typed(typeof(value), 0 if value is None else value.value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, np.generic | int | float) and not isinstance(value, np.void)
+
+
+def _unwrapped(value: Any) -> Any:
+    """Look through ``cuda.In`` and its like, and through a device array under ``nbops emulate``."""
+    cuda = sys.modules.get("numba.cuda")
+    if cuda is not None and isinstance(value, cuda.In | cuda.Out | cuda.InOut):
+        value = value.value
+    if hasattr(value, "gpu_data") and (run := runs.current()) is not None:
+        return run.gpu.lend(value)
+    return value
+
+
 def _as_numpy(number: Any, name: str) -> np.generic:
-    if isinstance(number, np.void):
-        raise TypeError(f"{name} is a single record; pass an array of one")
     if isinstance(number, np.generic):
         return number
     subclass_as = np.int64 if isinstance(number, int) else np.float64

@@ -1,6 +1,5 @@
 """``k.inspect``: registers, occupancy, and lines with float64, bank conflicts or bad coalescing."""
 
-import contextvars
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbops.emulation.messages import reworded
 from nbops.emulator import KernelFault, Report, Unsupported
 from nbops.emulator.counters import LineReport
-from nbops.emulator.faults import Source
+from nbops.emulator.faults import Source, quoted
 from nbops.emulator.ptx.linker import link
 from nbops.emulator.ptx.parser import parse
 from nbops.runtime.devices import CPU, get_device
+from nbops.runtime.devices.gpu import Launch
 from nbops.runtime.devices.gpu_specs import GpuSpec
-from nbops.runtime.profiling import profile
 from nbops.runtime.toolchain.code import Code
 from nbops.user_kernels.arguments import Arguments, ScalarArgument
-from nbops.user_kernels.launcher import LaunchShape, prepare
-from nbops.user_kernels.messages import quoted
+from nbops.user_kernels.languages.source import LaunchShape
 from nbops.user_kernels.mirror import Mirror
 
 # Tried in turn for a kernel that was never launched, by the last thread index that it reads.
@@ -73,24 +72,29 @@ class Inspection:
         return "\n  ".join(["\n".join(lines), *map(str, found)])
 
 
-def inspect_code(
-    code: Code, spec: GpuSpec, shape: LaunchShape | None, arguments: Arguments
+def inspect_launch(
+    launch_with: Callable[[LaunchShape], Launch],
+    spec: GpuSpec,
+    shape: LaunchShape | None,
+    arguments: Arguments,
 ) -> Inspection:
     notes = [] if shape else ["the block is a guess: use k[grid, block].inspect to name it"]
-    shape, outcome = _first_that_runs([shape] if shape else _guesses(code), arguments, code)
+    shapes = [shape] if shape else _guesses(launch_with(LaunchShape((1,), (1,))).code)
+    launch, outcome = _first_that_runs(list(map(launch_with, shapes)), arguments, spec)
+    code = launch.code
     findings = list(_float64_lines(code, arguments))
     if isinstance(outcome, Report):
         findings += [*_conflict_lines(outcome), *_uncoalesced_lines(outcome)]
     else:
         notes.append(f"its accesses were not counted, as the emulator stopped at\n{outcome}")
-    resources, threads = code.resources, math.prod(shape.block)
-    shared_bytes = resources.static_shared_bytes + shape.shared_bytes
+    resources, threads = code.resources, math.prod(launch.block)
+    shared_bytes = resources.static_shared_bytes + launch.shared_bytes
     blocks = spec.blocks_per_sm(threads, resources.registers, shared_bytes)
     return Inspection(
         name=code.name,
         arch=spec.arch,
-        grid=shape.grid,
-        block=shape.block,
+        grid=launch.grid,
+        block=launch.block,
         registers=resources.registers,
         spill_bytes=resources.spill_bytes,
         local_bytes=resources.stack_bytes,
@@ -109,23 +113,18 @@ def _guesses(code: Code) -> list[LaunchShape]:
 
 
 def _first_that_runs(
-    shapes: list[LaunchShape], arguments: Arguments, code: Code
-) -> tuple[LaunchShape, Report | Exception]:
-    device: Any = get_device(f"emulator:{code.arch}")
-
-    def emulate(shape: LaunchShape) -> Report:
-        with profile() as launched:
-            prepare(code, shape, arguments.described, device)(Mirror(arguments.arrays, CPU).arrays)
-        assert launched.launches[0].report is not None
-        return launched.launches[0].report
-
+    launches: list[Launch], arguments: Arguments, spec: GpuSpec
+) -> tuple[Launch, Report | Exception]:
+    device: Any = get_device(f"emulator:{spec.arch}")
     failures: list[Exception] = []
-    for shape in shapes:
+    for launch in launches:
         try:
-            return shape, contextvars.Context().run(emulate, shape)  # in no caller's profile
-        except (KernelFault, Unsupported) as error:
+            return launch, device.run(launch, Mirror(arguments.arrays, CPU).arrays)
+        except KernelFault as fault:
+            failures.append(reworded(fault, launch.code.name, launch.code.ptx))
+        except Unsupported as error:
             failures.append(error)
-    return shapes[0], failures[0]
+    return launches[0], failures[0]
 
 
 def _float64_lines(code: Code, arguments: Arguments) -> Iterator[LineFinding]:

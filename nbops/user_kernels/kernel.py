@@ -1,27 +1,30 @@
-"""``nbops.kernel``: a numba.cuda function that launches on a GPU or on the emulator."""
+"""``nbops.kernel``: a user's kernel that launches on a GPU or on the emulator."""
 
+import contextlib
 import functools
-import inspect
-import operator
-from collections.abc import Callable, Sequence
-from types import FunctionType
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
-import numpy as np
-
+from nbops.errors import MissingExtra
 from nbops.runtime.devices.gpu import GpuDevice, Launcher
 from nbops.runtime.devices.gpu_specs import target_spec
-from nbops.runtime.toolchain.code import Code
+from nbops.runtime.toolchain.compiler import accept_signatures_without_gpu
 from nbops.user_kernels import placement
-from nbops.user_kernels.arguments import Arguments, Description
-from nbops.user_kernels.compilation import code_for, options_of
-from nbops.user_kernels.inspection import Inspection, inspect_code
-from nbops.user_kernels.launcher import LaunchShape, prepare
+from nbops.user_kernels.arguments import Description, arrays_among
+from nbops.user_kernels.inspection import Inspection, inspect_launch
+from nbops.user_kernels.languages.numba_cuda import NumbaSource
+from nbops.user_kernels.languages.source import LaunchShape, Source
+from nbops.user_kernels.launcher import prepare
 
 Function = Callable[..., None]
 
 _REMEMBERED_LAUNCHES = 256
 _FORALL_THREADS = 256
+
+# Python looks up ``nbops.kernel`` before it applies a ``cuda.jit`` that stands below it.
+with contextlib.suppress(MissingExtra):
+    accept_signatures_without_gpu()
 
 
 class UserKernel:
@@ -30,14 +33,13 @@ class UserKernel:
     __name__: str
     __wrapped__: Function
 
-    def __init__(self, function: Function, device: str | None) -> None:
+    def __init__(self, function: Any, device: str | None, strict: bool = False) -> None:
+        self._source = _source_of(function)
         functools.update_wrapper(self, function, updated=())
-        self._device = device
-        self._signature = inspect.signature(getattr(function, "py_func", function))
-        self._names = tuple(self._signature.parameters)
-        self._codes: dict[Any, Code] = {}
+        self.__name__ = self._source.name
+        self._device, self._strict = device, strict
         self._prepared = functools.lru_cache(_REMEMBERED_LAUNCHES)(self._prepare)
-        self._last_shape: LaunchShape | None = None
+        self._last_shape: Any = None
 
     def __repr__(self) -> str:
         return f"<nbops kernel {self.__name__}>"
@@ -47,20 +49,11 @@ class UserKernel:
         """Where a launch on NumPy arrays would run now."""
         return placement.device_for(self._device, set()).name
 
-    def __call__(self, *args: Any) -> None:
+    def __call__(self, *args: Any, **keywords: Any) -> None:
         raise TypeError(f"a kernel needs a grid and a block: {self.__name__}[grid, block](...)")
 
-    def __getitem__(self, configuration: tuple[Any, ...]) -> "ConfiguredKernel":
-        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
-            raise ValueError(
-                f"launch as {self.__name__}[grid, block] or [grid, block, stream, shared_bytes], "
-                f"got {configuration!r}"
-            )
-        grid, block, stream, shared_bytes = (*configuration, 0, 0)[:4]
-        if operator.index(shared_bytes) < 0:
-            raise ValueError(f"shared_bytes must not be negative, got {shared_bytes}")
-        shape = LaunchShape(_extents(grid, "grid"), _extents(block, "block"), int(shared_bytes))
-        return ConfiguredKernel(self, shape, stream)
+    def __getitem__(self, configuration: Any) -> "ConfiguredKernel":
+        return ConfiguredKernel(self, *self._source.configure(configuration))
 
     def forall(self, ntasks: int, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Function:
         """Configure a 1-D launch of at least ``ntasks`` threads, ``tpb`` a block, as in Numba."""
@@ -69,39 +62,33 @@ class UserKernel:
         threads = tpb or _FORALL_THREADS
         return self[-(-ntasks // threads), threads, stream, sharedmem]
 
-    def inspect(self, *args: Any, arch: str = "sm_90") -> Inspection:
+    def inspect(self, /, *args: Any, arch: str = "sm_90", **keywords: Any) -> Inspection:
         """Resources and slow lines on ``arch``, found with no GPU and on copies of the arrays.
 
         The launch is taken to be like the last one. Name another as ``k[grid, block].inspect``.
         """
-        return self._inspect(self._last_shape, args, arch)
+        return self._inspect(self._last_shape, args, keywords, arch)
 
-    def _inspect(self, shape: LaunchShape | None, args: Sequence[Any], arch: str) -> Inspection:
-        spec, arguments = target_spec(arch), self._bind(args)
-        return inspect_code(self._code(arguments.described, spec.arch), spec, shape, arguments)
-
-    def _bind(self, args: Sequence[Any]) -> Arguments:
-        if len(args) != len(self._names):
-            try:
-                bound = self._signature.bind(*args)
-            except TypeError as error:
-                raise TypeError(f"kernel {self.__name__}{self._signature}: {error}") from None
-            bound.apply_defaults()
-            args = bound.args
-        if not getattr(self.__wrapped__, "_can_compile", True):
-            args = _as_declared(args, self.__wrapped__.signatures)  # type: ignore[attr-defined]
-        return Arguments(args, self._names)
-
-    def _code(self, described: tuple[Description, ...], arch: str) -> Code:
-        key = arch, *(argument.kind for argument in described)
-        if key not in self._codes:
-            self._codes[key] = code_for(self.__wrapped__, described, arch)
-        return self._codes[key]
+    def _inspect(
+        self, shape: Any, args: Sequence[Any], keywords: Mapping[str, Any], arch: str
+    ) -> Inspection:
+        spec = target_spec(arch)
+        shape, arguments, settings, _ = self._source.bind(shape, args, keywords)
+        rest = arguments.described, settings, spec.arch
+        return inspect_launch(lambda each: self._source.launch(each, *rest), spec, shape, arguments)
 
     def _prepare(
-        self, device: GpuDevice, shape: LaunchShape, described: tuple[Description, ...]
+        self,
+        device: GpuDevice,
+        shape: LaunchShape,
+        described: tuple[Description, ...],
+        settings: Any,
     ) -> Launcher:
-        return prepare(self._code(described, device.spec.arch), shape, described, device)
+        shipped = functools.partial(
+            self._source.launch, shape, described, settings, device.spec.arch
+        )
+        checked = functools.partial(shipped, True) if self._source.has_checked_build else None
+        return prepare(shipped, checked, list(arrays_among(described)), device, self._strict)
 
 
 class ConfiguredKernel:
@@ -109,82 +96,63 @@ class ConfiguredKernel:
 
     __slots__ = ("_kernel", "_shape", "_stream")
 
-    def __init__(self, kernel: UserKernel, shape: LaunchShape, stream: Any) -> None:
+    def __init__(self, kernel: UserKernel, shape: Any, stream: Any) -> None:
         self._kernel, self._shape, self._stream = kernel, shape, stream
 
-    def __call__(self, *args: Any) -> None:
+    def __call__(self, /, *args: Any, **keywords: Any) -> None:
         kernel = self._kernel
         kernel._last_shape = self._shape
-        with placement.stream_of_arguments(args):
-            arguments = kernel._bind(args)
+        with placement.stream_of_arguments((*args, *keywords.values()) if keywords else args):
+            shape, arguments, settings, afterwards = kernel._source.bind(
+                self._shape, args, keywords
+            )
             device: Any = placement.device_for(kernel._device, arguments.homes)
-            launch = kernel._prepared(device, self._shape, arguments.described)
+            if 0 in shape.grid:  # Triton allows that
+                return
+            launch = kernel._prepared(device, shape, arguments.described, settings)
             with device.activate(), placement.named_stream(self._stream, device):
                 launch(arguments.arrays)
+        for finish in afterwards:
+            finish()
 
-    def inspect(self, *args: Any, arch: str = "sm_90") -> Inspection:
+    def inspect(self, /, *args: Any, arch: str = "sm_90", **keywords: Any) -> Inspection:
         """``UserKernel.inspect`` for this grid and block."""
-        return self._kernel._inspect(self._shape, args, arch)
+        return self._kernel._inspect(self._shape, args, keywords, arch)
 
 
-def _extents(given: Any, name: str) -> tuple[int, ...]:
-    if type(given) is int and given > 0:
-        return (given,)
-    try:
-        extents = tuple(map(operator.index, given if isinstance(given, tuple | list) else [given]))
-    except TypeError:
-        raise TypeError(f"{name} must be an integer or a tuple of them, got {given!r}") from None
-    if not 1 <= len(extents) <= 3 or min(extents) < 1:
-        raise ValueError(f"{name} must be one to three positive sizes, got {given!r}")
-    return extents
+def _source_of(function: Any) -> Source:
+    """Triton and CuPy are slow to import, and whoever has one of their kernels has done so."""
+    triton, cupy = sys.modules.get("triton"), sys.modules.get("cupy")
+    if triton and isinstance(function, triton.KernelInterface):
+        from nbops.user_kernels.languages.triton_jit import TritonSource
 
+        return TritonSource(function)
+    if cupy and isinstance(function, cupy.RawKernel):
+        from nbops.user_kernels.languages.cuda_cpp import CudaCppSource
 
-def _as_declared(args: Sequence[Any], signatures: Sequence[Sequence[Any]]) -> Sequence[Any]:
-    """Python's numbers in the types of a ``cuda.jit`` signature that fits the arrays."""
-
-    def fits(value: Any, kind: Any) -> bool:
-        dtype = str(getattr(value, "dtype", ""))
-        return not hasattr(kind, "ndim") or dtype.endswith(str(kind.dtype))
-
-    for signature in signatures:
-        if all(map(fits, args, signature)):
-            return [
-                np.dtype(str(kind)).type(value) if type(value) in (int, float) else value
-                for value, kind in zip(args, signature, strict=True)
-            ]
-    return args
+        return CudaCppSource(function)
+    return NumbaSource(function)
 
 
 @overload
-def kernel(function: Function, device: str | None = None) -> UserKernel: ...
+def kernel(function: Any, device: str | None = None, *, strict: bool = False) -> UserKernel: ...
 @overload
-def kernel(*, device: str | None = None) -> Callable[[Function], UserKernel]: ...
-def kernel(function: Function | None = None, device: str | None = None) -> Any:
-    """Make a numba.cuda function, plain or under ``cuda.jit``, launchable as ``k[grid, block]``.
+def kernel(*, device: str | None = None, strict: bool = False) -> Callable[[Any], UserKernel]: ...
+def kernel(function: Any = None, device: str | None = None, *, strict: bool = False) -> Any:
+    """Make a kernel launchable as ``k[grid, block]``, with a GPU or without.
+
+    It is a numba.cuda function, plain or under ``cuda.jit``; a ``cupy.RawKernel``; or a
+    ``triton.jit`` function, which is launched as ``k[grid](*args, **constexprs)``.
 
     It runs where its arrays are. NumPy arrays go to the GPU if there is one, and otherwise to the
     emulator, which raises ``KernelFault`` for a race or a bad address. ``device="emulator"`` asks
-    for those checks anywhere. Also a decorator, with or without ``device=``.
+    for those checks anywhere. An index past one axis that stays inside its array is a warning
+    there, or with ``strict`` a fault. Also a decorator, with or without these options.
     """
     if device is not None and not str(device).startswith(("cuda", "emulator")):
         raise ValueError(f"a kernel runs on device 'cuda' or 'emulator', got {device!r}")
     if function is None:
-        return functools.partial(kernel, device=device)
+        return functools.partial(kernel, device=device, strict=strict)
     if isinstance(function, UserKernel):
-        function = function.__wrapped__
-    _require_kernel(function)
-    return UserKernel(function, device)
-
-
-def _require_kernel(function: Function) -> None:
-    plain = getattr(function, "py_func", function)
-    if not isinstance(plain, FunctionType):
-        raise TypeError(f"nbops.kernel takes a Python or a cuda.jit function, got {function!r}")
-    if options_of(function).get("device"):
-        raise TypeError(f"{plain.__name__} is a device function; call it from a kernel")
-    if options_of(function).get("extensions"):
-        raise ValueError(f"{plain.__name__} has argument extensions, which nbops does not run")
-    for parameter in inspect.signature(plain).parameters.values():
-        if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-            found = f"{plain.__name__} has {parameter}"
-            raise TypeError(f"a kernel's parameters are positional; {found}")
+        function, strict = function.__wrapped__, strict or function._strict
+    return UserKernel(function, device, strict)

@@ -1,55 +1,89 @@
 """Preparing a launch of compiled code. All that can be decided once is decided here."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from nbops.emulation.checking import checking
+from nbops.emulation.messages import reworded
+from nbops.emulator import Report
 from nbops.emulator.execution.kernel import load_kernel
-from nbops.emulator.faults import KernelFault, Unsupported
+from nbops.emulator.faults import IndexInsideArray, IndexPastAxis, KernelFault, Unsupported
+from nbops.errors import NbopsWarning
 from nbops.runtime.devices import CPU, Array
 from nbops.runtime.devices.emulator_device import EmulatorDevice
 from nbops.runtime.devices.gpu import Address, GpuDevice, Launch, Launcher
+from nbops.runtime.profiling import record_launch, wants_reports
 from nbops.runtime.toolchain.code import Code
-from nbops.user_kernels.arguments import Description, arrays_among
-from nbops.user_kernels.messages import reworded
+from nbops.user_kernels.arguments import ArrayArgument
 from nbops.user_kernels.mirror import Mirror
 
 Arrays = Sequence[Array]
 
 _KERNELS_KEPT = 1024
-
-
-class LaunchShape(NamedTuple):
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared_bytes: int = 0
+_warned: dict[Any, Any] = {}  # so that Python shows each warning once, as for any module
 
 
 def prepare(
-    code: Code, shape: LaunchShape, described: Sequence[Description], device: GpuDevice
+    shipped: Callable[[], Launch],
+    checked: Callable[[], Launch] | None,
+    arrays: Sequence[ArrayArgument],
+    device: GpuDevice,
+    strict: bool,
 ) -> Launcher:
     """A function that launches on arrays like those described, wherever they are."""
-    parameters = tuple(part for argument in described for part in argument.parameters())
-    launcher = device.prepare(Launch(code, *shape, parameters))
-    arrays = list(arrays_among(described))
+    launcher: Launcher
     if isinstance(device, EmulatorDevice):
-        launcher = functools.partial(_emulate, launcher, code, device)
-    elif read_only := {array.position for array in arrays if not array.is_writable}:
-        given = (parameters[i] for i in sorted(_stored_through(code)))
-        if at_risk := [x for x in given if isinstance(x, Address) and x.position in read_only]:
-            launcher = functools.partial(_refuse_writes, launcher, code, device, at_risk)
+        counted = shipped if checked else None
+        launcher = functools.partial(_emulate, (checked or shipped)(), counted, device, strict)
+    else:
+        launcher = device.prepare(launch := shipped())
+        if read_only := {array.position for array in arrays if not array.is_writable}:
+            given = (launch.arguments[i] for i in sorted(_stored_through(launch.code)))
+            if at_risk := [x for x in given if isinstance(x, Address) and x.position in read_only]:
+                launcher = functools.partial(_refuse_writes, launcher, launch.code, device, at_risk)
     reachable = device if device.is_hardware else CPU
     if away := [array.position for array in arrays if array.memory is not reachable]:
         launcher = functools.partial(_launch_on_copies, launcher, device, away)
     return launcher
 
 
-def _emulate(launcher: Launcher, code: Code, device: EmulatorDevice, arrays: Arrays) -> None:
+def _emulate(
+    launch: Launch,
+    counted: Callable[[], Launch] | None,
+    device: EmulatorDevice,
+    strict: bool,
+    arrays: Arrays,
+) -> None:
+    """Checks change the code. So for a profile, the code that ships runs too, on copies."""
+    code, counts = launch.code, wants_reports()
+    copies = Mirror(arrays, CPU).arrays if counts and counted else ()
     device.note_host_writes(arrays)
-    try:
-        launcher(arrays)
-    except KernelFault as fault:
-        raise reworded(fault, code) from None
+    with checking(code.name, code.ptx) as handle:
+
+        def on_fault(fault: KernelFault) -> None:
+            if strict or not isinstance(fault, IndexPastAxis):
+                handle(fault)
+            elif isinstance(fault, IndexInsideArray):
+                _warn(reworded(fault, code.name, code.ptx))
+
+        options = {"on_fault": on_fault, "counts": counts and not counted}
+        report: Report = device.run(launch, arrays, tracks_undefined=True, **options)
+    if counts and counted:
+        code = (launch := counted()).code
+        with contextlib.redirect_stdout(io.StringIO()):
+            report = device.run(launch, copies, on_fault=lambda fault: None)
+    record_launch(code.name, device.name, code, report)
+
+
+def _warn(fault: KernelFault) -> None:
+    message = f"{fault.message}\n  nbops.kernel(..., strict=True) makes this a fault"
+    warnings.warn_explicit(
+        message, NbopsWarning, *(fault.source or ("<kernel>", 0)), registry=_warned
+    )
 
 
 def _launch_on_copies(

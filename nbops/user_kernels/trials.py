@@ -11,7 +11,7 @@ import numpy as np
 from nbops.ir import trees
 from nbops.runtime.arrays import FILL_BYTE, as_array, as_kind_of, home_of, is_array
 from nbops.runtime.devices import CPU, Device, device_of
-from nbops.runtime.profiling import profile
+from nbops.runtime.profiling import list_launches
 from nbops.runtime.timer import Calls
 from nbops.tuning.agreement import disagreement
 from nbops.tuning.results import Key, Settings, name_of
@@ -128,7 +128,7 @@ class FunctionTask(Task):
 
         def run_alone() -> tuple[Any, set[str]]:
             FILL_BYTE.set(0xFF)  # or a recycled buffer could hold the last candidate's answer
-            with self.device.activate(), profile() as launched:
+            with self.device.activate(), list_launches() as launched:
                 return run(), {launch.device for launch in launched.launches}
 
         returned, devices = contextvars.Context().run(run_alone)  # in no caller's profile

@@ -109,7 +109,12 @@ def with_half_arithmetic(x, y):
 PLANTED = [
     (past_the_end, "out-of-bounds", "at byte 256 of x, which has 256 bytes", "thread 63 of"),
     (past_a_shared_array, "out-of-bounds", "element 32 of the shared array tile", "and 31 more"),
-    (past_a_local_array, "out-of-bounds", "local memory", "thread 0 of block 0"),
+    (
+        past_a_local_array,
+        "out-of-bounds",
+        "index 4 is past axis 0, of size 4, in the local array few",
+        "thread 0 of block 0",
+    ),
     (no_barrier, "race", "staged[1, 0], which was written by thread 32", "in thread 0 of"),
     (no_second_barrier, "race", "staged[63], which was read by thread 0", "in thread 63 of"),
     (no_warp_barrier, "race", "staged[1], which was written by thread 1", "in thread 0 of"),
@@ -194,7 +199,7 @@ def test_a_loop_that_never_ends(monkeypatch):
         while x[0] == 0:  # loop
             cuda.atomic.add(y, 0, 1)  # body
 
-    monkeypatch.setitem(nbops.emulator.run.__kwdefaults__, "max_steps", 1000)
+    monkeypatch.setattr("nbops.runtime.devices.emulator_device.MAX_STEPS", 1000)
     fault = fault_of(spin, *data())
     assert fault.kind == "runaway"
     assert fault.source in (line_of(spin, "loop"), line_of(spin, "body"))

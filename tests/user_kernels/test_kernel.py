@@ -246,6 +246,7 @@ def test_linked_code_and_every_scalar_take_the_path_of_a_gpu(gpu):
 def calls_of_a_repeated_launch(monkeypatch, device):
     """All but those of the device's own launcher."""
     monkeypatch.setattr(device, "prepare", lambda launch: len)
+    monkeypatch.setattr("nbops.user_kernels.launcher._emulate", lambda *_: None)
     kernel, x = nbops.kernel(scale, device.name), device.asarray(np.ones(4))
     kernel[1, 32](x, 2.0, x)
     with cProfile.Profile() as counted:
@@ -301,7 +302,7 @@ X = np.ones(4)
         (lambda: scaled[1, 1, "default"](X, 2.0, X), TypeError, "stream must be"),
         (lambda: scaled[1, 1](X, 2.0), TypeError, "missing a required argument: 'y'"),
         (lambda: scaled[1, 1]([1.0], 2.0, X), TypeError, "x must be a NumPy"),
-        (lambda: scaled[1, 1](X, None, X), TypeError, "factor must be"),
+        (lambda: scaled[1, 1](X, "2", X), TypeError, "factor must be"),
         (lambda: scaled[1, 1](X, 2**64, X), ValueError, "factor is .* 64 bits"),
         (lambda: scaled[1, 1](X.astype(object), 2.0, X), TypeError, "x has dtype object"),
         (lambda: scaled[1, 1](X.astype(">f8"), 2.0, X), TypeError, "x has dtype >f8"),

@@ -8,6 +8,7 @@ ordered before its own. An mbarrier that copies complete on counts as one more w
 import numpy as np
 
 from nbops.emulator.checks.handoffs import Handoffs
+from nbops.emulator.checks.reporter import Reporter
 from nbops.emulator.checks.site import Site
 from nbops.emulator.faults import Unsupported
 from nbops.emulator.geometry import Geometry
@@ -33,7 +34,9 @@ class History:
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
         self.handoffs = Handoffs(geometry.blocks, geometry.warps)
-        self.instructions: list[Instruction | None] = [None]
+        self.instructions: list[Instruction] = [
+            Instruction("", [], None, 0, "no instruction", None)
+        ]
 
     @property
     def now(self) -> int:
@@ -47,21 +50,22 @@ class History:
         self.instructions.append(instruction)
         return time << TIME_SHIFT
 
-    def instruction_of(self, stamp: int) -> Instruction | None:
+    def instruction_of(self, stamp: int) -> Instruction:
         return self.instructions[stamp >> TIME_SHIFT & TIME]
 
 
 class Clocks:
-    """The vector clocks of a batch's warps."""
+    """The vector clocks of a batch's warps, and where the checks that use them report to."""
 
-    def __init__(self, history: History, first_block: int, blocks: int) -> None:
-        self.history, self.handoffs = history, history.handoffs
+    def __init__(self, history: History, reporter: Reporter, first_block: int, blocks: int) -> None:
+        self.history, self.handoffs, self.reporter = history, history.handoffs, reporter
         self.first_block = first_block
         self.warps = warps = history.geometry.warps
         self.known = np.zeros((blocks, warps, 2, warps), np.int64)
         self.fenced = np.zeros((2, blocks, warps), np.int64)  # for the block, for the device
         self.lane_known: Array | None = None  # per pair of lanes, once part of a warp has met
         self.settled = 1  # stamps below this are ordered before every thread of their block
+        self.settled_in_grid = 1  # and these before every thread of the launch
         self._diagonal = np.arange(warps)
 
     def stamp(self, site: Site) -> int:
@@ -80,6 +84,11 @@ class Clocks:
             self.known[:] = self.known.max(axis=1, keepdims=True)
         self.known[:, :, GENERIC, : self.warps] = self.history.now
         self.settled = self.history.now << TIME_SHIFT
+
+    def sync_grid(self) -> None:
+        """A barrier across blocks. The batch must hold them all."""
+        self.sync_all()
+        self.settled_in_grid = self.settled
 
     def release(self, warps: Array) -> Array:
         """Per block, the clock of everything that the chosen warps have done or know of."""
@@ -143,9 +152,10 @@ class Clocks:
         same_block = owner >> THREAD_BITS == block
         owner_warp = (owner & IN_BLOCK) // WARP
         ordered = same_block & (time < self.known[block, warp, plane, owner_warp])
-        ordered |= stamps == 0
         if plane == GENERIC:
-            ordered |= owner == threads
+            ordered |= (owner == threads) | (stamps < self.settled_in_grid)
+        else:
+            ordered |= stamps == 0
         racing = ~ordered | (stamps >= PENDING)
         if plane == GENERIC and racing.any():
             if self.lane_known is not None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbops.emulator.checks.clocks import OWNER, PENDING, SIGNALLED, STRONG, Clocks
 from nbops.emulator.faults import Violation
-from nbops.emulator.lanes import IN_BLOCK, THREAD_BITS, WARP, spread
+from nbops.emulator.lanes import IN_BLOCK, THREAD_BITS, WARP, largest, spread
 from nbops.emulator.ptx.types import Array
 
 # Reads are kept whole, by access pattern, up to this many; older ones are folded into two stamps
@@ -15,6 +15,7 @@ from nbops.emulator.ptx.types import Array
 READ_LOG_LENGTH = 256
 TWIN_LOG_LENGTH = 64
 _WORTH_COMPRESSING = 2048
+_OWNED = np.array(OWNER | SIGNALLED | PENDING)  # an asynchronous access is no thread's own
 
 
 class Access:
@@ -67,16 +68,16 @@ class Shadow:
         self, clocks: Clocks, access: Access, stamp: int, by_proxy: bool = False
     ) -> None:
         written = self._cells(self._fit(access).writes, access)
-        if self.checks_unwritten and not written.all():
-            self._raise_unwritten(access, written)
-        if written.max() >= self._settled(clocks):
+        if self.checks_unwritten and np.count_nonzero(written) < written.size:
+            self._report_unwritten(clocks, access, stamp, written)
+        if self._may_race(clocks, written, access):
             racing = self._racing(clocks, written, access.threads[:, None], stamp)
             if racing.any() and self.twins:
                 racing &= ~self._has_ordered_twin(clocks, access, written)
             if racing.any():
-                self._raise(clocks, access, racing, written, "read", "written")
+                self._report(clocks, access, stamp, racing, written, "read", "written")
         if by_proxy and (unfenced := clocks.unfenced(written, access.threads[:, None])).any():
-            self._raise(clocks, access, unfenced, written, "read", "written", "missing-fence")
+            self._report(clocks, access, stamp, unfenced, written, "read", "written", by_proxy)
 
     def remember_read(self, clocks: Clocks, access: Access, stamp: int) -> None:
         if not self.is_shared:
@@ -93,20 +94,19 @@ class Shadow:
         """Check and remember a write. `changed()` tells which threads change what is stored."""
         threads = access.threads[:, None]
         written = self._cells(self._fit(access).writes, access)
-        settled = self._settled(clocks)
-        if written.max() >= settled:
+        if self._may_race(clocks, written, access):
             racing = self._racing(clocks, written, threads, stamp)
             if racing.any():
                 harmful = racing & changed()[:, None]
                 if harmful.any():
-                    self._raise(clocks, access, harmful, written, "write", "written")
+                    self._report(clocks, access, stamp, harmful, written, "write", "written")
                 self._add_twins(access, np.where(racing, written, 0).max(axis=1))
         for reads in self.reads:
             read = self._cells(reads, access)
-            if read.max() >= settled:
+            if self._may_race(clocks, read, access):
                 racing = self._racing(clocks, read, threads, stamp)
                 if racing.any():
-                    self._raise(clocks, access, racing, read, "write", "read")
+                    self._report(clocks, access, stamp, racing, read, "write", "read")
         self._check_logged_reads(clocks, access, stamp)
         self.restamp(access, stamp + self._origin(clocks) + access.threads)
 
@@ -124,12 +124,16 @@ class Shadow:
         self, clocks: Clocks, access: Access, stamp: int, lost: Callable[[], Array]
     ) -> None:
         """After a write, check threads that hit one cell. `lost()` tells whose value is gone."""
+        if stamp & STRONG or len(access.index) == 1:
+            return
         stamps = stamp + self._origin(clocks) + access.threads
-        winners = self._table(self.writes, access)[access.index, 0]
-        if stamp & STRONG or (winners == stamps).all():
+        winners = self._cells(self.writes, access)[:, 0]
+        if not np.count_nonzero(winners != stamps):
             return
         if (overwritten := lost()).any():
-            self._raise(clocks, access, overwritten[:, None], winners[:, None], "write", "written")
+            self._report(
+                clocks, access, stamp, overwritten[:, None], winners[:, None], "write", "written"
+            )
         self._add_twins(access, stamps)
 
     def repeat(self, blocks: int) -> None:
@@ -156,8 +160,12 @@ class Shadow:
     def _origin(self, clocks: Clocks) -> int:
         return 0 if self.is_shared else clocks.first_block << THREAD_BITS
 
-    def _settled(self, clocks: Clocks) -> int:
-        return clocks.settled if self.is_shared else 1
+    def _may_race(self, clocks: Clocks, earlier: Array, access: Access) -> bool:
+        """A quick no, if the earlier accesses lie before a barrier or are each thread's own."""
+        if largest(earlier) < (clocks.settled if self.is_shared else clocks.settled_in_grid):
+            return False
+        owners = access.threads + origin if (origin := self._origin(clocks)) else access.threads
+        return bool(np.count_nonzero(((earlier & _OWNED) ^ owners[:, None]) * (earlier != 0)))
 
     def _fit(self, access: Access) -> "Shadow":
         if access.size < self.cell:
@@ -179,15 +187,14 @@ class Shadow:
     def _fold(self, clocks: Clocks, access: Access, stamp: int) -> None:
         if not self.reads:
             self.reads = [np.zeros(len(self.writes), np.int64) for _ in range(2)]
-        last, other = (self._table(reads, access) for reads in self.reads)
+        last, other = self._table(self.reads[0], access), self._table(self.reads[1], access)
         stamps = (stamp + self._origin(clocks) + access.threads)[:, None]
         before = last.take(access.index, axis=0)
         last[access.index] = stamps
-        displaced = last.take(access.index, axis=0) != stamps
-        if displaced.any():
+        if np.count_nonzero(displaced := last.take(access.index, axis=0) != stamps):
             rows, columns = np.nonzero(displaced)
             other[access.index[rows], columns] = stamps[rows, 0]
-        if before.max() >= self._settled(clocks):
+        if self._may_race(clocks, before, access):
             rows, columns = np.nonzero(self._racing(clocks, before, access.threads[:, None], 0))
             other[access.index[rows], columns] = before[rows, columns]
 
@@ -210,7 +217,7 @@ class Shadow:
                 earlier = (read_stamp + read.threads[cells // hits.shape[1]])[:, None]
                 racing = self._racing(clocks, earlier, overlap.threads[:, None], stamp)
                 if racing.any():
-                    self._raise(clocks, overlap, racing, earlier, "write", "read")
+                    self._report(clocks, overlap, stamp, racing, earlier, "write", "read")
 
     def _add_twins(self, access: Access, stamps: Array) -> None:
         self.twins = [*self.twins[-TWIN_LOG_LENGTH:], (access, stamps)]
@@ -237,36 +244,39 @@ class Shadow:
         count = access.size // self.cell
         return access.index[:, None] * count + np.arange(count)
 
-    def _raise_unwritten(self, access: Access, written: Array) -> None:
+    def _report_unwritten(self, clocks: Clocks, access: Access, stamp: int, written: Array) -> None:
         rows, columns = np.nonzero(written == 0)
         place = self.describe(int(access.index[rows[0]] * access.size + columns[0] * self.cell))
         message = f"a read of {place}, which no thread has written"
-        raise Violation("unwritten", message, access.threads[rows])
+        violation = Violation("unwritten", message, access.threads[rows])
+        clocks.reporter.report(violation, clocks.history.instruction_of(stamp))
 
-    def _raise(
+    def _report(
         self,
         clocks: Clocks,
         access: Access,
+        own_stamp: int,
         racing: Array,
         earlier: Array,
         now: str,
         before: str,
-        kind: str = "race",
+        lacks_fence: bool = False,
     ) -> None:
         rows, columns = np.nonzero(racing)
         stamp = int(earlier[rows[0], columns[0]])
         place = self.describe(int(access.index[rows[0]] * access.size + columns[0] * self.cell))
         owner = (stamp & OWNER) - self._origin(clocks)
         who = clocks.history.geometry.describe_thread(clocks.first_block, owner)
-        why = "with no barrier between them"
-        if kind == "missing-fence":
-            why = "with no fence.proxy.async between them"
+        kind, why = "race", "with no barrier between them"
+        if lacks_fence:
+            kind, why = "missing-fence", "with no fence.proxy.async between them"
         elif stamp >= SIGNALLED:
             kind, why = "missing-wait", "and has not been waited for"
             who = "an asynchronous operation" + (f" of {who}" if stamp >= PENDING else "")
         other = clocks.history.instruction_of(stamp)
         message = f"a {now} of {place}, which was {before} by {who} {why}\n  {before} at {other}"
-        raise Violation(kind, message, access.threads[rows])
+        violation = Violation(kind, message, access.threads[rows])
+        clocks.reporter.report(violation, clocks.history.instruction_of(own_stamp))
 
 
 def _by_runs(unordered: Callable[..., Array], earlier: Array, threads: Array, origin: int) -> Array:

@@ -1,16 +1,26 @@
 """Bounds and alignment checks, and `Site`, an instruction's memory operand."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from nbops.emulator.faults import Violation
+from nbops.emulator.lanes import largest
 from nbops.emulator.ptx.linker import Instruction, Symbol
 from nbops.emulator.ptx.types import Array
 
 # Where generic addresses see shared and local memory. No host address has these top bytes.
 WINDOW_SHIFT = 56
 WINDOWS = {"shared": 0x51, "local": 0x52}
+
+
+class Extent(NamedTuple):
+    """The bytes of an array, by their addresses in its own space."""
+
+    name: str
+    start: int
+    size: int
 
 
 @dataclass(eq=False)
@@ -38,7 +48,7 @@ class Site:
 
 def check_range(site: Site, offsets: Array, size: int, extent: int, name: str, ids: Array) -> None:
     """Check unsigned offsets from the start of something that is `extent` bytes long."""
-    if int(offsets.max()) + size > extent:
+    if largest(offsets) + size > extent:
         outside = offsets > extent - size if extent >= size else np.ones(len(offsets), bool)
         offset = int(offsets[outside].view(f"i{offsets.itemsize}")[0])
         message = f"a {size}-byte {site.verb} at byte {offset} of {name}, which has {extent} bytes"
@@ -46,7 +56,7 @@ def check_range(site: Site, offsets: Array, size: int, extent: int, name: str, i
 
 
 def check_alignment(site: Site, addresses: Array, size: int, name: str, ids: Array) -> None:
-    if int(np.bitwise_or.reduce(addresses)) % size:
+    if (addresses if len(addresses) == 1 else np.bitwise_or.reduce(addresses)).item() % size:
         excess = addresses % size
         message = (
             f"a {size}-byte {site.verb} of {name} at an address that is "

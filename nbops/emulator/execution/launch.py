@@ -13,11 +13,11 @@ from nbops.emulator.execution.limits import check_launch
 from nbops.emulator.execution.scheduler import Scheduler
 from nbops.emulator.geometry import RANK_SHIFT, Dim3, Geometry
 from nbops.emulator.instructions.special import SPECIAL_REGISTERS
-from nbops.emulator.memory.arguments import ParameterSpace, variable_buffer
+from nbops.emulator.memory.arguments import ParameterSpace
 from nbops.emulator.memory.global_memory import Buffers, GlobalBuffer, GlobalMemory, Unwritten
-from nbops.emulator.ptx.linker import Listing, Symbol
-from nbops.emulator.ptx.types import Array
-from nbops.emulator.state import Batch, LaunchState
+from nbops.emulator.memory.variables import Variables
+from nbops.emulator.ptx.linker import Symbol
+from nbops.emulator.state import Batch, Group, LaunchOptions, LaunchState
 
 # Blocks run together until their threads, or their shared and local memory, pass these.
 BATCH_THREADS = 1 << 15
@@ -48,44 +48,70 @@ def run(
     Raises `KernelFault` for a kernel or launch that is wrong, and `Unsupported` for PTX that is
     not modelled. Arrays keep what was written before a fault.
     """
-    kernel = load_kernel(ptx, entry)
+    options = LaunchOptions(names, unwritten, max_steps)
+    return run_with(options, ptx, entry, grid, block, shared_bytes, args, arch)
+
+
+def run_with(
+    options: LaunchOptions,
+    ptx: str,
+    entry: str | None,
+    grid: int | Sequence[int],
+    block: int | Sequence[int],
+    shared_bytes: int,
+    args: Sequence[object],
+    arch: str | None,
+) -> Report:
+    kernel = load_kernel(ptx, entry, options.tracks_undefined)
     geometry = Geometry(_dim3(grid, "grid"), _dim3(block, "block"), shared_bytes)
     check_launch(kernel, arch, geometry)
-    return execute(kernel, geometry, args, names, unwritten, max_steps)
+    return execute(kernel, geometry, args, options)
 
 
 def execute(
-    kernel: DecodedKernel,
-    geometry: Geometry,
-    args: Sequence[object],
-    names: Sequence[str] | None = None,
-    unwritten: Sequence[Unwritten] = (),
-    max_steps: int = MAX_STEPS,
-    elsewhere: Sequence[Array] = (),
-    checks_unwritten_shared: bool = True,
+    kernel: DecodedKernel, geometry: Geometry, args: Sequence[object], options: LaunchOptions
 ) -> Report:
-    """Run a checked launch. Only an address loaded from memory can lead to ``elsewhere``."""
+    """Run a launch that has passed `check_launch`."""
     listing, lines = kernel.listing, LineReports()
     geometry = Geometry(geometry.grid, geometry.block, geometry.shared_bytes, listing.ranks)
     params = ParameterSpace(listing, kernel.tables.addressed)
     patterns = kernel.shared_patterns.setdefault((geometry.width, geometry.shared_bytes), {})
+    can_race = geometry.blocks * geometry.ranks * geometry.threads > 1
     with np.errstate(all="ignore"):
-        buffers = params.bind(args, names)
-        for symbol, _ in kernel.tables.launch_values:
-            if isinstance(symbol, Symbol) and symbol.space != "shared" and symbol not in buffers:
-                buffers[symbol] = [variable_buffer(symbol.variable)]
-        buffers[None] = [GlobalBuffer("an allocation", array) for array in elsewhere]
-        with closing(GlobalMemory(buffers, kernel.global_writes, unwritten, lines)) as memory:
-            launch = LaunchState(listing, geometry, params, memory, lines, patterns, max_steps)
-            launch.checks_unwritten_shared = checks_unwritten_shared
-            most = _blocks_per_batch(listing, geometry)
+        buffers = params.bind(args, options.names) | _other_buffers(kernel, options)
+        memory = GlobalMemory(
+            buffers,
+            kernel.global_writes if can_race else [],
+            options.unwritten,
+            lines if options.counts else None,
+            None if options.heap is None else options.heap.buffer_at,
+        )
+        with closing(memory):
+            launch = LaunchState(listing, geometry, options, params, memory, lines, patterns)
+            most = _blocks_per_batch(kernel, geometry)
             for first in range(0, geometry.blocks, most):
                 blocks = min(most, geometry.blocks - first)
                 _run_batch(kernel, Batch(launch, first, blocks), buffers)
             return _report(kernel, launch)
 
 
-def _blocks_per_batch(listing: Listing, geometry: Geometry) -> int:
+def _other_buffers(kernel: DecodedKernel, options: LaunchOptions) -> Buffers:
+    """The module's variables, and the arrays that the kernel has captured."""
+    variables = options.variables
+    if variables is None:
+        variables = Variables(kernel.listing.variables)
+    symbols = [s for s in kernel.listing.symbols if s.space != "shared"]
+    buffers: Buffers = {symbol: [variables.buffer(symbol.variable.name)] for symbol in symbols}
+    pointed_to = variables.keys() - {symbol.variable.name for symbol in symbols}
+    buffers[None] = [GlobalBuffer(name, array) for name, array in options.captured.items()]
+    buffers[None] += map(variables.buffer, pointed_to)
+    return buffers
+
+
+def _blocks_per_batch(kernel: DecodedKernel, geometry: Geometry) -> int:
+    if kernel.tables.syncs_grid:
+        return geometry.blocks
+    listing = kernel.listing
     shared_bytes = listing.dynamic_shared_offset + geometry.shared_bytes
     per_block = geometry.ranks * shared_bytes + geometry.width * listing.local_bytes + 1
     return max(1, min(BATCH_THREADS // geometry.width, BATCH_BYTES // per_block))
@@ -101,7 +127,8 @@ def _run_batch(kernel: DecodedKernel, batch: Batch, buffers: Buffers) -> None:
         else:
             value = buffers[name][0].low
         registers[slot] = np.atleast_2d(value).astype(dtype)
-    Scheduler(kernel, batch).run(registers)
+    batch.run_until = lambda group, pc: Scheduler(kernel, group.batch, pc).run(group)
+    Scheduler(kernel, batch).run(Group(batch, batch.everyone, 0, registers))
 
 
 def _report(kernel: DecodedKernel, launch: LaunchState) -> Report:

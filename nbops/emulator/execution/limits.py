@@ -15,6 +15,7 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 # The emulator's own limit: a stamp has 21 bits for the block.
 MAX_BLOCKS = 1 << 21
+MAX_COOPERATING_THREADS = 132 * 2048  # that an H100 holds at once
 MAX_RANKS = 8  # blocks in a portable cluster
 MAX_CLUSTER_THREADS = 2048  # the emulator's own: a stamp numbers warps and mbarriers in 7 bits
 
@@ -36,6 +37,8 @@ def check_launch(kernel: DecodedKernel, arch: str | None, geometry: Geometry) ->
             raise _refusal(f"sm_{capability} lacks an instruction of sm_{needed}, at {instruction}")
     _check_shape(listing.entry.directives, geometry)
     _check_clusters(listing.entry.directives, geometry, capability)
+    if kernel.tables.syncs_grid and geometry.blocks * geometry.width > MAX_COOPERATING_THREADS:
+        raise _refusal(f"grid {geometry.grid} is too large for a barrier across blocks")
     static, limit = listing.static_shared_bytes, SHARED_KIB[capability] * 1024
     if static > STATIC_SHARED_BYTES:
         message = f"{static} bytes of static shared memory; the limit is {STATIC_SHARED_BYTES}"

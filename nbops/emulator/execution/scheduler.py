@@ -5,8 +5,9 @@ import numpy as np
 from nbops.emulator.execution.kernel import CodeSegment, DecodedKernel
 from nbops.emulator.execution.watchdog import Watchdog
 from nbops.emulator.faults import KernelFault, Unsupported, Violation
-from nbops.emulator.instructions.decoder import Registers
+from nbops.emulator.instructions.decoder import Step
 from nbops.emulator.lanes import Lanes, Stall
+from nbops.emulator.ptx.flow import results_of
 from nbops.emulator.ptx.linker import Instruction
 from nbops.emulator.state import Batch, Group
 
@@ -15,11 +16,13 @@ _POLLS_PER_TURN = 16
 # A wait with a time limit gives up when nothing else can run. Each time the clock registers go
 # twice as far, so a wait that is bounded by them ends long before this many.
 _TIMEOUTS = 48
+_ACCESSES = ("ld", "ldu", "st", "atom", "red")
 
 
 class Scheduler:
-    def __init__(self, kernel: DecodedKernel, batch: Batch) -> None:
+    def __init__(self, kernel: DecodedKernel, batch: Batch, stop: int = -1) -> None:
         self.kernel, self.batch = kernel, batch
+        self.stop = stop  # where a recursive call returns
         self.executions = batch.launch.executions
         self.ready: dict[int, Group] = {}
         self.parked: dict[int, Group] = {}
@@ -27,13 +30,13 @@ class Scheduler:
         self.timeouts = 0
         self.watchdog = Watchdog(kernel, batch, self.ready, self.parked)
 
-    def run(self, registers: Registers) -> None:
+    def run(self, first: Group) -> None:
         batch = self.batch
-        self._enqueue(Group(batch, batch.everyone, 0, registers))
+        self._enqueue(first)
         while True:
             before = batch.steps
             while self.ready:
-                pc = min(self.ready, key=lambda pc: (self.kernel.segment_at[pc].rank, pc))
+                pc = min(self.ready, key=self.kernel.priority)
                 if reason := self.watchdog.why_endless(pc):
                     instruction, lanes = self.kernel.listing.instructions[pc], self.ready[pc].lanes
                     raise self._fault(Violation("runaway", reason), instruction, lanes)
@@ -52,12 +55,15 @@ class Scheduler:
         position = first
         try:
             for step in segment.steps[first:] if first else segment.steps:
-                step(registers, group)
+                try:
+                    step(registers, group)
+                except Violation as violation:
+                    self._go_on(violation, step, segment.instructions[position], group)
                 position += 1
             self.batch.steps += len(segment.instructions) - first
             self.executions[segment.start] += group.lanes.warp_count
             position = len(segment.instructions) - 1
-            if self.batch.steps > (limit := self.batch.launch.max_steps):
+            if self.batch.steps > (limit := self.batch.launch.options.max_steps):
                 raise Violation("runaway", f"still running after max_steps={limit} instructions")
             self._leave(group, segment)
         except Stall as stall:
@@ -68,6 +74,27 @@ class Scheduler:
             raise self._fault(violation, segment.instructions[position], group.lanes) from None
         except Unsupported as error:
             raise Unsupported(f"{error}, at {segment.instructions[position]}") from None
+
+    def _go_on(self, violation: Violation, step: Step, item: Instruction, group: Group) -> None:
+        """Make an access again without the threads that are out of bounds, which read zero."""
+        is_astray = violation.kind == "out-of-bounds" and violation.threads is not None
+        if not (is_astray and item.name in _ACCESSES):
+            raise violation
+        self.batch.reporter.report(violation, item)
+        everyone, registers = group.lanes, group.registers
+        if rest := everyone.without(np.asarray(violation.threads)):
+            group.lanes = rest
+            try:
+                step(registers, group)
+            except Violation as another:
+                self._go_on(another, step, item, group)
+            finally:
+                group.lanes = everyone
+        for result in results_of(item):
+            value = registers[result.slot]
+            registers[result.slot] = np.where(
+                rest.mask if rest else False, value, value.dtype.type(0)
+            )
 
     def _leave(self, group: Group, segment: CodeSegment) -> None:
         group.polls += segment.polls
@@ -106,6 +133,8 @@ class Scheduler:
     def _go(self, group: Group, pc: int) -> None:
         backwards = self.kernel.segment_at[pc].rank <= self.kernel.segment_at[group.pc].rank
         group.pc = pc
+        if pc == self.stop:
+            return
         if backwards and group.polls >= _POLLS_PER_TURN:
             group.polls = 0
             self._park(group, Stall(np.zeros((1, 1), bool), "for its turn"))
@@ -126,7 +155,7 @@ class Scheduler:
     def _merge(self, group: Group, other: Group) -> Group:
         segment = self.kernel.segment_at[group.pc]
         mine, theirs, mask = group.registers, other.registers, group.lanes.mask
-        for slot in segment.live if group.pc == segment.start else range(self.kernel.tables.sink):
+        for slot in segment.live if group.pc == segment.start else self.kernel.changing_slots:
             left, right = mine[slot], theirs[slot]
             if left is not right and not (left.size == right.size == 1 and left == right):
                 mine[slot] = np.where(mask, left, right)
@@ -164,19 +193,12 @@ class Scheduler:
         instructions = self.kernel.listing.instructions
         lines = ["no thread can go on"]
         for pc, group in sorted(self.parked.items()):
-            who = self._describe(group.lanes.ids(self.batch.blocks))
+            who = self.batch.reporter.who(group.lanes.ids(self.batch.blocks))
             lines.append(f"  {who}: waiting {self.stalls[pc].reason}\n    at {instructions[pc]}")
         first = instructions[min(self.parked)]
         return KernelFault("deadlock", "\n".join(lines), first.line, first.source)
 
     def _fault(self, violation: Violation, instruction: Instruction, lanes: Lanes) -> KernelFault:
-        threads = lanes.ids(self.batch.blocks) if violation.threads is None else violation.threads
-        message = f"{violation.message}\n  at {instruction}\n  in {self._describe(threads)}"
-        return KernelFault(violation.kind, message, instruction.line, instruction.source)
-
-    def _describe(self, threads: object) -> str:
-        """The first thread is the one whose address a fault's message gives."""
-        ids = np.ravel(np.asarray(threads))
-        count = len(np.unique(ids))
-        others = f" and {count - 1} more" if count > 1 else ""
-        return self.batch.geometry.describe_thread(self.batch.first_block, int(ids[0])) + others
+        if violation.threads is None:
+            violation.threads = lanes.ids(self.batch.blocks)
+        return self.batch.reporter.fault(violation, instruction)

@@ -50,11 +50,12 @@ def _fetch(
 ) -> Array:
     """Each thread's first `length` bytes, then zeros."""
     memory, whole = batch.launch.memory, lanes.where(length == size)
-    if whole is None:
-        value = np.zeros((batch.blocks, batch.width), UNITS[size])
-    else:
-        value = memory.load(batch.clocks, site, address, size, whole)
-    partial = None if whole is lanes else lanes.where((length != size) & (length != 0))
+    if whole is lanes:
+        return memory.load(batch.clocks, site, address, size, lanes)
+    value = np.zeros((batch.blocks, batch.width), UNITS[size])
+    if whole is not None:
+        np.copyto(value, memory.load(batch.clocks, site, address, size, whole), where=whole.mask)
+    partial = lanes.where((length != size) & (length != 0))
     if partial is not None:
         if partial.where(length > size) is not None:
             raise Violation("illegal", f"a source size above the copy's {size} bytes")

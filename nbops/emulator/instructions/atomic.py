@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nbops.emulator.checks.clocks import STRONG
+from nbops.emulator.checks.site import check_alignment
 from nbops.emulator.faults import Violation
 from nbops.emulator.instructions.decoder import Decoder, Registers, Step, instruction
 from nbops.emulator.instructions.load_store import SCOPES, take_cache_hints
@@ -36,25 +37,50 @@ def atomic(op: Decoder) -> Step:
     function, dtype, raw = _OPERATIONS[name], TYPES[type_name], storage(type_name)
     if type_name.endswith("x2"):
         function = on_pairs(function, type_name.removesuffix("x2"))
-    result, place, *given = op.operands if op.name == "atom" else ["_", *op.operands]
-    d, sources = op.target(result, type_name), [op.source(item, type_name) for item in given]
+    results, place, *given = op.operands if op.name == "atom" else ["_", *op.operands]
+    # Each element of a vector is an atomic of its own.
+    count = int((op.take("v2", "v4", "v8") or "v1")[1:])
+    if count > 1:
+        op.needs(90)
+    operands = zip(*map(op.vector, given), strict=True)
+    elements = [
+        (op.target(result, type_name), [op.source(item, type_name) for item in items])
+        for result, items in zip(
+            ["_"] * count if results == "_" else op.vector(results), operands, strict=True
+        )
+    ]
+    if len(elements) != count:
+        op.refuse()
     address, site = op.address(place, space), op.site(place, space, True, STRONG)
     if op.name == "atom":
         op.tables.polling.add(op.instruction)
 
-    def step(registers: Registers, group: Group) -> None:
+    def update(group: Group, addresses: Array, values: list[Array]) -> Array:
         def apply(memory: Array, index: Array, pick: Callable[[Array], Array]) -> Array:
-            operands = [pick(registers[slot]).view(dtype) for slot in sources]
+            operands = [pick(value).view(dtype) for value in values]
             return _in_turn(function, memory.view(dtype), index, operands).view(raw)
 
         batch, old = group.batch, np.zeros((1, 1), raw)
-        if ordering in ("release", "acq_rel"):
-            batch.clocks.fence(group.lanes.warps)
-        for memory, addresses, lanes in batch.route(site, address(registers), group.lanes):
+        for memory, places, lanes in batch.route(site, addresses, group.lanes):
             if isinstance(memory, LocalMemory):
                 raise Violation("illegal", "an atomic on local memory")
-            old = old | memory.update(batch.clocks, site, addresses, raw.itemsize, lanes, apply)
-        registers[d] = old
+            part = memory.update(batch.clocks, site, places, raw.itemsize, lanes, apply)
+            old = part if lanes is group.lanes else np.where(lanes.mask, part, old)
+        return old
+
+    def step(registers: Registers, group: Group) -> None:
+        start, lanes = address(registers), group.lanes
+        if count > 1:
+            starts, ids = lanes.pick(start, lanes.blocks), lanes.ids(lanes.blocks)
+            check_alignment(site, starts, count * raw.itemsize, "global memory", ids)
+        if ordering in ("release", "acq_rel"):
+            group.batch.clocks.fence(lanes.warps)
+        old = [
+            update(group, start + position * raw.itemsize, [registers[slot] for slot in sources])
+            for position, (_, sources) in enumerate(elements)
+        ]
+        for (d, _), value in zip(elements, old, strict=True):
+            registers[d] = value
 
     return step
 
@@ -62,6 +88,10 @@ def atomic(op: Decoder) -> Step:
 def _in_turn(
     function: Callable[..., Array], memory: Array, index: Array, operands: list[Array]
 ) -> Array:
+    if len(index) == 1:
+        old = memory[index]
+        memory[index] = function(old, *operands)
+        return old
     order = np.argsort(index, kind="stable")
     starts = np.flatnonzero(np.diff(index[order], prepend=-1))
     counts = np.diff(starts, append=len(index))

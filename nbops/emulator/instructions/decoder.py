@@ -1,7 +1,8 @@
 """The instruction decoder, which turns each instruction into a closure, its step, once."""
 
-from collections.abc import Callable
-from typing import NoReturn
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -141,8 +142,7 @@ class Decoder:
         if isinstance(operand, Negated):
             negated = operand.register.slot
             return lambda registers: ~registers[negated]
-        slot = self.source(operand, "pred")
-        return lambda registers: registers[slot]
+        return operator.itemgetter(self.source(operand, "pred"))
 
     def truncated(self, operand: Operand, type_name: str) -> Reader:
         """Read an operand that, as ld, st and cvt allow, may be in a wider register."""
@@ -150,8 +150,7 @@ class Decoder:
         if isinstance(operand, Register) and TYPES[operand.type].itemsize > dtype.itemsize:
             wide = operand.slot
             return lambda registers: registers[wide].astype(dtype)
-        slot = self.source(operand, type_name)
-        return lambda registers: registers[slot]
+        return operator.itemgetter(self.source(operand, type_name))
 
     def extended(self, operand: Operand, type_name: str) -> tuple[int, Callable[[Array], Array]]:
         """The slot of a destination that may be wider than its type, and how to fill it."""
@@ -171,10 +170,12 @@ class Decoder:
         if isinstance(base, Symbol) and space == "generic" and base.space in ("shared", "local"):
             self.refuse("a variable used as a generic address")
         slot = self.source(base, base.type if isinstance(base, Register) else "u64")
-        offset = np.full((1, 1), operand.offset % (1 << 8 * dtype.itemsize), dtype)
+        offset = np.array(operand.offset % (1 << 8 * dtype.itemsize), dtype)
+        if self.tables.registers[slot].dtype != dtype:
+            return lambda registers: registers[slot].astype(dtype) + offset
         if operand.offset == 0:
-            return lambda registers: registers[slot].astype(dtype, copy=False)
-        return lambda registers: registers[slot].astype(dtype, copy=False) + offset
+            return operator.itemgetter(slot)
+        return lambda registers: registers[slot] + offset
 
     def site(self, operand: Operand, space: str, writes: bool, flags: int = 0) -> Site:
         base = operand.base if isinstance(operand, MemoryOperand) else operand
@@ -184,19 +185,51 @@ class Decoder:
 
     def compute(self, function: Callable[..., Array], result: str, *inputs: str) -> Step:
         """The step `d = function(a, b, ...)` on the registers' raw bits."""
-        self.expect_operands(1 + len(inputs))
-        d = self.target(self.operands[0], result)
-        slots = [self.source(*pair) for pair in zip(self.operands[1:], inputs, strict=True)]
-        return _apply(function, d, slots)
+        return self._applying(function, result, inputs, None)
 
     def compute_typed(self, function: Callable[..., Array], result: str, *inputs: str) -> Step:
         """Like `compute`, for a function on values of the operands' types."""
-        dtypes = [TYPES[name] for name in inputs]
-        return self.compute(_typed(function, storage(result), dtypes), result, *inputs)
+        return self._applying(function, result, inputs, [TYPES[name] for name in inputs])
+
+    def literal(self, operand: Operand, type_name: str) -> Array | None:
+        """An operand's value if it is one, with no axes: NumPy is quickest to broadcast that."""
+        if isinstance(operand, str) and operand.lstrip("-")[0].isdigit():
+            return np.array(literal_bits(operand, type_name), storage(type_name))
+        return None
+
+    def _applying(
+        self,
+        function: Callable[..., Array],
+        result: str,
+        inputs: Sequence[str],
+        views: list[DType] | None,
+    ) -> Step:
+        """On few threads a step's time is that of its calls, so the common forms make no others."""
+        self.expect_operands(1 + len(inputs))
+        d, raw = self.target(self.operands[0], result), storage(result)
+        slots = [self.source(*pair) for pair in zip(self.operands[1:], inputs, strict=True)]
+        if result == "pred" and views == [storage(name) for name in inputs]:
+            views = None
+        literal = self.literal(self.operands[-1], inputs[-1])
+        if len(slots) == 2 and literal is not None and isinstance(function, np.ufunc):
+            return _with_literal(function, d, slots[0], literal, views and views[0], raw)
+        return _on_values(function, d, slots, views, raw) if views else _on_bits(function, d, slots)
 
 
-def _apply(function: Callable[..., Array], d: int, slots: list[int]) -> Step:
-    a, b = slots[0], slots[-1]
+def _with_literal(function: np.ufunc, d: int, a: int, b: Array, view: Any, raw: DType) -> Step:
+    value = b if view is None else b.view(view)
+
+    def on_bits(registers: Registers, group: Group) -> None:
+        registers[d] = function(registers[a], value)
+
+    def on_values(registers: Registers, group: Group) -> None:
+        registers[d] = function(registers[a].view(view), value).view(raw)
+
+    return on_bits if view is None else on_values
+
+
+def _on_bits(function: Callable[..., Array], d: int, slots: list[int]) -> Step:
+    a, b, c = (*slots, 0, 0)[:3]
 
     def unary(registers: Registers, group: Group) -> None:
         registers[d] = function(registers[a])
@@ -204,18 +237,25 @@ def _apply(function: Callable[..., Array], d: int, slots: list[int]) -> Step:
     def binary(registers: Registers, group: Group) -> None:
         registers[d] = function(registers[a], registers[b])
 
+    def ternary(registers: Registers, group: Group) -> None:
+        registers[d] = function(registers[a], registers[b], registers[c])
+
     def general(registers: Registers, group: Group) -> None:
         registers[d] = function(*[registers[slot] for slot in slots])
 
-    return {1: unary, 2: binary}.get(len(slots), general)
+    return {1: unary, 2: binary, 3: ternary}.get(len(slots), general)
 
 
-def _typed(
-    function: Callable[..., Array], result: DType, dtypes: list[DType]
-) -> Callable[..., Array]:
-    first, last = dtypes[0], dtypes[-1]
-    if len(dtypes) == 1:
-        return lambda a: function(a.view(first)).view(result)
-    if len(dtypes) == 2:
-        return lambda a, b: function(a.view(first), b.view(last)).view(result)
-    return lambda *values: function(*map(np.ndarray.view, values, dtypes)).view(result)
+def _on_values(
+    function: Callable[..., Array], d: int, slots: list[int], views: list[DType], raw: DType
+) -> Step:
+    (a, first), (b, last) = (slots[0], views[0]), (slots[-1], views[-1])
+    typed = list(zip(slots, views, strict=True))
+
+    def binary(registers: Registers, group: Group) -> None:
+        registers[d] = function(registers[a].view(first), registers[b].view(last)).view(raw)
+
+    def general(registers: Registers, group: Group) -> None:
+        registers[d] = function(*[registers[slot].view(view) for slot, view in typed]).view(raw)
+
+    return binary if len(slots) == 2 else general

@@ -57,6 +57,9 @@ def load(op: Decoder) -> Step:
     targets = [op.extended(result, type_name) for result in op.vector(results)]
 
     def deliver(registers: Registers, value: Array) -> None:
+        if len(targets) == 1:
+            registers[targets[0][0]] = targets[0][1](value)
+            return
         elements = value[..., None].view(raw)
         for position, (slot, extend) in enumerate(targets):
             registers[slot] = extend(elements[..., position])

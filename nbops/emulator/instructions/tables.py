@@ -22,6 +22,7 @@ class KernelTables:
         self.addressed: set[Symbol] = set()
         self.sites: list[Site] = []
         self.polling: set[Instruction] = set()  # may see what other threads do without a barrier
+        self.syncs_grid = False
         self._constants: dict[tuple[int, DType], int] = {}
 
     def origins_of(self, operand: Operand) -> frozenset[Symbol | None]:
@@ -32,15 +33,15 @@ class KernelTables:
     def constant(self, bits: int, dtype: DType) -> int:
         """The slot that holds a literal."""
         if (bits, dtype) not in self._constants:
-            self._constants[bits, dtype] = self._add_slot(np.array([[bits]], dtype))
+            self._constants[bits, dtype] = self.add_slot(np.array([[bits]], dtype))
         return self._constants[bits, dtype]
 
     def launch_value(self, name: Symbol | str, dtype: DType) -> int:
         """The slot that a launch fills with a special register or a variable's address."""
         if (name, dtype) not in self.launch_values:
-            self.launch_values[name, dtype] = self._add_slot(np.zeros((1, 1), dtype))
+            self.launch_values[name, dtype] = self.add_slot(np.zeros((1, 1), dtype))
         return self.launch_values[name, dtype]
 
-    def _add_slot(self, value: Array) -> int:
+    def add_slot(self, value: Array) -> int:
         self.registers.append(value)
         return len(self.registers) - 1

@@ -59,26 +59,43 @@ def _of_each_lane(value: Array, width: int) -> Array:
     return np.repeat(by_warp, WARP, axis=1)
 
 
+class Shuffle:
+    """The operands of a shfl."""
+
+    def __init__(self, op: Decoder) -> None:
+        self._mode = op.require("up", "down", "bfly", "idx")
+        op.require("b32")
+        op.expect_operands(5)
+        self.value, self._b, self._c, self.members = (op.source(x, "b32") for x in op.operands[1:])
+
+    def sources(self, registers: Registers, width: int) -> tuple[Array, Array]:
+        """The thread that each reads, and whether that is in range rather than itself."""
+        thread = np.arange(width)[None]
+        lane, valid = _source_lane(
+            self._mode, thread % WARP, registers[self._b], registers[self._c]
+        )
+        return thread - thread % WARP + lane, valid
+
+
+def taken_from(value: Array, source: Array) -> Array:
+    """For each thread, the value of its source thread."""
+    if value.shape[1] == 1:
+        return value
+    if len(source) == 1:
+        return value.take(source[0], axis=1)
+    return np.take_along_axis(value, source, axis=1)
+
+
 @instruction("shfl.sync")
 def shuffle(op: Decoder) -> Step:
-    mode = op.require("up", "down", "bfly", "idx")
-    op.require("b32")
-    op.expect_operands(5)
+    given = Shuffle(op)
     result, in_range = (*op.vector(op.operands[0]), "_")[:2]
     d, p = op.target(result, "b32"), op.target(in_range, "pred")
-    a, b, c, members = (op.source(operand, "b32") for operand in op.operands[1:])
 
     def step(registers: Registers, group: Group) -> None:
-        converge(group, registers[members])
-        thread = np.arange(group.batch.width)[None]
-        source, valid = _source_lane(mode, thread % WARP, registers[b], registers[c])
-        source = thread - thread % WARP + source
-        value = registers[a]
-        if value.shape[1] > 1 and len(source) == 1:
-            value = value.take(source[0], axis=1)
-        elif value.shape[1] > 1:
-            value = np.take_along_axis(value, source, axis=1)
-        registers[d], registers[p] = value, valid
+        converge(group, registers[given.members])
+        source, valid = given.sources(registers, group.batch.width)
+        registers[d], registers[p] = taken_from(registers[given.value], source), valid
 
     return step
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from nbops.emulator.faults import KernelFault
 from nbops.emulator.memory.arguments import aligned_bytes
+from nbops.emulator.memory.global_memory import GlobalBuffer, Unwritten
 from nbops.emulator.ptx.types import Array
 
 ALIGNMENT = 256  # as cudaMalloc's
@@ -21,15 +22,25 @@ def poisoned_bytes(size: int) -> Array:
 class Allocations:
     """The allocated blocks of one device. It is not thread-safe."""
 
-    def __init__(self) -> None:
+    def __init__(self, tracks_writes: bool = False) -> None:
         self._starts: list[int] = []  # sorted
         self._blocks: dict[int, Array] = {}
+        self._tracks_writes = tracks_writes
+        self._unwritten: dict[int, Unwritten] = {}
 
     def allocate(self, size: int) -> int:
         """The address of a new block, full of NaNs."""
         block = poisoned_bytes(max(size, 1))
+        address = self.register(block)
+        if self._tracks_writes:
+            self._unwritten[address] = Unwritten(block)
+        return address
+
+    def register(self, block: Array) -> int:
+        """Count bytes that the host may write at any time as a block, and return their address."""
         address = block.ctypes.data
-        bisect.insort(self._starts, address)
+        if address not in self._blocks:
+            bisect.insort(self._starts, address)
         self._blocks[address] = block
         return address
 
@@ -37,6 +48,28 @@ class Allocations:
         if self._blocks.pop(address, None) is None:
             raise KernelFault("out-of-bounds", f"a free of {address:#x}, where no block starts")
         del self._starts[bisect.bisect_left(self._starts, address)]
+        self._unwritten.pop(address, None)
+
+    def unwritten(self, address: int) -> Unwritten | None:
+        """What has been written of the block that an address lies in. None if all has."""
+        block = self.holding(address)
+        if block is None or (tracked := self._unwritten.get(start := block.ctypes.data)) is None:
+            return None
+        if tracked.all_written():
+            del self._unwritten[start]
+        return self._unwritten.get(start)
+
+    def note_write(self, address: int, size: int, source: int | None = None) -> None:
+        """The host has filled these bytes, or copied them from ``source`` with their gaps."""
+        flags = self._written_flags(address, size)
+        if flags is not None:
+            copied = None if source is None else self._written_flags(source, size)
+            flags[:] = True if copied is None else copied
+
+    def _written_flags(self, address: int, size: int) -> Array | None:
+        if (tracked := self.unwritten(address)) is None:
+            return None
+        return tracked.written[address - tracked.array.ctypes.data :][:size]
 
     def blocks(self) -> list[Array]:
         return list(self._blocks.values())
@@ -49,6 +82,12 @@ class Allocations:
         start = self._starts[position - 1]
         block = self._blocks[start]
         return block if address < start + block.size else None
+
+    def buffer_at(self, address: int) -> GlobalBuffer | None:
+        """That block, as a kernel may use it."""
+        if (block := self.holding(address)) is None:
+            return None
+        return GlobalBuffer("an allocation", block, False, self.unwritten(address))
 
     def view(self, address: int, size: int | None = None) -> Array:
         """``size`` bytes from an address, or all up to the end of its block."""

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.emulator.faults import Unsupported
 from nbops.emulator.memory.global_memory import Buffers, GlobalBuffer
 from nbops.emulator.memory.tensor_map import TensorMap
 from nbops.emulator.ptx.linker import Listing, Symbol
 from nbops.emulator.ptx.parser import Variable
-from nbops.emulator.ptx.types import FLOATS, TYPES, Array, literal_bits, storage
+from nbops.emulator.ptx.types import FLOATS, TYPES, Array
 
 
 class RawArgument(NamedTuple):
@@ -96,15 +95,3 @@ def _packed(value: object, param: Variable, name: str) -> bytes:
         f"{name} is a {type(value).__name__}, which does not fit a .{param.type} parameter "
         f"of {param.size} bytes"
     )
-
-
-def variable_buffer(variable: Variable) -> GlobalBuffer:
-    """A global or constant variable, with its initial value."""
-    data = aligned_bytes(variable.size, max(variable.align, 16))
-    try:
-        values = [literal_bits(text, variable.type) for text in variable.initializer]
-    except ValueError:
-        raise Unsupported(f"the initializer of {variable.name} is not modelled") from None
-    data.view(storage(variable.type))[: len(values)] = values
-    data.flags.writeable = variable.space == "global"
-    return GlobalBuffer(variable.name, data, is_argument=False)

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbops.emulator.checks.clocks import GENERIC, Clocks
 from nbops.emulator.checks.races import Access, Shadow
-from nbops.emulator.checks.site import Site, check_alignment, check_range, differs
+from nbops.emulator.checks.site import Extent, Site, check_alignment, check_range, differs
 from nbops.emulator.counters import LineReports, count_bank_conflicts
 from nbops.emulator.faults import Violation
 from nbops.emulator.geometry import RANK_SHIFT, Geometry
@@ -44,9 +44,20 @@ class SharedMemory:
         self.bytes = np.zeros((blocks, self.stride), np.uint8)
         # When each warp last reached into the memory of each other rank.
         self._visits = np.zeros((blocks, geometry.ranks, geometry.warps), np.int64)
-        describe = partial(_describe, listing.symbols, self._rank_stride)
+        self._symbols = [symbol for symbol in listing.symbols if symbol.space == "shared"]
+        describe = partial(_describe, self._symbols, self._rank_stride)
         self.shadow = Shadow(self.stride, describe, is_shared=True)
         self._repeated: dict[Access, Access] = {}
+
+    def array_at(self, offset: int) -> Extent | None:
+        for symbol in self._symbols:
+            if (array := self._extent(symbol)).start <= offset < array.start + array.size:
+                return array
+        return None
+
+    def _extent(self, symbol: Symbol) -> Extent:
+        size = symbol.variable.size or self._geometry.shared_bytes
+        return Extent(_name(symbol), symbol.offset, size)
 
     def separate(self) -> None:
         """Give each block its own shadow."""
@@ -166,8 +177,7 @@ class SharedMemory:
     def checked_access(self, site: Site, addresses: Array, size: int, ids: Array) -> Access:
         name, start, extent = "shared memory", 0, self._end
         if symbol := site.variable("shared"):
-            name, start = _name(symbol), symbol.offset
-            extent = symbol.variable.size or self._geometry.shared_bytes
+            name, start, extent = self._extent(symbol)
         ranks = self._ranks(site, addresses, ids) if self._geometry.ranks > 1 else 0
         addresses = addresses - (ranks << RANK_SHIFT)
         check_range(site, addresses - start, size, extent, name, ids)
@@ -187,7 +197,7 @@ class SharedMemory:
 
 def _describe(symbols: list[Symbol], stride: int, offset: int) -> str:
     offset %= stride
-    before = [s for s in symbols if s.space == "shared" and s.offset <= offset]
+    before = [s for s in symbols if s.offset <= offset]
     if not before:
         return f"byte {offset} of shared memory"
     symbol = max(before, key=lambda symbol: symbol.offset)
@@ -197,4 +207,4 @@ def _describe(symbols: list[Symbol], stride: int, offset: int) -> str:
 def _name(symbol: Symbol) -> str:
     if not symbol.variable.size:
         return "dynamic shared memory"
-    return f"the shared array {symbol.variable.name[-40:]}"
+    return f"the shared array {symbol.variable.name}"

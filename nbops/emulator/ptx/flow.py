@@ -1,5 +1,6 @@
 """Static analysis of a listing: basic blocks, their order, register slots and pointer origins."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -9,8 +10,10 @@ from nbops.emulator.ptx.linker import Instruction, Label, MemoryOperand, Registe
 from nbops.emulator.ptx.types import TYPES
 
 JUMPS = ("bra", "brx", "exit")
-_NO_RESULT = {"bar", "barrier", "nanosleep", "brx"}
+_NO_RESULT = {"bar", "barrier", "nanosleep", "brx", "nbops"}
 _LOADS = {"ld", "ldu", "atom"}
+# Numba compiles a captured device array's address into the code. The host's have 14 or 15 digits.
+_ADDRESS_LITERAL = re.compile(r"[ +](?:[1-9]\d{13}|1[0-4]\d{13})\b")
 
 
 @dataclass(eq=False)
@@ -112,8 +115,9 @@ class Flow:
     def origins(self) -> dict[Register, frozenset[Symbol | None]]:
         """The parameters and variables that each register's value may be derived from.
 
-        None stands for a pointer loaded from memory. An access is checked against the array that
-        its address came from, so running off one array into the next is still out of bounds.
+        None stands for a pointer that is loaded from memory, or a literal. An access is checked
+        against the array that its address came from, so running off one array into the next is
+        still out of bounds.
         """
         origins: dict[Register, frozenset[Symbol | None]] = defaultdict(frozenset)
         feeds: dict[Register, list[Register]] = defaultdict(list)
@@ -125,6 +129,10 @@ class Flow:
                     symbols = {None}
                 results = [result for result in results if TYPES[result.type].itemsize == 8]
             elif results and results[0].type != "pred":
+                if instruction.name in ("mov", "selp") and _ADDRESS_LITERAL.search(
+                    instruction.text
+                ):
+                    symbols.add(None)
                 for leaf in inputs:
                     if isinstance(leaf, Register):
                         feeds[leaf] += results

@@ -86,6 +86,7 @@ class Instruction:
 class Listing:
     entry: PtxFunction
     target: str
+    variables: dict[str, Variable]  # all of the module's
     instructions: list[Instruction] = field(default_factory=list)
     params: list[Symbol] = field(default_factory=list)
     symbols: list[Symbol] = field(default_factory=list)  # in global, constant and shared memory
@@ -93,11 +94,23 @@ class Listing:
     local_bytes: int = 0
     static_shared_bytes: int = 0
     dynamic_shared_offset: int = 0
+    recursions: dict[Instruction, "Inlined"] = field(default_factory=dict)  # each with its callee
+    frame_bytes: int = 0  # of local memory, for each level of recursion
 
     @property
     def ranks(self) -> int:
         """Blocks in a cluster."""
         return self.entry.directives.get("reqnctapercluster", (1,))[0]
+
+
+@dataclass(eq=False)
+class Inlined:
+    """Where a call's body lies in the listing, and the variables of its results and arguments."""
+
+    start: int
+    end: Label
+    variables: list[Operand]
+    results: int  # how many of those are results
 
 
 class _Scope:
@@ -117,6 +130,7 @@ class _Scope:
         return None
 
 
+MOST_FRAMES = 128
 _MOST_INSTRUCTIONS = 500_000  # nested calls can double them at each level
 _OFFSET = re.compile(r"([^+-]+)(?:\+?(-?\w+))?")
 
@@ -133,9 +147,10 @@ def link(module: PtxModule, entry: str | None) -> Listing:
 class _Linker:
     def __init__(self, module: PtxModule, entry: PtxFunction) -> None:
         self.module = module
-        self.listing = Listing(entry, module.target)
+        self.listing = Listing(entry, module.target, module.variables)
         self.globals: dict[str, Symbol] = {}
-        self.active: list[str] = []
+        self.active: dict[str, Inlined] = {}
+        self.frame = Register("u64")  # how far recursion has moved local memory
         scope = _Scope()
         for variable in entry.params:
             offset = _round_up(self.listing.param_bytes, variable.align)
@@ -145,13 +160,14 @@ class _Linker:
         self._expand(entry, scope, None, None)
         self._emit("exit", [], Statement("exit", [], 0, "the end of the kernel"), scope, None)
         self._place_shared()
+        if self.listing.recursions:
+            self._stack_frames()
 
     def _expand(
         self, function: PtxFunction, scope: _Scope, end: Label | None, caller: Source | None
     ) -> None:
         """Append a function's body. A `ret` jumps to `end`, or exits where that is None."""
         assert function.body is not None
-        self.active.append(function.name)
         label = Label()
         for statement, inner in _with_scopes(function.body, scope):
             opcode = statement.opcode
@@ -169,7 +185,6 @@ class _Linker:
             else:
                 operands = [self._operand(text, inner) for text in statement.operands]
                 self._emit(opcode, operands, statement, inner, caller)
-        self.active.pop()
 
     def _emit(
         self,
@@ -194,16 +209,38 @@ class _Linker:
         results = parser.split_operands(operands.pop(0)[1:-1]) if operands[0][0] == "(" else []
         arguments = parser.split_operands(operands[1][1:-1]) if len(operands) > 1 else []
         callee = self.module.functions.get(operands[0])
-        if callee is None or callee.body is None or callee.name in self.active or statement.guard:
+        given = [self._operand(name, scope) for name in results + arguments]
+        if (
+            callee is None
+            or callee.body is None
+            or (statement.guard and callee.name not in self.active)
+        ):
             # Left in place: a system call, or an error for a thread that gets there.
-            given = [self._operand(name, scope) for name in arguments]
             self._emit("call", [operands[0], *given], statement, scope, caller)
-            return
-        inner, end = _Scope(), Label()
-        for formal, actual in zip(callee.results + callee.params, results + arguments, strict=True):
-            inner.names[formal.name] = self._operand(actual, scope)
-        self._expand(callee, inner, end, statement.source or caller)
-        end.pc = len(self.listing.instructions)
+        elif callee.name in self.active:
+            self._emit("nbops.recurse", [self.frame, *given], statement, scope, caller)
+            self.listing.recursions[self.listing.instructions[-1]] = self.active[callee.name]
+        else:
+            inner, end = _Scope(), Label()
+            for formal, actual in zip(callee.results + callee.params, given, strict=True):
+                inner.names[formal.name] = actual
+            self.active[callee.name] = Inlined(
+                len(self.listing.instructions), end, given, len(results)
+            )
+            self._expand(callee, inner, end, statement.source or caller)
+            del self.active[callee.name]
+            end.pc = len(self.listing.instructions)
+
+    def _stack_frames(self) -> None:
+        """Give each level of recursion local variables of its own."""
+        listing = self.listing
+        for item in listing.instructions:
+            taken = item.operands[1] if item.name == "mov" else None
+            if isinstance(taken, Symbol) and taken.variable.space == "local":
+                item.opcode = "add.u64"
+                item.operands.append(self.frame)
+        listing.frame_bytes = _round_up(listing.local_bytes + 1, 16)
+        listing.local_bytes = listing.frame_bytes * MOST_FRAMES
 
     def _declare(self, statement: Statement, scope: _Scope) -> None:
         if statement.opcode == ".reg":

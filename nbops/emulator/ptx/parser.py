@@ -88,8 +88,12 @@ _VARIABLE = re.compile(
     r"\s*(?:=(?P<initializer>.*))?",
     re.S,
 )
+# Lines that stand for their callers': the compilers' own, and the toolkit's headers.
 _LIBRARY_FILE = re.compile(
-    r"[/\\](?:numba|numba_cuda|triton)[/\\](?:cuda|core|cpython|np|lang)|<unnamed-cu>"
+    r"""[/\\](?:numba|numba_cuda|triton)[/\\](?:cuda|core|cpython|np|lang)(?![/\\](?:tests|kernels))
+    | [/\\](?:nvidia[/\\]\w+|cuda[\w.-]*|targets[/\\][\w-]+)[/\\](?:bin/\.\./)?include[/\\]
+    | <unnamed-cu>""",
+    re.X,
 )
 
 
@@ -112,7 +116,8 @@ def parse(ptx: str) -> PtxModule:
             raise Unsupported("only PTX with 64-bit addresses is modelled")
         elif match["variable"]:
             variable = parse_variable(match["variable"])
-            module.variables[variable.name] = variable
+            if ".extern" not in match[0] or variable.name not in module.variables:
+                module.variables[variable.name] = variable
         elif match["kind"]:
             function = _parse_header(match)
             if match["opening"] == "{":

@@ -170,7 +170,7 @@ def _is_library(module: ModuleType) -> bool:
     package, file = module.__name__.partition(".")[0], vars(module).get("__file__")
     if package in sys.stdlib_module_names:  # unless it is a user's own statistics.py
         return file is None or file.startswith(_STANDARD_PLACES)
-    return package in _LIBRARIES
+    return package in _LIBRARIES and ".tests." not in module.__name__
 
 
 def _steps(code: CodeType) -> Iterator[dis.Instruction]:

@@ -60,13 +60,15 @@ class Store:
                 message = f"cannot write to {self.folder} ({error.strerror}); set FLAGS_cache_dir"
                 warnings.warn(message, NbopsWarning, stacklevel=2)
 
-    def compiled(self, key: Any, build: Callable[[], Any]) -> Any:
+    def compiled(
+        self, key: Any, build: Callable[[], Any], may_keep: Callable[[], bool] = lambda: True
+    ) -> Any:
         """What ``build`` returns for ``key`` with this very source of nbops. It runs on a miss."""
         key = [key, source_version()]
         value = self.get(key)
         if value is None:
             value = build()
-            if not was_edited():
+            if may_keep() and not was_edited():
                 self.put(key, value)
         return value
 

@@ -9,8 +9,10 @@ import numpy as np
 
 from nbops import emulator
 from nbops.dtypes import is_float
+from nbops.emulator.execution.launch import MAX_STEPS, run_with
 from nbops.emulator.memory.allocations import POISON, poisoned_bytes
 from nbops.emulator.memory.tensor_map import Im2colMap
+from nbops.emulator.state import LaunchOptions
 from nbops.runtime.devices.base import ACTIVE_EMULATOR
 from nbops.runtime.devices.gpu import Address, Argument, GpuDevice, Launch, Launcher, TmaDescriptor
 from nbops.runtime.devices.gpu_specs import target_spec
@@ -55,21 +57,21 @@ class EmulatorDevice(GpuDevice):
 
     def prepare(self, launch: Launch) -> Launcher:
         def run(arrays: Sequence[np.ndarray]) -> None:
-            tracked = {id(array) for array in arrays} & self._unwritten.keys()
-            report = emulator.run(
-                launch.code.ptx,
-                launch.grid,
-                launch.block,
-                [_resolve(argument, arrays) for argument in launch.arguments],
-                entry=launch.code.name,
-                shared_bytes=launch.shared_bytes,
-                arch=self.spec.arch,
-                names=[_name(argument) for argument in launch.arguments],
-                unwritten=[self._unwritten[key] for key in tracked],
-            )
-            record_launch(launch.code.name, self.name, launch.code, report)
+            record_launch(launch.code.name, self.name, launch.code, self.run(launch, arrays))
 
         return run
+
+    def run(self, launch: Launch, arrays: Sequence[np.ndarray], **options: Any) -> emulator.Report:
+        """Launch with these `LaunchOptions`, and leave no record in a profile."""
+        tracked = {id(array) for array in arrays} & self._unwritten.keys()
+        names = [_name(argument) for argument in launch.arguments]
+        unwritten = [self._unwritten[key] for key in tracked]
+        return run_with(
+            LaunchOptions(names, unwritten, MAX_STEPS, **options),
+            *(launch.code.ptx, launch.code.name, launch.grid, launch.block, launch.shared_bytes),
+            [_resolve(argument, arrays) for argument in launch.arguments],
+            self.spec.arch,
+        )
 
 
 def _resolve(argument: Argument, arrays: Sequence[np.ndarray]) -> Any:

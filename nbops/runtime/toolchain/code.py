@@ -71,18 +71,7 @@ class Code:
 
     @property
     def resources(self) -> Resources:
-        def found(pattern: str) -> list[int]:
-            return [int(number) for number in re.findall(pattern, self.link_log)]
-
-        # Only the linker places ``cuda.shared.array``, and from sm_90 it adds the system's KiB.
-        reserved = 1024 if int(self.arch.removeprefix("sm_").rstrip("a")) >= 90 else 0
-        placed = [size - reserved for size in found(r"stack, (\d+) bytes smem")]
-        return Resources(
-            registers=max(found(r"[Uu]sed (\d+) registers")),
-            stack_bytes=sum(found(r"(\d+) bytes stack frame")),
-            spill_bytes=sum(found(r"(\d+) bytes spill stores")),
-            static_shared_bytes=max([0, *placed, *found(r"ptxas.* (\d+) bytes smem")]),
-        )
+        return resources_in(self.link_log, self.arch)
 
     @functools.cached_property
     def _linked(self) -> dict[str, str]:
@@ -92,6 +81,26 @@ class Code:
 
         key = [self.name, self.arch, digest(self.ptx), installed_versions(assembler.TOOLS)]
         return CUBIN_STORE.compiled(key, link)
+
+
+def with_plain_pseudo_files(ptx: str) -> str:
+    """Compilers take a name such as <stdin> for a file in the current folder."""
+    return re.sub(r'(\.file\s+\d+\s+")[^"<]*(<[^"]*>")', r"\1\2", ptx)
+
+
+def resources_in(link_log: str, arch: str) -> Resources:
+    def found(pattern: str) -> list[int]:
+        return [int(number) for number in re.findall(pattern, link_log)]
+
+    # Only the linker places ``cuda.shared.array``, and from sm_90 it adds the system's KiB.
+    reserved = 1024 if int(arch.removeprefix("sm_").rstrip("a")) >= 90 else 0
+    placed = [size - reserved for size in found(r"stack, (\d+) bytes smem")]
+    return Resources(
+        registers=max(found(r"[Uu]sed (\d+) registers")),
+        stack_bytes=sum(found(r"(\d+) bytes stack frame")),
+        spill_bytes=sum(found(r"(\d+) bytes spill stores")),
+        static_shared_bytes=max([0, *placed, *found(r"ptxas.* (\d+) bytes smem")]),
+    )
 
 
 def cached_code(name: str, arch: str, identity: Any, generate: Callable[[], str]) -> Code:

@@ -8,18 +8,15 @@ import os
 import re
 import shutil
 import subprocess
-import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from nbops.emulator.faults import quoted
 from nbops.errors import CompileError, MissingExtra
-from nbops.runtime.toolchain.first_lines import tolerating_any_source
 
-_lock = threading.RLock()
+SUPPORTED_NUMBA_CUDA = ("0.30.4", "0.31")  # from, and up to
 _NVVM_WHEELS = ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
 _TOOLS = ("numba", "numba-cuda", "llvmlite", *_NVVM_WHEELS)
 _UNUSED_ENVIRONMENT = re.compile(r"^.*\.common \.global .*NumbaEnv.*\n", re.MULTILINE)
@@ -34,6 +31,34 @@ def require_toolchain() -> None:
             "run pip install '.[cu13]' (or '.[cu12]') in a clone of nbops"
         )
     _find_toolkit()
+
+
+def is_numba_supported() -> bool:
+    """Whether numba-cuda is of a version whose private names `numba_internals` knows."""
+    versions = installed_versions().get("numba-cuda", "0"), *SUPPORTED_NUMBA_CUDA
+    found, oldest, too_new = ([*map(int, re.findall(r"\d+", text)[:3])] for text in versions)
+    return oldest <= found < too_new
+
+
+def require_supported_numba() -> None:
+    require_toolchain()
+    if not is_numba_supported():
+        wanted = "numba-cuda>={},<{}".format(*SUPPORTED_NUMBA_CUDA)
+        raise MissingExtra(
+            f"checking Numba's kernels needs {wanted}, not "
+            f"{installed_versions().get('numba-cuda')}: run pip install '{wanted}'"
+        )
+
+
+def accept_signatures_without_gpu() -> None:
+    """Let ``cuda.jit`` take a signature on a machine with no driver, where it would raise."""
+    require_supported_numba()
+    from numba import cuda
+
+    if not cuda.config.ENABLE_CUDASIM:
+        from nbops.runtime.toolchain import numba_internals
+
+        numba_internals.defer_compiles_without_driver()
 
 
 @functools.cache
@@ -85,19 +110,25 @@ def compiling(name: str, arch: str) -> Iterator[tuple[Any, ...]]:
     from numba.cuda.core.errors import NumbaError as CudaError
     from numba.cuda.cudadrv.error import NvvmError
 
-    major, minor = divmod(int(arch.removeprefix("sm_").rstrip("a")), 10)
-    with _lock, _numpy_aliases(), _pretend_device((major, minor)), tolerating_any_source():
+    from nbops.runtime.toolchain import numba_internals
+
+    with numba_internals.without_driver(capability_of(arch)):
         try:
-            yield (major, minor, "a") if arch.endswith("a") else (major, minor)
+            yield capability_of(arch)
         except Exception as error:
+            place = numba_internals.place_of(error)
+            failure = f"kernel {name} does not compile for {arch}"
+            failure += f", at {quoted(place)}" if place else ":"
             if isinstance(error, KeyError) and isinstance(ufunc := error.args[0], np.ufunc):
                 lacked = f"numba.cuda lacks np.{ufunc.__name__}; use the math module"
-                raise CompileError(f"kernel {name} does not compile: {lacked}") from error
+                raise CompileError(f"{failure}\n{lacked}") from error
             from_bindings = type(error).__module__.endswith("nvvm")
             if not (from_bindings or isinstance(error, NumbaError | CudaError | NvvmError)):
+                if place:
+                    error.add_note(failure)
                 raise
-            reason = f"{error}\n{_nvvm_log(error)}".strip()
-            raise CompileError(f"kernel {name} does not compile for {arch}:\n{reason}") from error
+            reason = f"{error}\n{numba_internals.nvvm_log(error)}".strip()
+            raise CompileError(f"{failure}\n{reason}") from error
 
 
 def with_entry_name(ptx: str, name: str) -> str:
@@ -106,42 +137,7 @@ def with_entry_name(ptx: str, name: str) -> str:
     return re.sub(rf"(?<![\w$]){re.escape(mangled)}", name, ptx)
 
 
-def _nvvm_log(error: Exception) -> str:
-    """NVVM's bindings raise a bare status. The reason stays in the unit that was compiling."""
-    from numba.cuda.cudadrv.nvvm import CompilationUnit
-
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    return next((owner.get_log() for owner in owners if isinstance(owner, CompilationUnit)), "")
-
-
-@contextlib.contextmanager
-def _numpy_aliases() -> Iterator[None]:
-    """numba-cuda registers ``np.row_stack`` as its target loads, and NumPy 2.5 has none."""
-    if "row_stack" in vars(np):
-        yield
-        return
-    vars(np)["row_stack"] = functools.wraps(np.vstack)(lambda arrays: np.vstack(arrays))
-    try:
-        yield
-    finally:
-        del vars(np)["row_stack"]
-
-
-@contextlib.contextmanager
-def _pretend_device(capability: tuple[int, int]) -> Iterator[None]:
-    """Compiling a device function asks the driver for the current device's capability."""
-    from numba.cuda import dispatcher
-
-    ask_driver = dispatcher.get_current_device
-    compiling_thread = threading.get_ident()
-
-    def current_device() -> Any:
-        if threading.get_ident() == compiling_thread:
-            return SimpleNamespace(compute_capability=capability)
-        return ask_driver()
-
-    dispatcher.get_current_device = current_device
-    try:
-        yield
-    finally:
-        dispatcher.get_current_device = ask_driver
+def capability_of(arch: str) -> tuple[Any, ...]:
+    """An architecture as Numba spells it."""
+    major, minor = divmod(int(arch.removeprefix("sm_").rstrip("a")), 10)
+    return (major, minor, "a") if arch.endswith("a") else (major, minor)

@@ -46,6 +46,8 @@ def shift(op: Decoder) -> Step:
     type_name = op.take_type()
     dtype, raw = TYPES[type_name], storage(type_name)
     function = np.left_shift if op.name == "shl" else np.right_shift
+    if (literal := op.literal(op.operands[-1], "u32")) is not None and literal < 64:
+        return op.compute_typed(function, type_name, type_name, type_name)
     if dtype.kind == "u" and dtype.itemsize >= 4:
         return op.compute(function, type_name, type_name, "u32")
 

@@ -5,8 +5,11 @@ import numpy as np
 from nbops.emulator.ptx.types import UNITS, Array, DType
 
 MODES = ("rn", "rz", "rm", "rp")
-_SPLITTER = 2.0**27 + 1
+_SPLITTER = np.array(2.0**27 + 1)
 _SMALLEST_NORMAL = np.float32(2.0**-126)
+_PAST_FLOAT32, _HALF = np.array(3, np.uint32), np.array(1 << 31, np.uint32)  # its last 29 bits
+_SMALLEST_EXACT_PRODUCT = np.array(2.0**-960)
+_LOW_BITS = np.array((1 << 50) - 1, np.uint64)
 
 
 def flush(value: Array) -> Array:
@@ -23,13 +26,12 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def two_product(a: Array, b: Array) -> tuple[Array, Array]:
-    """The rounded float64 product, and what rounding lost (Dekker's method)."""
-    (a, a_exponent), (b, b_exponent) = np.frexp(a), np.frexp(b)  # so that splitting cannot overflow
-    a_high, b_high = a * _SPLITTER - (a * _SPLITTER - a), b * _SPLITTER - (b * _SPLITTER - b)
+    """The rounded float64 product, and what rounding lost (Dekker's method). Not near overflow."""
+    a_scaled, b_scaled = a * _SPLITTER, b * _SPLITTER
+    a_high, b_high = a_scaled - (a_scaled - a), b_scaled - (b_scaled - b)
     a_low, b_low = a - a_high, b - b_high
     product = a * b
-    error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
-    return np.ldexp(product, a_exponent + b_exponent), np.ldexp(error, a_exponent + b_exponent)
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
 
 
 def to_odd(value: Array, error: Array) -> Array:
@@ -63,21 +65,37 @@ def narrow(value: Array, dtype: DType, mode: str = "rn") -> Array:
 
 def fused_multiply_add(a: Array, b: Array, c: Array, mode: str) -> Array:
     if a.itemsize == 8:
-        return _fused_float64(a, b, c, mode)
+        quick = _fused_float64_if_usual(a, b, c) if mode == "rn" else None
+        return _fused_float64(a, b, c, mode) if quick is None else quick
     product = a.astype(np.float64) * b.astype(np.float64)  # exact
     if mode == "rn" and a.itemsize == 4:
-        total = product + c
         # Rounding twice can only go wrong from a tie, or below the normal range.
-        result = total.astype(np.float32)
-        tie = total.view(np.uint64) & np.uint64(2**29 - 1) == np.uint64(2**28)
-        if not tie.any() and not ((np.abs(result) <= _SMALLEST_NORMAL) & (total != 0)).any():
+        result = (total := product + c).astype(np.float32)
+        ties = total.view(np.uint64).astype(np.uint32) << _PAST_FLOAT32 == _HALF
+        is_tiny = np.abs(result) <= _SMALLEST_NORMAL
+        if not np.count_nonzero(ties) and not (np.count_nonzero(is_tiny) and total[is_tiny].any()):
             return result
     return narrow(to_odd(*two_sum(product, c.astype(np.float64))), a.dtype, mode)
 
 
+def _fused_float64_if_usual(a: Array, b: Array, c: Array) -> Array | None:
+    """Adding the two errors plainly goes wrong only if their sum is rounded to 1 or 2 bits."""
+    product, product_error = two_product(a, b)
+    total, total_error = two_sum(product, c)
+    correction = total_error + product_error
+    is_short = np.logical_not(correction.view(np.uint64) & _LOW_BITS)
+    may_tie = np.logical_and(np.logical_and(product_error, total_error), is_short)
+    is_tiny = np.logical_and(np.abs(product) < _SMALLEST_EXACT_PRODUCT, product)
+    if np.count_nonzero(may_tie | is_tiny | ~np.isfinite(correction)):
+        return None
+    return total - (0.0 - correction)  # which keeps the sign of a zero total
+
+
 def _fused_float64(a: Array, b: Array, c: Array, mode: str) -> Array:
     """Boldo and Melquiond's emulation; exact unless the product overflows or underflows."""
-    product, product_error = two_product(a, b)
+    (a_part, a_exponent), (b_part, b_exponent) = np.frexp(a), np.frexp(b)
+    exponent = a_exponent + b_exponent
+    product, product_error = (np.ldexp(x, exponent) for x in two_product(a_part, b_part))
     total, total_error = two_sum(product, c)
     result, error = two_sum(total, to_odd(*two_sum(total_error, product_error)))
     # The plain result has the right infinities, NaNs and signs of zero.

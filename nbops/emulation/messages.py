@@ -1,30 +1,22 @@
 """Rewrites the emulator's error messages with Python's lines and array names, not PTX's."""
 
-import linecache
 import re
 
 import numpy as np
 
-from nbops.emulator.faults import KernelFault, Source
-from nbops.runtime.toolchain.code import Code
+from nbops.emulator.faults import KernelFault, quoted
+from nbops.runtime.toolchain.marks import shared_arrays
 
 _PLACE = re.compile(r"(?<= at )(.+):(\d+), PTX line \d+: .*")
 _SHARED_BYTE = re.compile(
     r"(at )?byte (-?\d+) of the shared array ([\w$]+)(, which has \d+ bytes)?"
 )
+_MANGLED = re.compile(r"(?<=the shared array )_Z[\w$]+")
 _SHARED_SYMBOL = re.compile(r"_cudapy_smem_\d+")
 
 
-def quoted(source: Source) -> str:
-    """A file and line, with the line's text where Python has it."""
-    text = linecache.getline(*source).strip()
-    return f"{source[0]}:{source[1]}" + (f": {text}" if text else "")
-
-
-def reworded(fault: KernelFault, code: Code) -> KernelFault:
-    from nbops.runtime.toolchain.user_compiler import shared_arrays
-
-    arrays = shared_arrays(code.ptx)
+def reworded(fault: KernelFault, kernel: str, ptx: str) -> KernelFault:
+    arrays = shared_arrays(ptx)
 
     def element(found: re.Match[str]) -> str:
         at, offset, symbol, is_outside = found.groups()
@@ -40,5 +32,18 @@ def reworded(fault: KernelFault, code: Code) -> KernelFault:
     message = _SHARED_BYTE.sub(element, fault.message)
     message = _SHARED_SYMBOL.sub(lambda found: arrays.get(found[0], [found[0]])[0], message)
     message = _PLACE.sub(lambda found: quoted((found[1], int(found[2]))), message)
-    message += f"\n  of kernel {code.name}"
+    message = _MANGLED.sub(lambda found: _last_name(found[0]), message)
+    message += f"\n  of kernel {kernel}"
     return KernelFault(fault.kind, message, fault.ptx_line, fault.source)
+
+
+def _last_name(mangled: str) -> str:
+    """A C++ variable's own name, which ends its symbol and follows its length."""
+    for length in re.finditer(r"E(\d+)", mangled):
+        name, rest = (
+            mangled[length.end() :][: int(length[1])],
+            mangled[length.end() :][int(length[1]) :],
+        )
+        if len(name) == int(length[1]) and re.fullmatch(r"(_+\d+_?)?", rest):
+            return name
+    return mangled

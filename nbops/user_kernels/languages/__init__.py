@@ -1,0 +1,1 @@
+"""The languages that ``nbops.kernel`` takes: numba.cuda, Triton and CUDA C++."""
