@@ -9,14 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver as cuda
 
 from nbops.emulation.libraries import Kernel, Library
 from nbops.emulator.execution import limits
 from nbops.emulator.memory.allocations import Allocations, poisoned_bytes
 from nbops.emulator.memory.global_memory import bytes_at
-from nbops.errors import DeviceError
+from nbops.errors import DeviceError, import_extra
 from nbops.runtime.devices.gpu_specs import REGISTERS_PER_SM, GpuSpec
+
+cuda = import_extra("cuda.bindings.driver", "cu13")
 
 MEMORY_BYTES = 16 << 30
 CONTEXT = cuda.CUcontext(0xC0)

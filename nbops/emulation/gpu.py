@@ -18,10 +18,10 @@ from nbops.emulator.geometry import Geometry
 from nbops.emulator.memory.global_memory import extent
 from nbops.errors import DeviceError
 from nbops.runtime.devices.gpu_specs import EMULATED, target_spec
-from nbops.runtime.toolchain.numba_internals import ArrayPointer, CUDAError, address_of
+from nbops.runtime.toolchain.numba_internals import ArrayPointer, address_of, launch_error
 
 
-class RefusedLaunch(KernelFault, CUDAError):
+class RefusedLaunch(KernelFault, launch_error()):  # type: ignore[misc]
     """Programs that expect a GPU to refuse a launch catch cuda.core's error."""
 
 

@@ -1,7 +1,7 @@
 """The checked PTX of Numba's kernels, through the disk cache. A hit skips Numba's compiler."""
 
-import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,17 +31,22 @@ class Image:
 
 def image_of(kernel: LazyKernel, arch: str) -> Image:
     function, name = kernel.py_func, kernel.py_func.__name__
-    translate = functools.cache(kernel.translate)
     captured: dict[str, Any] = {}
+    is_repeatable = False
 
     def build() -> list[str]:
-        translation = translate()
+        nonlocal is_repeatable
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            translation = kernel.translate()
+        for each in warned or ():
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+        is_repeatable = translation.stands_alone and not warned
         captured.update((_name_of(array, function), array) for array in translation.captured)
         return [linking.whole_ptx(name, translation.code, arch, checked=True), translation.entry]
 
     def may_keep() -> bool:
         """Not if compiling has changed what it read, or that hashes differently each time."""
-        return translate().stands_alone and _key(kernel, arch) == key
+        return is_repeatable and _key(kernel, arch) == key
 
     key = _key(kernel, arch)
     ptx, entry = build() if key is None else PTX_STORE.compiled(key, build, may_keep)

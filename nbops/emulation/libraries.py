@@ -7,12 +7,11 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from cuda import core
-
 from nbops.emulation.images import Image
 from nbops.emulator.execution.driver import LoadedFunction, LoadedModule
 from nbops.emulator.execution.limits import MAX_THREADS
 from nbops.emulator.memory.allocations import Allocations
+from nbops.errors import import_extra
 from nbops.runtime.devices.gpu_specs import GpuSpec
 from nbops.runtime.toolchain.code import resources_in
 
@@ -48,6 +47,7 @@ class Kernel:
     @functools.cached_property
     def resources(self) -> tuple[int, int, int, int, int]:
         """Registers, bytes of shared, local and constant memory, and the most threads a block."""
+        core = import_extra("cuda.core", "cu13")
         objects, options = self.image.link_inputs()
         options = options or core.LinkerOptions(arch=self._spec.arch)
         verbose = dataclasses.replace(options, verbose=True, ptxas_options="-v", no_cache=True)

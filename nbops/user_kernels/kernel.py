@@ -15,6 +15,8 @@ from nbops.user_kernels.arguments import Description, arrays_among
 from nbops.user_kernels.inspection import Inspection, inspect_launch
 from nbops.user_kernels.languages.numba_cuda import NumbaSource
 from nbops.user_kernels.languages.source import LaunchShape, Source
+from nbops.user_kernels.languages.cuda_cpp import CudaCppSource
+from nbops.user_kernels.languages.triton_jit import TritonSource
 from nbops.user_kernels.launcher import prepare
 
 Function = Callable[..., None]
@@ -124,12 +126,8 @@ def _source_of(function: Any) -> Source:
     """Triton and CuPy are slow to import, and whoever has one of their kernels has done so."""
     triton, cupy = sys.modules.get("triton"), sys.modules.get("cupy")
     if triton and isinstance(function, triton.KernelInterface):
-        from nbops.user_kernels.languages.triton_jit import TritonSource
-
         return TritonSource(function)
     if cupy and isinstance(function, cupy.RawKernel):
-        from nbops.user_kernels.languages.cuda_cpp import CudaCppSource
-
         return CudaCppSource(function)
     return NumbaSource(function)
 

@@ -58,6 +58,8 @@ class PtxModule:
 
 
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?(?:// end inline asm|\Z)", re.S)
+_LOCATION = re.compile(r"\.loc\s.*")
 _FILE = re.compile(r'\.file\s+(\d+)\s+"([^"]*)"(?:\s+"([^"]*)")?')
 _ESCAPE = re.compile(rb"\\(?:([0-3][0-7]{2})|(\\))")
 _TOP_LEVEL = re.compile(
@@ -100,6 +102,8 @@ _LIBRARY_FILE = re.compile(
 def parse(ptx: str) -> PtxModule:
     if len(ptx) > _LONGEST_TEXT:
         raise Unsupported(f"the PTX has {len(ptx):,} characters; the limit is {_LONGEST_TEXT:,}")
+    # LLVM gives the later lines of one piece of inline assembly to later lines of the source.
+    ptx = _INLINE_ASSEMBLY.sub(lambda match: _LOCATION.sub("", match[0]), ptx)
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), ptx).rstrip("\0")
     files: dict[int, str] = {}
     module = PtxModule()

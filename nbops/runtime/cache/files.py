@@ -67,6 +67,7 @@ def _temporary_in(folder: Path) -> Iterator[Path]:
     lock = folder / _LOCK.format(uuid.uuid4().hex)
     with contextlib.ExitStack() as held:
         held.callback(_remove, lock)
+        lock.touch()  # FileLock would wait for ever in a folder that takes no files, such as /proc
         with contextlib.suppress(NotImplementedError):  # some clusters' file systems have no locks
             held.enter_context(FileLock(lock))
         yield lock.with_suffix(".tmp")

@@ -26,6 +26,7 @@ _LOWERING_REGISTRIES = {
     "numba.cuda.core.imputils": "builtin_registry",
     "numba.cuda.cudaimpl": "registry",
 }
+_OVERLOAD_OPTIONS = ("_attr", "_jit_options", "_strict")
 _ABSENT = "absent"
 _THIS_PROCESS = uuid.uuid4().hex
 _first_seen: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -193,6 +194,16 @@ def _extensions() -> dict[Any, list[Any]]:
 
     Under None are methods, operators and NumPy's functions, which any code may use.
     """
+    homes = dict.fromkeys(_TYPING_REGISTRIES, "builtin_registry") | _LOWERING_REGISTRIES
+    registries = (getattr(sys.modules.get(home), name, None) for home, name in homes.items())
+    parts = (part for registry in filter(None, registries) for part in vars(registry).values())
+    size = sum(len(part) for part in parts if isinstance(part, list))
+    return defaultdict(list, _users_extensions(size))
+
+
+@functools.lru_cache(1)
+def _users_extensions(registered: int) -> dict[Any, list[Any]]:
+    """Numba's registries hold thousands of its own, and only ever grow."""
     found = defaultdict(list)
     for extended, implementation, *details in _registered():
         if is_users(extended):
@@ -206,7 +217,7 @@ def _registered() -> Iterator[tuple[Any, ...]]:
     for module in filter(None, map(sys.modules.get, _TYPING_REGISTRIES)):
         for template in (*module.builtin_registry.functions, *module.builtin_registry.attributes):
             if implementation := getattr(template, "_overload_func", None):
-                details = (getattr(template, name, None) for name in ("_attr", "_jit_options"))
+                details = (getattr(template, name, None) for name in _OVERLOAD_OPTIONS)
                 yield template.key, implementation, *details
     for name, attribute in _LOWERING_REGISTRIES.items():
         if registry := getattr(sys.modules.get(name), attribute, None):

@@ -6,6 +6,7 @@ for the length of a compile, and those of its driver for good.
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import re
@@ -13,6 +14,7 @@ import sys
 import threading
 import tokenize
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,18 +22,20 @@ from unittest import mock
 
 import numba
 import numpy as np
-from cuda.core._utils.cuda_utils import CUDAError as CUDAError
 from llvmlite import ir
 from numba import cuda
 from numba.cuda import args, cgutils, compiler, cudaimpl, dispatcher, lowering, types
 from numba.cuda.core import config, typeinfer
-from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.core.compiler_lock import _numba_cuda_compiler_lock, global_compiler_lock
+from numba.cuda.core.ir import Assign
 from numba.cuda.cudadrv import devicearray, driver, linkable_code, nvrtc, nvvm
 from numba.cuda.debuginfo import CUDADIBuilder
 from numba.cuda.memory_management import nrt
 from numba.cuda.misc.firstlinefinder import get_func_def_lineno
 
 from nbops.emulator.faults import quoted
+from nbops.errors import import_extra
+from nbops.runtime.cache.fingerprint import callees
 from nbops.runtime.toolchain import marks
 
 Capability = tuple[Any, ...]  # (8, 0), or (9, 0, "a")
@@ -42,7 +46,7 @@ _DEBUG_TYPE = CUDADIBuilder._di_subroutine_type
 _TRAP_IF_RAISED = "{ .reg .pred p; setp.ne.s32 p, $0, 0; setp.ne.and.s32 p, $0, -2, p; @p trap; }"
 _RESHAPE_SOURCE = os.path.join(os.path.dirname(os.path.abspath(cuda.__file__)), "reshape_funcs.cu")
 _LIBRARY_FOLDERS = tuple(
-    os.path.dirname(module.__file__) + os.sep for module in (cuda, numba, sys.modules["nbops"])
+    f"{package.__path__[0]}{os.sep}" for package in (cuda, numba, sys.modules["nbops"])
 )
 _QUOTED = re.compile(r'File "([^"<]+)", line (\d+)')
 _LINE_INFORMATION = re.compile(r", !dbg !\d+")
@@ -132,7 +136,7 @@ def place_of(error: BaseException) -> tuple[str, int] | None:
     named = [(os.path.abspath(file), int(line)) for file, line in _QUOTED.findall(str(error))]
     frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
     owners = (local.get(name) for local in reversed(frames) for name in ("inst", "self"))
-    found = (getattr(owner, "__dict__", {}).get("loc") for owner in owners)
+    found: Any = (getattr(owner, "__dict__", {}).get("loc") for owner in owners)
     places = [*named, *((loc.filename, loc.line) for loc in found if hasattr(loc, "line"))]
     return next((place for place in places if not place[0].startswith(_LIBRARY_FOLDERS)), None)
 
@@ -192,9 +196,7 @@ def run_nvrtc(file: LinkedFile, capability: Capability, ltoir: bool) -> bytes:
 
 
 def settings() -> dict[str, str]:
-    """Numba's configuration, less what only turns warnings on."""
-    named = vars(config).items()
-    return {name: repr(value) for name, value in named if name.isupper() and "WARN" not in name}
+    return {name: repr(value) for name, value in vars(config).items() if name.isupper()}
 
 
 def declared_signatures(function: Any) -> list[tuple[Any, ...]]:
@@ -259,14 +261,23 @@ class _Marker:
     """Wraps the functions by which Numba allocates and indexes arrays."""
 
     def __init__(self, checked: bool, basic_indexing: Callable[..., Any]) -> None:
-        self._checked, self._target = checked, ""
+        self._checked = checked
+        self._assigning: tuple[Any, str]  # a function's IR, and the variable that is next assigned
         self._assign, self._allocate = lowering.Lower.lower_assign, cudaimpl._generic_array
         self._index, self._point = basic_indexing, cgutils.get_item_pointer
 
     def assign(self, lower: Any, kind: Any, assignment: Any) -> Any:
-        name = assignment.target.name.partition(".")[0]
-        self._target = name if name.isidentifier() else ""
+        self._assigning = lower.func_ir, assignment.target.name
         return self._assign(lower, kind, assignment)
+
+    @property
+    def _target(self) -> str:
+        """The user's name for that variable. Unpacking a tuple goes through a temporary."""
+        function, target = self._assigning
+        statements = (statement for block in function.blocks.values() for statement in block.body)
+        copies = (s for s in statements if isinstance(s, Assign) and str(s.value) == target)
+        names = itertools.chain([target], (copy.target.name for copy in copies))
+        return next(filter(str.isidentifier, (name.partition(".")[0] for name in names)), "")
 
     def allocate(self, context: Any, builder: Any, shape: Any, dtype: Any, **options: Any) -> Any:
         array = self._allocate(context, builder, shape, dtype, **options)
@@ -307,6 +318,11 @@ class _Marker:
 
 
 # ---- The driver
+
+
+def launch_error() -> Any:
+    """What cuda.core raises for a launch that the driver refuses."""
+    return import_extra("cuda.core._utils.cuda_utils", "cu13").CUDAError
 
 
 def has_used_driver() -> bool:
@@ -367,7 +383,20 @@ def replace_driver(gpu: Any) -> None:
     dispatcher.compile_cuda, dispatcher._Kernel, LazyKernel.gpu = compile_marked, LazyKernel, gpu
     # Its files would hold marked code, and a GPU of the same architecture would load them.
     dispatcher.CUDADispatcher.enable_caching = lambda self: None
+    dispatcher.CUDADispatcher.overloads = property(_overloads_of, _set_overloads)
     args.In.to_device = args.Out.to_device = _to_device
+
+
+def _overloads_of(function: Any) -> Any:
+    """Whoever looks at a device function finds it compiled, even if its kernels were stored."""
+    if "stored_callers" in vars(function) and not _numba_cuda_compiler_lock.is_locked():
+        for kernel in vars(function).pop("stored_callers"):
+            kernel.real_library()
+    return vars(function)["overloads"]
+
+
+def _set_overloads(function: Any, overloads: Any) -> None:
+    vars(function)["overloads"] = overloads
 
 
 class _Bindings:
@@ -448,11 +477,12 @@ class LazyKernel(_NUMBA_KERNEL):  # type: ignore[misc, valid-type]
         return object.__getattribute__(self, name)
 
     def real_library(self) -> Any:
-        if self._real is None:
-            options = self.options | {"link": list(self.options.get("link") or ())}
-            super().__init__(self.py_func, self.argtypes, **options)
-            self._real, self._codelibrary = self._codelibrary, self._stand_in
-            self._lowered = _lowered(self._real)
+        with global_compiler_lock:
+            if self._real is None:
+                options = self.options | {"link": list(self.options.get("link") or ())}
+                super().__init__(self.py_func, self.argtypes, **options)
+                self._real, self._codelibrary = self._codelibrary, self._stand_in
+                self._lowered = _lowered(self._real)
         return self._real
 
     def translate(self) -> Translation:
@@ -483,6 +513,10 @@ class LazyKernel(_NUMBA_KERNEL):  # type: ignore[misc, valid-type]
         self._stand_in.function = module.get_function(image.entry)
         if real:
             super().bind()
+            return
+        for callee in callees(self.py_func):
+            if isinstance(callee, dispatcher.CUDADispatcher):
+                vars(callee).setdefault("stored_callers", weakref.WeakSet()).add(self)
 
     def launch(self, values: Sequence[Any], *configuration: Any) -> None:
         super().launch(list(map(_Named, self.py_func.__code__.co_varnames, values)), *configuration)

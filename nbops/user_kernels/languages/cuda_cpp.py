@@ -7,18 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import cupy
 import numpy as np
 
+from nbops.errors import import_extra
 from nbops.runtime.arrays import is_array
 from nbops.runtime.devices.gpu import Argument, Launch
 from nbops.runtime.toolchain.code import Code, Parameter
 from nbops.runtime.toolchain.cuda_cpp import compile_cuda_cpp
 from nbops.user_kernels.arguments import Arguments, ArrayArgument, Description, Pointer
 from nbops.user_kernels.languages.source import Call, LaunchShape, Source, parameters_of
-
-# What CuPy adds to every kernel's options.
-_CUPY_OPTIONS = ("-ftz=true", f"-I{Path(cupy.__file__).parent / '_core' / 'include'}")
 
 
 class CudaCppSource(Source):
@@ -59,7 +56,8 @@ class CudaCppSource(Source):
         return Launch(code, *shape, tuple(map(_fitted, described, code.parameters)))
 
     def _compile(self, arch: str) -> Code:
-        options = (*self._options, *_CUPY_OPTIONS)
+        headers = Path(import_extra("cupy", "cu13").__path__[0], "_core", "include")
+        options = (*self._options, "-ftz=true", f"-I{headers}")  # which CuPy adds too
         return compile_cuda_cpp(self._text, self._file, self.name, arch, options)
 
 

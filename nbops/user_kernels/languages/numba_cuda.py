@@ -110,7 +110,7 @@ def _as_declared(args: Sequence[Any], signatures: Sequence[Sequence[Any]]) -> Se
     """Numbers and pointers in the types of a ``cuda.jit`` signature that fits the arrays."""
 
     def fits(value: Any, kind: Any) -> bool:
-        dtype = str(getattr(value, "dtype", ""))
+        dtype = str(getattr(getattr(value, "value", value), "dtype", ""))  # through cuda.In
         return not hasattr(kind, "ndim") or dtype.endswith(str(kind.dtype))
 
     for signature in signatures:

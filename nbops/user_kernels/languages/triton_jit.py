@@ -6,11 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.experimental.gluon._runtime import GluonASTSource
-from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from nbops.dtypes import as_dtype
 from nbops.errors import CompileError
@@ -43,13 +38,16 @@ class _Settings(NamedTuple):
 
 class TritonSource(Source):
     def __init__(self, function: Any) -> None:
+        from triton.compiler import make_backend
+        from triton.runtime.jit import JITFunction, create_function_from_signature
+
         if not isinstance(function, JITFunction):
             raise TypeError(
                 f"nbops.kernel takes the triton.jit function, not a {type(function).__name__}: "
                 "pass its .fn and one config's keywords, and leave TRITON_INTERPRET unset"
             )
         self._function, self.name = function, function.__name__
-        signature, backend = function.signature, make_backend(GPUTarget("cuda", 80, 32))
+        signature, backend = function.signature, make_backend(_target("sm_80"))
         self._binder = create_function_from_signature(signature, function.params, backend)
         self._compiled = functools.cache(self._compile)
 
@@ -94,7 +92,11 @@ class TritonSource(Source):
         return Launch(code, grid, (32 * needs.num_warps,), needs.shared, parameters + scratch)
 
     def _compile(self, settings: _Settings, arch: str) -> tuple[Code, Any]:
-        function, target = self._function, GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+        import triton
+        from triton.compiler import ASTSource, make_backend
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        function, target = self._function, _target(arch)
         constants = dict(
             zip(function.arg_names, (x for _, x in settings.specialization), strict=True)
         )
@@ -119,6 +121,12 @@ class TritonSource(Source):
         ptx = compiled.asm["ptx"]
         own_arch = re.findall(r"\.target (\w+)", ptx)[0]
         return Code(compiled.metadata.name, own_arch, ptx), compiled.metadata
+
+
+def _target(arch: str) -> Any:
+    from triton.backends.compiler import GPUTarget
+
+    return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
 
 
 def _for_binder(value: Any, name: str) -> Any:
