@@ -18,6 +18,7 @@ from nbops.benchmark.pages import Page
 from nbops.benchmark.results import Row
 
 TILE = 16
+LOOP = 5000
 WANTED_RATIO = 100
 
 
@@ -42,10 +43,30 @@ def tiled_matmul(a, b, c):
         c[row, column] = total
 
 
+def running_sum(x, y):
+    row, total = cuda.grid(1), 0.0
+    for i in range(x.shape[1]):
+        total += x[row, i]
+        y[row, i] = total
+
+
+def kernel_of(function, simulate):
+    return cuda.jit(function) if simulate else nbops.kernel(function, device="emulator")
+
+
+def loop_seconds(simulate, thread_counts):
+    """Time a launch with each number of threads, and check its result."""
+    kernel, seconds = kernel_of(running_sum, simulate), []
+    for threads in thread_counts:
+        x = np.random.default_rng(threads).random((threads, LOOP))
+        seconds.append(time_once(partial(kernel[1, threads], x, y := np.full_like(x, np.nan))))
+        np.testing.assert_allclose(y, x.cumsum(1))
+    return seconds
+
+
 def launch_seconds(simulate, sizes):
     """Time a launch at each size, and check its result."""
-    kernel = cuda.jit(tiled_matmul) if simulate else nbops.kernel(tiled_matmul, device="emulator")
-    seconds = []
+    kernel, seconds = kernel_of(tiled_matmul, simulate), []
     for size in sizes:
         a, b = np.random.default_rng(size).standard_normal((2, size, size), np.float32)
         c, blocks = np.full_like(a, np.nan), -(-size // TILE)
@@ -54,10 +75,10 @@ def launch_seconds(simulate, sizes):
     return seconds
 
 
-def launches(simulate, sizes, **environment):
+def launches(simulate, sizes, timed=launch_seconds, **environment):
     """Numba decides as it is imported whether to simulate, so this takes a new process."""
     environment["NUMBA_ENABLE_CUDASIM"] = str(int(simulate))
-    return in_new_process(launch_seconds, simulate, sizes, **environment)
+    return in_new_process(timed, simulate, sizes, **environment)
 
 
 def matmul(settings):
@@ -72,6 +93,19 @@ def matmul(settings):
     return [Case(f"{size}x{size}", partial(run, size)) for size in sizes]
 
 
+def long_loop(settings):
+    """The emulator's worst case: a running sum along each thread's row, in µs a step, best of 3"""
+
+    def run(threads):
+        counts = [threads] * (1 + (settings.repeats or 3))
+        theirs, ours = (min(launches(x, counts, loop_seconds)[1:]) / LOOP for x in (True, False))
+        steps = {"simulator": 1e6 * theirs, "emulator": 1e6 * ours}
+        return Row(facts=steps | {"times the simulator's": ours / theirs})
+
+    counts = [1] if settings.quick else [1, 4, 32, 256]
+    return [Case(f"block of {threads}", partial(run, threads)) for threads in counts]
+
+
 def first_launch(settings):
     """The first launch of a process, in seconds"""
 
@@ -84,12 +118,12 @@ def first_launch(settings):
     yield Case("one block", run)
 
 
-def goals(matmuls, _):
+def goals(matmuls, *_):
     case, ratio = matmuls[-1].case, matmuls[-1].facts["times faster"]
     yield f"at least {WANTED_RATIO} times faster at {case}: {ratio:.0f}", ratio >= WANTED_RATIO
 
 
-PAGE = Page({"simulator": matmul, "first launch": first_launch}, goals)
+PAGE = Page({"simulator": matmul, "long loop": long_loop, "first launch": first_launch}, goals)
 
 if __name__ == "__main__":
     run_page(__file__)

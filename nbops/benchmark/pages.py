@@ -19,7 +19,7 @@ from nbops.runtime.cache.files import write_atomically
 
 NAMES = (
     *("machine_code", "training_step", "footprint", "fold_accuracy", "launch_cost"),
-    *("cpu", "resnet50", "compile", "autodiff", "tuning", "emulator"),
+    *("cpu", "resnet50", "compile", "autodiff", "tuning", "emulator", "numba_suite"),
 )
 RESULTS = CHECKOUT / "bench" / "results"
 

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 from nbops.emulator.checks.clocks import Clocks, History
 from nbops.emulator.checks.reporter import Reporter
 from nbops.emulator.checks.site import WINDOW_SHIFT, WINDOWS, Site
 from nbops.emulator.counters import LineReports
 from nbops.emulator.faults import FaultHandler
 from nbops.emulator.geometry import Geometry
-from nbops.emulator.lanes import Lanes, largest, spread
+from nbops.emulator.lanes import Lanes, largest, smallest, spread
 from nbops.emulator.memory.allocations import Allocations
 from nbops.emulator.memory.arguments import ParameterSpace
 from nbops.emulator.memory.global_memory import GlobalMemory, Unwritten
@@ -28,6 +30,8 @@ from nbops.emulator.sync.mbarriers import Mbarriers
 
 Memory = GlobalMemory | SharedMemory | LocalMemory
 Unit = TypeVar("Unit")
+
+_LOCAL_WINDOW = np.array(WINDOWS["local"] << WINDOW_SHIFT, np.uint64)
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Batch:
 
     @cached_property
     def local(self) -> LocalMemory:
-        return LocalMemory(self.blocks * self.width, self.launch.listing.local_bytes)
+        return LocalMemory(self.blocks, self.width, self.launch.listing.local_bytes)
 
     def memory(self, space: str) -> Memory:
         if space == "shared":
@@ -107,8 +111,10 @@ class Batch:
             address = address + self.launch.params.address
         if site.space != "generic":
             return [(self.memory(site.space), address, lanes)]
-        if largest(address) < 1 << WINDOW_SHIFT:
+        if not (highest := largest(address) >> WINDOW_SHIFT):
             return [(self.launch.memory, address, lanes)]
+        if highest == WINDOWS["local"] == smallest(address) >> WINDOW_SHIFT:
+            return [(self.local, address - _LOCAL_WINDOW, lanes)]
         parts = []
         window = address >> WINDOW_SHIFT
         rest: Lanes | None = lanes

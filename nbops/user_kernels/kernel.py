@@ -13,9 +13,9 @@ from nbops.runtime.toolchain.compiler import accept_signatures_without_gpu
 from nbops.user_kernels import placement
 from nbops.user_kernels.arguments import Description, arrays_among
 from nbops.user_kernels.inspection import Inspection, inspect_launch
+from nbops.user_kernels.languages.cuda_cpp import CudaCppSource
 from nbops.user_kernels.languages.numba_cuda import NumbaSource
 from nbops.user_kernels.languages.source import LaunchShape, Source
-from nbops.user_kernels.languages.cuda_cpp import CudaCppSource
 from nbops.user_kernels.languages.triton_jit import TritonSource
 from nbops.user_kernels.launcher import prepare
 

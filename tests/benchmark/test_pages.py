@@ -52,7 +52,20 @@ def shrink_cpu(page, patch):
 
 
 def shrink_emulator(page, patch):
-    patch(page, "launches", lambda _, sizes, **__: page.launch_seconds(False, sizes))
+    patch(page, "LOOP", 10)
+    patch(page, "in_new_process", lambda timed, _, sizes, **__: timed(False, sizes))
+
+
+def shrink_numba_suite(page, patch):
+    suite = page.numba_suite
+    tests = {"test_a.py::test_b": suite.Outcome("passed", 1.0)}
+    tests["test_intrinsics.py::Test::test_issue_9229"] = suite.Outcome("failed", 1.0)
+    faults = [{"kind": "race", "file": "/test_exception.py", "line": 1}]
+
+    def run(modules, chosen=tests, **_):
+        return suite.Finished({name: tests[name] for name in chosen}, faults)
+
+    patch(suite, "run", run)
 
 
 def planned_reports(plan):

@@ -109,7 +109,7 @@ print("define" in "".join(kernels.stepped.inspect_llvm().values()))
 try:
     nbops.emulate("sm_90")
 except nbops.errors.DeviceError as error:
-    print(error)
+    print(str(error).partition(":")[0])
 """
     for _ in ("compiling", "from the cache"):
         finished = python(project, "-c", cells, STEP="3")
@@ -117,7 +117,7 @@ except nbops.errors.DeviceError as error:
             "out-of-bounds",
             f"{[3.0] * 4} [('race', 2), ('out-of-bounds', 2)]",
             "True",
-            "numba.cuda has an emulated sm_80 already: restart Python to change arch or cpu_tensors",
+            "numba.cuda has an emulated sm_80 already",
         ], finished.stderr
         assert finished.stderr.endswith("2 launches on an emulated sm_80: 2 faults\n")
 

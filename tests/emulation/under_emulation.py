@@ -178,7 +178,7 @@ def test_attributes_and_assembly_are_those_of_the_code_that_ships():
     assert (kernel.get_shared_mem_per_block(), kernel.get_local_mem_per_thread()) == (400, 0)
     assert 0 < kernel.get_regs_per_thread() <= 24
     assert "nbops." not in next(iter(kernel.inspect_asm().values()))
-    with pytest.raises(KernelFault, match="CUDA_ERROR_INVALID_VALUE.* 1025"):
+    with pytest.raises(KernelFault, match=r"CUDA_ERROR_INVALID_VALUE.*1025"):
         kernel[1, 1025](x)
 
 

@@ -102,7 +102,7 @@ def test_a_raw_kernel(device):
 
 def test_a_raw_kernels_fault_quotes_its_source():
     forgetful = nbops.kernel(cupy.RawKernel(REVERSE, "reverse", ("-DFORGET",)), "emulator")
-    with pytest.raises(KernelFault, match="unwritten|race") as raised:
+    with pytest.raises(KernelFault, match="race") as raised:
         forgetful[1, 64](HALVES, np.zeros(64, np.float32), 64, 1, AFFINE)
     assert raised.value.source == ("<reverse>", 12)
     for words in ("the shared array staged,", "<reverse>:8: staged[t] = __half2float(x[t]);"):

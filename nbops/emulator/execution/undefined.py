@@ -22,12 +22,13 @@ from nbops.emulator.instructions.marks import declared_array
 from nbops.emulator.instructions.tables import KernelTables
 from nbops.emulator.instructions.warp import Shuffle, taken_from
 from nbops.emulator.lanes import WARP, Lanes, largest, pack
+from nbops.emulator.memory.local_memory import LocalMemory
 from nbops.emulator.ptx.flow import Flow
 from nbops.emulator.ptx.linker import Instruction, MemoryOperand, Operand, Register, leaves
-from nbops.emulator.ptx.types import FLOATS, TYPES, Array, storage
+from nbops.emulator.ptx.types import FLOATS, TYPES, UNITS, Array, storage
 from nbops.emulator.state import Batch, Group
 
-CLEAN = np.zeros((1, 1), np.uint16)
+CLEAN = np.zeros((1, 1), np.uint8)
 # Their results depend on other threads' operands.
 _COLLECTIVE = {"vote", "match", "redux", "bar", "barrier"}
 
@@ -48,16 +49,19 @@ class _Taints:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self.causes: list[_Cause] = []
+        self._numbers: dict[_Cause, np.uint8] = {}
 
-    def number(self, cause: _Cause) -> np.uint16:
-        if cause not in self.causes:
-            self.causes.append(cause)
-        return np.uint16(self.causes.index(cause) + 1)
+    def number(self, cause: _Cause) -> np.uint8:
+        """Past as many causes as a byte can number, they all pass for the last."""
+        if cause not in self._numbers:
+            self.causes += [cause] * (len(self.causes) < 255)
+            self._numbers[cause] = np.uint8(len(self.causes))
+        return self._numbers[cause]
 
     @functools.cached_property
-    def local(self) -> Array:
+    def local(self) -> LocalMemory:
         """The taint of each byte of local memory."""
-        return np.zeros(self._batch.local.bytes.shape, np.uint16)
+        return LocalMemory(self._batch.blocks, self._batch.width, self._batch.local.size, fill=0)
 
 
 class UndefinedValues:
@@ -178,42 +182,51 @@ class UndefinedValues:
     def _loading(self, op: Decoder, site: Site) -> Rule:
         item, (results, place) = op.instruction, op.operands[:2]
         count, size = len(op.vector(results)), TYPES[op.take_type()].itemsize
-        check, locate = self._check(item, place), _locator(op, site, place, count * size)
+        check, address = self._check(item, place), op.address(place, site.space)
 
         def rule(registers: Registers, group: Group) -> list[Array]:
             check(registers, group)
-            lanes, index, _ = locate(registers, group)
-            if lanes is None:
-                return []
-            taints = group.batch.unit(_Taints)
-            found = taints.local.reshape(-1, count, size)[index].max(axis=2)
-            if not np.count_nonzero(found):
-                return []
-            if (cause := taints.causes[(number := largest(found)) - 1]).verb == "declared":
-                read = cause._replace(verb="read", instruction=item)
-                found[found == number] = taints.number(read)
-            return [lanes.place(element, lanes.blocks) for element in found.T]
+            batch, taints = group.batch, group.batch.unit(_Taints)
+            for memory, offset, lanes in batch.route(site, address(registers), group.lanes):
+                if memory is not batch.local:
+                    continue
+                found = taints.local.load(batch.clocks, site, offset, count * size, lanes)
+                if np.count_nonzero(found := found[..., None].view(np.uint8)):
+                    found = found.reshape(*found.shape[:2], count, size).max(axis=3)
+                    return _as_read(found * lanes.mask[..., None], taints, item)
+            return []
 
         return rule
 
     def _storing(self, op: Decoder, site: Site) -> Rule:
         item, (place, values) = op.instruction, op.operands[:2]
         slots, size = list(map(self._slot, op.vector(values))), TYPES[op.take_type()].itemsize
-        check, locate = self._check(item, place), _locator(op, site, place, len(slots) * size)
+        check, address = self._check(item, place), op.address(place, site.space)
+        clean = np.zeros((1, 1), UNITS[len(slots) * size])
 
         def rule(registers: Registers, group: Group) -> list[Array]:
             check(registers, group)
-            lanes, index, others = locate(registers, group)
-            for slot in slots:
-                for rest in others:
-                    _report_use(registers[slot], group.batch, rest, item)
-            if lanes is not None:
-                taints = pack([lanes.pick(registers[slot], lanes.blocks) for slot in slots])
-                stored = group.batch.unit(_Taints).local.reshape(-1, len(slots), size)
-                stored[index] = taints[..., None]
+            batch, parts, stored = group.batch, [registers[slot] for slot in slots], clean
+            for memory, offset, lanes in batch.route(site, address(registers), group.lanes):
+                if memory is not batch.local:
+                    for part in parts:
+                        _report_use(part, batch, lanes, item)
+                    continue
+                if any(part is not CLEAN for part in parts):
+                    stored = pack(parts).repeat(size, axis=2).view(clean.dtype)[..., 0]
+                batch.unit(_Taints).local.store(batch.clocks, site, offset, stored, lanes)
             return []
 
         return rule
+
+
+def _as_read(found: Array, taints: _Taints, load: Instruction) -> list[Array]:
+    """The taints of a load's results. A message names the read, not the array's declaration."""
+    if not (number := largest(found)):
+        return []
+    if (cause := taints.causes[number - 1]).verb == "declared":
+        found[found == number] = taints.number(cause._replace(verb="read", instruction=load))
+    return list(np.moveaxis(found, 2, 0))
 
 
 def _declaring(op: Decoder) -> Rule:
@@ -223,30 +236,11 @@ def _declaring(op: Decoder) -> Rule:
         batch, array = group.batch, read(registers, group)
         value = f"an element of {array.name} that was never written"
         taints, cause = batch.unit(_Taints), _Cause("unwritten", value, "declared", op.instruction)
-        frames, threads = taints.local.reshape(-1, batch.local.stride), group.lanes
-        own = threads.positions(batch.blocks), slice(array.start, array.start + array.size)
-        frames[own] = taints.number(cause)
+        own = group.lanes.positions(batch.blocks), slice(array.start, array.start + array.size)
+        taints.local.frames[own] = taints.number(cause)
         return []
 
     return rule
-
-
-def _locator(
-    op: Decoder, site: Site, place: Operand, size: int
-) -> Callable[[Registers, Group], tuple[Lanes | None, Array, list[Lanes]]]:
-    """The threads whose access is to local memory, their indices in it, and the other threads."""
-    address = op.address(place, site.space)
-
-    def locate(registers: Registers, group: Group) -> tuple[Lanes | None, Array, list[Lanes]]:
-        batch, local, index, others = group.batch, None, CLEAN, []
-        for memory, addresses, lanes in batch.route(site, address(registers), group.lanes):
-            if memory is batch.local:
-                local, index = lanes, batch.local.locate(site, addresses, size, lanes)
-            else:
-                others.append(lanes)
-        return local, index, others
-
-    return locate
 
 
 def _report_use(taint: Array, batch: Batch, lanes: Lanes, item: Instruction) -> None:

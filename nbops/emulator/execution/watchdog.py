@@ -107,7 +107,7 @@ class Watchdog:
         if site.space in ("shared", "generic"):
             yield batch.shared.bytes
         if site.space in ("local", "generic"):
-            yield batch.local.bytes
+            yield batch.local.frames
         if site.space not in ("shared", "local"):
             yield from (b.allocation.bytes for b in batch.launch.memory.reachable(site.origins))
 

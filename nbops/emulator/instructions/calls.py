@@ -86,7 +86,7 @@ def _free(group: Group, pointer: Symbol) -> None:
 
 def _printf(group: Group, result: Symbol, template: Symbol, values: Symbol) -> None:
     batch = group.batch
-    frames = batch.local.bytes.reshape(-1, batch.local.stride)[group.lanes.positions(batch.blocks)]
+    frames = batch.local.frames[group.lanes.positions(batch.blocks)]
     calls = zip(frames, _values(group, template), _values(group, values), strict=True)
     for frame, text, address in calls:
         start = address - (WINDOWS["local"] << WINDOW_SHIFT)

@@ -18,7 +18,7 @@ def recurse(op: Decoder) -> Step:
         inner.registers[frame] = registers[frame] + listing.frame_bytes
         if inner.registers[frame].item() >= listing.local_bytes:
             raise Unsupported(f"recursion that is {MOST_FRAMES} calls deep is not modelled")
-        frames = batch.local.bytes.reshape(-1, batch.local.stride)
+        frames = batch.local.frames
         threads = group.lanes.positions(batch.blocks)
 
         def read(places: list[slice]) -> list[Array]:

@@ -389,7 +389,7 @@ def replace_driver(gpu: Any) -> None:
 
 def _overloads_of(function: Any) -> Any:
     """Whoever looks at a device function finds it compiled, even if its kernels were stored."""
-    if "stored_callers" in vars(function) and not _numba_cuda_compiler_lock.is_locked():
+    if "stored_callers" in vars(function) and not _numba_cuda_compiler_lock._lock._is_owned():
         for kernel in vars(function).pop("stored_callers"):
             kernel.real_library()
     return vars(function)["overloads"]
