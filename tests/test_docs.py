@@ -28,7 +28,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").r
 SCRIPTS = {page.stem: script_of(page.read_text(encoding="utf-8")) for page in PAGES}
 SCRIPTS = {name: script for name, script in SCRIPTS.items() if script}
 # A new user starts with the first, and the others change the process. The rest share its imports.
-OWN_PROCESS = ("README", "CONTRIBUTING", "flags", "tuning")
+OWN_PROCESS = ("README", "CONTRIBUTING", "emulate", "flags", "tuning")
 
 
 def test_code_keeps_its_lines():

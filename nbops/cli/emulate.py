@@ -43,8 +43,8 @@ def _command(words: list[str]) -> list[str]:
         raise ValueError("name a command, as in: nbops emulate python script.py")
     if words[0].endswith(".py"):
         return [sys.executable, *words]
-    # This environment's own programs are found even if it has not been activated.
-    search_path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    # This environment's own programs come first, even if it has not been activated.
+    search_path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     if (program := shutil.which(words[0], path=search_path)) is None:
         raise ValueError(f"there is no program called {words[0]!r}")
     return [program, *words[1:]]

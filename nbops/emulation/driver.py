@@ -21,6 +21,7 @@ cuda = import_extra("cuda.bindings.driver", "cu13")
 
 MEMORY_BYTES = 16 << 30
 CONTEXT = cuda.CUcontext(0xC0)
+_ALWAYS_FITS = 1 << 20  # so that a small allocation need not add up all the others
 _VERSION = 13000
 _STREAM_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
 _RESULT = cuda.CUresult
@@ -130,12 +131,16 @@ class Driver:
     def cuMemGetInfo(self) -> tuple[int, int]:
         return MEMORY_BYTES - sum(block.size for block in self.memory.blocks()), MEMORY_BYTES
 
+    def _require_room(self, size: int) -> None:
+        if size > _ALWAYS_FITS and size > self.cuMemGetInfo()[0]:
+            raise DriverError(_RESULT.CUDA_ERROR_OUT_OF_MEMORY)
+
     def cuMemAlloc(self, size: int) -> Any:
-        _require_room(size)
+        self._require_room(size)
         return cuda.CUdeviceptr(self.memory.allocate(size))
 
     def cuMemHostAlloc(self, size: int, flags: int) -> int:
-        _require_room(size)
+        self._require_room(size)
         return self.memory.register(poisoned_bytes(max(size, 1)))
 
     def cuMemAllocManaged(self, size: int, flags: int) -> Any:
@@ -227,11 +232,6 @@ class Driver:
     cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags = (
         cuOccupancyMaxActiveBlocksPerMultiprocessor
     )
-
-
-def _require_room(size: int) -> None:
-    if size > MEMORY_BYTES:
-        raise DriverError(_RESULT.CUDA_ERROR_OUT_OF_MEMORY)
 
 
 def _attributes(spec: GpuSpec) -> dict[str, int]:

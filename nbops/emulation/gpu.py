@@ -81,12 +81,13 @@ class EmulatedGpu:
         with self.driver.lock, checking(kernel.name, kernel.image.ptx) as on_fault:
             arguments = list(map(self._argument, parameters))
             captured = {name: self.host_view(x) for name, x in kernel.image.captured.items()}
-            arrays = [x for x in (*arguments, *captured.values()) if isinstance(x, np.ndarray)]
-            unwritten = (self.driver.memory.unwritten(array.ctypes.data) for array in arrays)
+            addresses = [x.address for x in parameters if isinstance(x, ArrayPointer)]
+            addresses += [array.ctypes.data for array in captured.values()]
+            unwritten = map(self.driver.memory.unwritten, addresses)
             kernel.function.run(
                 geometry,
                 arguments,
-                names=[getattr(x, "name", "a pointer") for x in parameters],
+                names=[getattr(x, "name", "an integer argument") for x in parameters],
                 unwritten=list(filter(None, unwritten)),
                 captured=captured,
                 on_fault=on_fault,
@@ -96,11 +97,12 @@ class EmulatedGpu:
 
     def _argument(self, parameter: Any) -> object:
         if isinstance(parameter, ArrayPointer):
+            if parameter.array is None:
+                return parameter.address.to_bytes(8, "little")
             return self.host_view(parameter.array)
         if isinstance(parameter, ctypes._SimpleCData):
             return bytes(parameter)
-        number = int(parameter)
-        return number.to_bytes(8, "little") if number >= 1 << 32 else number  # may be an address
+        return int(parameter)
 
     def _require_launchable(self, kernel: Kernel, geometry: Geometry) -> None:
         try:

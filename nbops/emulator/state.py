@@ -78,9 +78,8 @@ class Batch:
         self.alive = spread(self.everyone.mask, (blocks, self.width)).copy()
         self.reporter = Reporter(geometry, first_block, launch.options.on_fault)
         self.clocks = Clocks(launch.history, self.reporter, first_block, blocks)
-        self.shared = SharedMemory(
-            launch.listing, geometry, blocks, launch.lines, launch.shared_patterns
-        )
+        lines = launch.lines if launch.options.counts else None
+        self.shared = SharedMemory(launch.listing, geometry, blocks, lines, launch.shared_patterns)
         self.shared.shadow.checks_unwritten = launch.options.checks_unwritten_shared
         self.barriers = Barriers(geometry, self.alive, self.clocks, self.shared)
         self.mbarriers = Mbarriers(self.clocks, self.shared)

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
-from nbops.errors import MissingExtra
 from nbops.runtime.devices.gpu import GpuDevice, Launcher
 from nbops.runtime.devices.gpu_specs import target_spec
 from nbops.runtime.toolchain.compiler import accept_signatures_without_gpu
@@ -14,7 +13,7 @@ from nbops.user_kernels import placement
 from nbops.user_kernels.arguments import Description, arrays_among
 from nbops.user_kernels.inspection import Inspection, inspect_launch
 from nbops.user_kernels.languages.cuda_cpp import CudaCppSource
-from nbops.user_kernels.languages.numba_cuda import NumbaSource
+from nbops.user_kernels.languages.numba_cuda import NumbaSource, is_signature
 from nbops.user_kernels.languages.source import LaunchShape, Source
 from nbops.user_kernels.languages.triton_jit import TritonSource
 from nbops.user_kernels.launcher import prepare
@@ -25,7 +24,7 @@ _REMEMBERED_LAUNCHES = 256
 _FORALL_THREADS = 256
 
 # Python looks up ``nbops.kernel`` before it applies a ``cuda.jit`` that stands below it.
-with contextlib.suppress(MissingExtra):
+with contextlib.suppress(ImportError):  # a launch says what to install
     accept_signatures_without_gpu()
 
 
@@ -145,12 +144,17 @@ def kernel(function: Any = None, device: str | None = None, *, strict: bool = Fa
     It runs where its arrays are. NumPy arrays go to the GPU if there is one, and otherwise to the
     emulator, which raises ``KernelFault`` for a race or a bad address. ``device="emulator"`` asks
     for those checks anywhere. An index past one axis that stays inside its array is a warning
-    there, or with ``strict`` a fault. Also a decorator, with or without these options.
+    there, or with ``strict`` a fault. Also a decorator, with or without these options and a
+    signature like ``cuda.jit``'s.
     """
     if device is not None and not str(device).startswith(("cuda", "emulator")):
         raise ValueError(f"a kernel runs on device 'cuda' or 'emulator', got {device!r}")
     if function is None:
         return functools.partial(kernel, device=device, strict=strict)
+    if is_signature(function):
+        from numba import cuda
+
+        return lambda plain: UserKernel(cuda.jit(function)(plain), device, strict)
     if isinstance(function, UserKernel):
         function, strict = function.__wrapped__, strict or function._strict
     return UserKernel(function, device, strict)

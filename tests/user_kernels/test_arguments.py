@@ -68,6 +68,16 @@ def test_a_signature_needs_no_gpu(device):
     assert y.tolist() == (np.arange(3.0) * np.float32(0.1)).tolist()
 
 
+@pytest.mark.parametrize("signature", ["void(f8[:], f4)", [types.void(types.f8[:], types.f4)]])
+def test_a_signature_may_be_given_directly(device, signature):
+    @nbops.kernel(signature, device)
+    def filled(y, value):
+        y[0] = value
+
+    filled[1, 1](y := np.zeros(1), 0.1)
+    assert y[0] == np.float32(0.1)
+
+
 def test_an_extension_prepares_an_argument(device):
     class Doubling:
         def prepare_args(self, kind, value, stream, retr):

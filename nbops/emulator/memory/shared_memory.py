@@ -31,7 +31,7 @@ class SharedMemory:
         listing: Listing,
         geometry: Geometry,
         blocks: int,
-        lines: LineReports,
+        lines: LineReports | None,
         patterns: Patterns,
     ) -> None:
         self._lines, self._patterns = lines, patterns
@@ -73,7 +73,8 @@ class SharedMemory:
     def load(self, clocks: Clocks, site: Site, address: Array, size: int, lanes: Lanes) -> Array:
         access = self.locate(clocks, site, address, size, lanes)
         self.shadow.read(clocks, access, clocks.stamp(site))
-        return lanes.place(self.units(size).take(access.index, axis=1), self.rows)
+        values = self.units(size).take(access.index, axis=1, mode="wrap")  # the quickest mode
+        return lanes.place(values, self.rows)
 
     def store(
         self, clocks: Clocks, site: Site, address: Array, value: Array, lanes: Lanes
@@ -119,6 +120,8 @@ class SharedMemory:
 
         def check(address: Array, rows: int) -> tuple[Access, int]:
             access = self.checked_access(site, lanes.pick(address, rows), size, lanes.ids(rows))
+            if self._lines is None and rows > 1:  # one block's count is kept for later launches
+                return access, 0
             return access, count_bank_conflicts(address % (1 << RANK_SHIFT), size, lanes)
 
         return self.pattern(site, address, lanes, size, check)
@@ -160,7 +163,7 @@ class SharedMemory:
                     patterns.clear()
                 patterns[key] = known = check(address, 1)
             access, conflicts = self.for_all_blocks(known[0]), known[1] * self.blocks
-        if conflicts:
+        if conflicts and self._lines is not None:
             self._lines[site.instruction].bank_conflicts += conflicts
         return access
 

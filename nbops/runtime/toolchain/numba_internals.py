@@ -239,29 +239,27 @@ def trapping_exceptions() -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def marking(checked: bool) -> Iterator[None]:
-    """Mark shared arrays, and for a checked build local arrays and indices too."""
+def marking() -> Iterator[None]:
+    """Mark arrays and indices, for code that ships too: Numba keeps helpers for later compiles."""
     from numba.cuda.np import arrayobj
 
     if isinstance(getattr(cudaimpl._generic_array, "__self__", None), _Marker):
         yield  # a device function of the kernel that is being marked
         return
-    marker = _Marker(checked, arrayobj.basic_indexing)
+    marker = _Marker(arrayobj.basic_indexing)
     with contextlib.ExitStack() as replaced:
         replace = lambda *what: replaced.enter_context(mock.patch.object(*what))  # noqa: E731
         replace(lowering.Lower, "lower_assign", lambda *given: marker.assign(*given))
         replace(cudaimpl, "_generic_array", marker.allocate)
-        if checked:
-            replace(arrayobj, "basic_indexing", marker.index)
-            replace(cgutils, "get_item_pointer", marker.point)
+        replace(arrayobj, "basic_indexing", marker.index)
+        replace(cgutils, "get_item_pointer", marker.point)
         yield
 
 
 class _Marker:
     """Wraps the functions by which Numba allocates and indexes arrays."""
 
-    def __init__(self, checked: bool, basic_indexing: Callable[..., Any]) -> None:
-        self._checked = checked
+    def __init__(self, basic_indexing: Callable[..., Any]) -> None:
         self._assigning: tuple[Any, str]  # a function's IR, and the variable that is next assigned
         self._assign, self._allocate = lowering.Lower.lower_assign, cudaimpl._generic_array
         self._index, self._point = basic_indexing, cgutils.get_item_pointer
@@ -282,7 +280,7 @@ class _Marker:
     def allocate(self, context: Any, builder: Any, shape: Any, dtype: Any, **options: Any) -> Any:
         array = self._allocate(context, builder, shape, dtype, **options)
         itemsize = context.get_abi_sizeof(context.get_data_type(dtype))
-        if options["addrspace"] == nvvm.ADDRSPACE_LOCAL and self._checked:
+        if options["addrspace"] == nvvm.ADDRSPACE_LOCAL:
             view = context.make_array(types.Array(dtype, len(shape), "C"))(context, builder, array)
             marks.mark_local_array(builder, view.data, self._target, itemsize * math.prod(shape))
         elif options["addrspace"] == nvvm.ADDRSPACE_SHARED and self._target:
@@ -357,7 +355,7 @@ def replace_driver(gpu: Any) -> None:
 
     def compile_marked(*given: Any, **options: Any) -> Any:
         options["lineinfo"] = options.get("lineinfo") or not options.get("debug")
-        with global_compiler_lock, marking(checked=True):
+        with global_compiler_lock, marking():
             return _compile_mended(*given, **options)
 
     def load_image(context: Any, image: Any, *callbacks: Any) -> Any:
@@ -431,7 +429,7 @@ class ArrayPointer(NamedTuple):
     """A kernel's parameter that points to a device array."""
 
     address: int
-    array: Any
+    array: Any  # None for a bare pointer
     name: str = ""
 
 
@@ -531,6 +529,8 @@ class LazyKernel(_NUMBA_KERNEL):  # type: ignore[misc, valid-type]
             ]
         start = len(packed)
         super()._prepare_args(kind, value, stream, retr, packed)
+        if isinstance(kind, types.CPointer) and isinstance(value, int | np.integer):
+            packed[start:] = [ArrayPointer(int(value), None)]
         for position in range(start, len(packed)):
             if isinstance(pointer := packed[position], ArrayPointer) and not pointer.name:
                 packed[position] = pointer._replace(name=name)

@@ -23,7 +23,7 @@ def compile_user_kernel(
 ) -> str:
     """Compile a user's kernel to PTX. ``options`` are those of ``cuda.jit``."""
     with compiling(name, arch) as capability, contextlib.ExitStack() as adjusted:
-        adjusted.enter_context(numba_internals.marking(checked))
+        adjusted.enter_context(numba_internals.marking())
         adjusted.enter_context(numba_internals.afresh_with_lines(callees(function)))
         if options.get("debug"):
             adjusted.enter_context(numba_internals.trapping_exceptions())

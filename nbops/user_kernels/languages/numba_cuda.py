@@ -106,6 +106,13 @@ class NumbaSource(Source):
         return cached_code(name, arch, identity, generate)
 
 
+def is_signature(given: Any) -> bool:
+    """Whether it is what ``cuda.jit`` takes before a function: a signature, or a list of them."""
+    if isinstance(given, str):
+        return "(" in given
+    return isinstance(given, list | tuple) or hasattr(given, "return_type")
+
+
 def _as_declared(args: Sequence[Any], signatures: Sequence[Sequence[Any]]) -> Sequence[Any]:
     """Numbers and pointers in the types of a ``cuda.jit`` signature that fits the arrays."""
 

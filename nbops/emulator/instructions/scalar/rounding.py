@@ -67,7 +67,7 @@ def fused_multiply_add(a: Array, b: Array, c: Array, mode: str) -> Array:
     if a.itemsize == 8:
         quick = _fused_float64_if_usual(a, b, c) if mode == "rn" else None
         return _fused_float64(a, b, c, mode) if quick is None else quick
-    product = a.astype(np.float64) * b.astype(np.float64)  # exact
+    product = np.multiply(a, b, dtype=np.float64)  # exact
     if mode == "rn" and a.itemsize == 4:
         # Rounding twice can only go wrong from a tie, or below the normal range.
         result = (total := product + c).astype(np.float32)
