@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
-from nbops.runtime.devices.gpu import GpuDevice, Launcher
+from nbops.runtime.devices.gpu import GpuDevice, Launch, Launcher
 from nbops.runtime.devices.gpu_specs import target_spec
 from nbops.runtime.toolchain.compiler import accept_signatures_without_gpu
 from nbops.user_kernels import placement
-from nbops.user_kernels.arguments import Description, arrays_among
+from nbops.user_kernels.arguments import arrays_among
 from nbops.user_kernels.inspection import Inspection, inspect_launch
 from nbops.user_kernels.languages.cuda_cpp import CudaCppSource
 from nbops.user_kernels.languages.numba_cuda import NumbaSource, is_signature
-from nbops.user_kernels.languages.source import LaunchShape, Source
+from nbops.user_kernels.languages.source import LaunchShape, Source, Variant
 from nbops.user_kernels.languages.triton_jit import TritonSource
 from nbops.user_kernels.launcher import prepare
 
@@ -75,21 +75,17 @@ class UserKernel:
     ) -> Inspection:
         spec = target_spec(arch)
         shape, arguments, settings, _ = self._source.bind(shape, args, keywords)
-        rest = arguments.described, settings, spec.arch
-        return inspect_launch(lambda each: self._source.launch(each, *rest), spec, shape, arguments)
 
-    def _prepare(
-        self,
-        device: GpuDevice,
-        shape: LaunchShape,
-        described: tuple[Description, ...],
-        settings: Any,
-    ) -> Launcher:
-        shipped = functools.partial(
-            self._source.launch, shape, described, settings, device.spec.arch
-        )
+        def launch_with(shape: LaunchShape) -> Launch:
+            return self._source.launch(Variant(shape, arguments.described, settings), spec.arch)
+
+        return inspect_launch(launch_with, spec, shape, arguments)
+
+    def _prepare(self, device: GpuDevice, *parts: Any) -> Launcher:
+        variant = Variant(*parts)
+        shipped = functools.partial(self._source.launch, variant, device.spec.arch)
         checked = functools.partial(shipped, True) if self._source.has_checked_build else None
-        return prepare(shipped, checked, list(arrays_among(described)), device, self._strict)
+        return prepare(shipped, checked, [*arrays_among(variant.described)], device, self._strict)
 
 
 class ConfiguredKernel:

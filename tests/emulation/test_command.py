@@ -122,6 +122,22 @@ except nbops.errors.DeviceError as error:
         assert finished.stderr.endswith("2 launches on an emulated sm_80: 2 faults\n")
 
 
+def test_a_global_that_changes_after_a_compile_does_not_poison_the_cache(tmp_path):
+    (tmp_path / "late.py").write_text("""
+import sys, numpy as np
+from numba import cuda
+VALUE = int(sys.argv[1])
+frozen = cuda.jit("int64()", device=True)(lambda: VALUE)
+VALUE = 2
+@cuda.jit
+def store(x):
+    x[0] = frozen()
+store[1, 1](x := np.zeros(1, int))
+print(x)
+""")
+    assert [emulate(tmp_path, "late.py", value).stdout for value in (1, 2)] == ["[1]\n", "[2]\n"]
+
+
 def test_pytest_on_several_processes(project):
     (project / "conftest.py").write_text("from numba import cuda\nassert cuda.is_available()\n")
     (project / "test_it.py").write_text("import kernels\ndef test_it():\n    kernels.launch()\n")

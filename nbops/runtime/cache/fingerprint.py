@@ -51,12 +51,16 @@ def compiled_fingerprint(function: Callable[..., Any]) -> str:
     Numba keeps the code of an ``njit`` or overloaded helper even when its globals change. Such
     code must not reach another process under the key of the new values.
     """
-    is_shareable = True
-    for callee in callees(function):
-        now = fingerprint(callee)
-        if now != _first_seen.setdefault(callee, now):
-            _first_seen[callee], is_shareable = "", False  # for good, even if they change back
-    return fingerprint(function) + ("" if is_shareable else _THIS_PROCESS)
+    unchanged = [note_compiled(getattr(each, "py_func", each)) for each in callees(function)]
+    return fingerprint(function) + ("" if all(unchanged) else _THIS_PROCESS)
+
+
+def note_compiled(function: Any) -> bool:
+    """Numba may keep code for it from now on. Tells whether it is as it was the first time."""
+    now = fingerprint(function)
+    if now != _first_seen.setdefault(function, now):
+        _first_seen[function] = ""  # for good, even if its globals change back
+    return bool(_first_seen[function])
 
 
 def is_users(function: Any) -> bool:
@@ -120,6 +124,8 @@ class _Walk:
             yield from self._describe(value.__wrapped__)
         elif isinstance(value, functools.partial):
             yield from self._describe((value.func, value.args, value.keywords))
+        elif isinstance(value, property | staticmethod | classmethod):
+            yield from self._describe(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, MethodType):
             yield from self._describe((value.__func__, value.__self__))
         elif isinstance(value, BuiltinFunctionType):  # math.sqrt and cmath.sqrt print alike
@@ -158,13 +164,10 @@ class _Walk:
         if not is_users(function):
             return
         yield from self._describe(self._extensions[function])
-        for step in _steps(code):
-            # Not the attributes: threadIdx.x does not read a notebook's global x.
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                yield from self._describe(function.__globals__.get(step.argval, _ABSENT))
-            # A string may be getattr's.
-            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"):
-                self._attributes |= {step.argval: None} if isinstance(step.argval, str) else {}
+        global_names, attributes = _names_read_by(code)
+        self._attributes |= attributes
+        for name in global_names:
+            yield from self._describe(function.__globals__.get(name, _ABSENT))
 
 
 def _is_library(module: ModuleType) -> bool:
@@ -172,6 +175,21 @@ def _is_library(module: ModuleType) -> bool:
     if package in sys.stdlib_module_names:  # unless it is a user's own statistics.py
         return file is None or file.startswith(_STANDARD_PLACES)
     return package in _LIBRARIES and ".tests." not in module.__name__
+
+
+@functools.lru_cache(4096)
+def _names_read_by(code: CodeType) -> tuple[dict[str, None], dict[str, None]]:
+    """Its globals, and apart from them its attributes: threadIdx.x reads no notebook's global x.
+
+    A string counts as an attribute, as it may be getattr's.
+    """
+    global_names, attributes = dict[str, None](), dict[str, None]()
+    for step in _steps(code):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            global_names[step.argval] = None
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"):
+            attributes |= {step.argval: None} if isinstance(step.argval, str) else {}
+    return global_names, attributes
 
 
 def _steps(code: CodeType) -> Iterator[dis.Instruction]:

@@ -35,7 +35,7 @@ from numba.cuda.misc.firstlinefinder import get_func_def_lineno
 
 from nbops.emulator.faults import quoted
 from nbops.errors import import_extra
-from nbops.runtime.cache.fingerprint import callees
+from nbops.runtime.cache.fingerprint import callees, is_users, note_compiled
 from nbops.runtime.toolchain import marks
 
 Capability = tuple[Any, ...]  # (8, 0), or (9, 0, "a")
@@ -332,7 +332,7 @@ def defer_compiles_without_driver() -> None:
     if driver.driver.initialization_error is not None and dispatcher._Kernel is _NUMBA_KERNEL:
         dispatcher._Kernel = LazyKernel
         dispatcher.get_current_device = _any_device
-        dispatcher.compile_cuda = _compile_mended
+        dispatcher.compile_cuda = _compile_marked
         dispatcher.CUDADispatcher.enable_caching = lambda self: None
 
 
@@ -340,10 +340,13 @@ def _any_device() -> Any:
     return SimpleNamespace(compute_capability=config.CUDA_DEFAULT_PTX_CC)
 
 
-def _compile_mended(*given: Any, **options: Any) -> Any:
+def _compile_marked(function: Any, *given: Any, **options: Any) -> Any:
+    options["lineinfo"] = options.get("lineinfo") or not options.get("debug")
+    if is_users(function):
+        note_compiled(function)
     try:
-        with global_compiler_lock, _mended():
-            return _COMPILE_CUDA(*given, **options)
+        with global_compiler_lock, _mended(), marking():
+            return _COMPILE_CUDA(function, *given, **options)
     except Exception as error:
         if not hasattr(error, "__notes__") and (place := place_of(error)):
             error.add_note(f"at {quoted(place)}")
@@ -352,11 +355,6 @@ def _compile_mended(*given: Any, **options: Any) -> Any:
 
 def replace_driver(gpu: Any) -> None:
     """Put an `emulation.gpu.EmulatedGpu` below Numba's dispatcher, arrays and streams."""
-
-    def compile_marked(*given: Any, **options: Any) -> Any:
-        options["lineinfo"] = options.get("lineinfo") or not options.get("debug")
-        with global_compiler_lock, marking():
-            return _compile_mended(*given, **options)
 
     def load_image(context: Any, image: Any, *callbacks: Any) -> Any:
         if isinstance(image, driver.ObjectCode):  # made by hand, as Numba's memory statistics are
@@ -378,7 +376,7 @@ def replace_driver(gpu: Any) -> None:
     dispatcher.launch = nrt.launch = gpu.launch
     dispatcher.LaunchConfig = nrt.LaunchConfig = SimpleNamespace
     dispatcher.get_current_device = cuda.get_current_device
-    dispatcher.compile_cuda, dispatcher._Kernel, LazyKernel.gpu = compile_marked, LazyKernel, gpu
+    dispatcher.compile_cuda, dispatcher._Kernel, LazyKernel.gpu = _compile_marked, LazyKernel, gpu
     # Its files would hold marked code, and a GPU of the same architecture would load them.
     dispatcher.CUDADispatcher.enable_caching = lambda self: None
     dispatcher.CUDADispatcher.overloads = property(_overloads_of, _set_overloads)

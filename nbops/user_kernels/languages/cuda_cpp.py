@@ -14,8 +14,8 @@ from nbops.runtime.arrays import is_array
 from nbops.runtime.devices.gpu import Argument, Launch
 from nbops.runtime.toolchain.code import Code, Parameter
 from nbops.runtime.toolchain.cuda_cpp import compile_cuda_cpp
-from nbops.user_kernels.arguments import Arguments, ArrayArgument, Description, Pointer
-from nbops.user_kernels.languages.source import Call, LaunchShape, Source, parameters_of
+from nbops.user_kernels.arguments import Arguments, ArrayArgument, Pointer
+from nbops.user_kernels.languages.source import Call, LaunchShape, Source, Variant, parameters_of
 
 
 class CudaCppSource(Source):
@@ -42,14 +42,8 @@ class CudaCppSource(Source):
     def _lines(self) -> list[str]:
         return self._text.split("\n")
 
-    def launch(
-        self,
-        shape: LaunchShape,
-        described: tuple[Description, ...],
-        settings: Any,
-        arch: str,
-        checked: bool = False,
-    ) -> Launch:
+    def launch(self, variant: Variant, arch: str, checked: bool = False) -> Launch:
+        shape, described, _ = variant
         code = self._compiled(arch)
         if len(described) != (count := len(code.parameters)):
             raise TypeError(f"kernel {self.name} takes {count} arguments, got {len(described)}")

@@ -16,7 +16,7 @@ from nbops.runtime.devices.gpu import Launch
 from nbops.runtime.toolchain.code import Code, cached_code
 from nbops.runtime.toolchain.compiler import require_supported_numba
 from nbops.user_kernels.arguments import Arguments, Description, Pointer, Typed, as_typed
-from nbops.user_kernels.languages.source import Call, LaunchShape, Source, parameters_of
+from nbops.user_kernels.languages.source import Call, LaunchShape, Source, Variant, parameters_of
 
 
 class NumbaSource(Source):
@@ -69,14 +69,8 @@ class NumbaSource(Source):
             args = [_extended(value, extensions, afterwards) for value in args]
         return shape, Arguments(args, self._names), (), afterwards
 
-    def launch(
-        self,
-        shape: LaunchShape,
-        described: tuple[Description, ...],
-        settings: Any,
-        arch: str,
-        checked: bool = False,
-    ) -> Launch:
+    def launch(self, variant: Variant, arch: str, checked: bool = False) -> Launch:
+        shape, described, _ = variant
         key = arch, checked, *(argument.kind for argument in described)
         if key not in self._codes:
             self._codes[key] = self._compile(described, arch, checked)

@@ -19,6 +19,14 @@ class LaunchShape(NamedTuple):
 Call = tuple[LaunchShape, Arguments, Hashable, Sequence[Callable[[], Any]]]
 
 
+class Variant(NamedTuple):
+    """All of a `Call` but the arrays' addresses."""
+
+    shape: LaunchShape
+    described: tuple[Description, ...]
+    settings: Any
+
+
 class Source(abc.ABC):
     name: str
     has_checked_build = False  # other code for the emulator, in which indices are checked
@@ -44,15 +52,8 @@ class Source(abc.ABC):
     def bind(self, shape: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call: ...
 
     @abc.abstractmethod
-    def launch(
-        self,
-        shape: LaunchShape,
-        described: tuple[Description, ...],
-        settings: Any,
-        arch: str,
-        checked: bool = False,
-    ) -> Launch:
-        """The launch for a `Call`, whose code is compiled if it is new."""
+    def launch(self, variant: Variant, arch: str, checked: bool = False) -> Launch:
+        """Its launch, whose code is compiled if it is new."""
 
 
 def extents(given: Any, name: str, least: int = 1) -> tuple[int, ...]:

@@ -13,8 +13,15 @@ from nbops.runtime.arrays import as_array, is_array
 from nbops.runtime.devices.gpu import Launch
 from nbops.runtime.devices.storage import address_of
 from nbops.runtime.toolchain.code import Code
-from nbops.user_kernels.arguments import Arguments, Description, Pointer
-from nbops.user_kernels.languages.source import Call, LaunchShape, Source, extents, parameters_of
+from nbops.user_kernels.arguments import Arguments, Pointer
+from nbops.user_kernels.languages.source import (
+    Call,
+    LaunchShape,
+    Source,
+    Variant,
+    extents,
+    parameters_of,
+)
 
 _KINDS = {"i": "int", "u": "uint", "fp": "float", "bf": "bfloat"}
 
@@ -75,14 +82,8 @@ class TritonSource(Source):
         arguments = Arguments([*passed.values()], [*passed])
         return shape, arguments, _Settings(*settings, repr(settings)), ()
 
-    def launch(
-        self,
-        shape: LaunchShape,
-        described: tuple[Description, ...],
-        settings: _Settings,
-        arch: str,
-        checked: bool = False,
-    ) -> Launch:
+    def launch(self, variant: Variant, arch: str, checked: bool = False) -> Launch:
+        shape, described, settings = variant
         code, needs = self._compiled(settings, arch)
         grid, parameters = (
             (shape.grid[0] * needs.num_ctas, *shape.grid[1:]),
