@@ -4,6 +4,7 @@ Bad arguments raise Python's own ``ValueError`` and ``TypeError``; these cover t
 """
 
 import importlib
+import linecache
 from types import ModuleType
 
 __all__ = ["CompileError", "DeviceError", "MissingExtra", "NbopsError", "NbopsWarning"]
@@ -37,3 +38,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise MissingExtra(
             f"{module} is not installed: run pip install '.[{extra}]' in a clone of nbops"
         ) from error
+
+
+def quoted(source: tuple[str, int]) -> str:
+    """A file and line for a message, with the line's text where Python has it."""
+    text = linecache.getline(*source).strip()
+    return f"{source[0]}:{source[1]}" + (f": {text}" if text else "")

@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 
-from nbops.emulator.faults import KernelFault, quoted
+from nbops.emulator.faults import KernelFault
+from nbops.errors import quoted
 from nbops.runtime.toolchain.marks import shared_arrays
 
 _PLACE = re.compile(r"(?<= at )(.+):(\d+), PTX line \d+: .*")

@@ -1,6 +1,5 @@
 """The emulator's exceptions."""
 
-import linecache
 from collections.abc import Callable
 
 from nbops.errors import NbopsError
@@ -11,12 +10,6 @@ KINDS = (
     *("out-of-bounds", "misaligned", "read-only", "unwritten", "absent-lane", "race"),
     *("missing-wait", "missing-fence", "deadlock", "runaway", "trap", "illegal", "launch"),
 )
-
-
-def quoted(source: Source) -> str:
-    """A file and line, with the line's text where Python has it."""
-    text = linecache.getline(*source).strip()
-    return f"{source[0]}:{source[1]}" + (f": {text}" if text else "")
 
 
 class KernelFault(NbopsError):

@@ -11,9 +11,10 @@ import numpy as np
 from nbops.emulation.messages import reworded
 from nbops.emulator import KernelFault, Report, Unsupported
 from nbops.emulator.counters import LineReport
-from nbops.emulator.faults import Source, quoted
+from nbops.emulator.faults import Source
 from nbops.emulator.ptx.linker import link
 from nbops.emulator.ptx.parser import parse
+from nbops.errors import quoted
 from nbops.runtime.devices import CPU, get_device
 from nbops.runtime.devices.gpu import Launch
 from nbops.runtime.devices.gpu_specs import GpuSpec

@@ -29,6 +29,7 @@ _LOWERING_REGISTRIES = {
 _OVERLOAD_OPTIONS = ("_attr", "_jit_options", "_strict")
 _ABSENT = "absent"
 _THIS_PROCESS = uuid.uuid4().hex
+_sifted: list[Any] = [[], {}]  # the last entry of each registry, and the users' among all of them
 _first_seen: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -215,13 +216,13 @@ def _extensions() -> dict[Any, list[Any]]:
     homes = dict.fromkeys(_TYPING_REGISTRIES, "builtin_registry") | _LOWERING_REGISTRIES
     registries = (getattr(sys.modules.get(home), name, None) for home, name in homes.items())
     parts = (part for registry in filter(None, registries) for part in vars(registry).values())
-    size = sum(len(part) for part in parts if isinstance(part, list))
-    return defaultdict(list, _users_extensions(size))
+    newest = [part[-1] for part in parts if isinstance(part, list) and part]
+    if list(map(id, newest)) != list(map(id, _sifted[0])):  # thousands of entries are Numba's own
+        _sifted[:] = newest, _users_extensions()
+    return defaultdict(list, _sifted[1])
 
 
-@functools.lru_cache(1)
-def _users_extensions(registered: int) -> dict[Any, list[Any]]:
-    """Numba's registries hold thousands of its own, and only ever grow."""
+def _users_extensions() -> dict[Any, list[Any]]:
     found = defaultdict(list)
     for extended, implementation, *details in _registered():
         if is_users(extended):

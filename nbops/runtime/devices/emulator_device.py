@@ -57,20 +57,34 @@ class EmulatorDevice(GpuDevice):
 
     def prepare(self, launch: Launch) -> Launcher:
         def run(arrays: Sequence[np.ndarray]) -> None:
-            record_launch(launch.code.name, self.name, launch.code, self.run(launch, arrays))
+            code, (args, names, unwritten) = launch.code, self._bind(launch, arrays)
+            report = emulator.run(
+                *(code.ptx, launch.grid, launch.block, args),
+                entry=code.name,
+                shared_bytes=launch.shared_bytes,
+                arch=self.spec.arch,
+                names=names,
+                unwritten=unwritten,
+            )
+            record_launch(code.name, self.name, code, report)
 
         return run
 
     def run(self, launch: Launch, arrays: Sequence[np.ndarray], **options: Any) -> emulator.Report:
         """Launch with these `LaunchOptions`, and leave no record in a profile."""
+        code, (args, names, unwritten) = launch.code, self._bind(launch, arrays)
+        chosen = LaunchOptions(names, unwritten, MAX_STEPS, **options)
+        shape = launch.grid, launch.block, launch.shared_bytes
+        return run_with(chosen, code.ptx, code.name, *shape, args, self.spec.arch)
+
+    def _bind(
+        self, launch: Launch, arrays: Sequence[np.ndarray]
+    ) -> tuple[list[Any], list[str], list[emulator.Unwritten]]:
         tracked = {id(array) for array in arrays} & self._unwritten.keys()
-        names = [_name(argument) for argument in launch.arguments]
-        unwritten = [self._unwritten[key] for key in tracked]
-        return run_with(
-            LaunchOptions(names, unwritten, MAX_STEPS, **options),
-            *(launch.code.ptx, launch.code.name, launch.grid, launch.block, launch.shared_bytes),
+        return (
             [_resolve(argument, arrays) for argument in launch.arguments],
-            self.spec.arch,
+            [_name(argument) for argument in launch.arguments],
+            [self._unwritten[key] for key in tracked],
         )
 
 

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nbops.emulator.faults import quoted
-from nbops.errors import CompileError, MissingExtra
+from nbops.errors import CompileError, MissingExtra, quoted
 
 SUPPORTED_NUMBA_CUDA = ("0.30.4", "0.31")  # from, and up to
 _NVVM_WHEELS = ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12")

@@ -6,6 +6,7 @@ for the length of a compile, and those of its driver for good.
 
 import contextlib
 import functools
+import importlib
 import itertools
 import math
 import os
@@ -24,7 +25,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import cuda
-from numba.cuda import args, cgutils, compiler, cudaimpl, dispatcher, lowering, types
+from numba.cuda import args, cgutils, compiler, dispatcher, lowering, types
 from numba.cuda.core import config, typeinfer
 from numba.cuda.core.compiler_lock import _numba_cuda_compiler_lock, global_compiler_lock
 from numba.cuda.core.ir import Assign
@@ -33,8 +34,7 @@ from numba.cuda.debuginfo import CUDADIBuilder
 from numba.cuda.memory_management import nrt
 from numba.cuda.misc.firstlinefinder import get_func_def_lineno
 
-from nbops.emulator.faults import quoted
-from nbops.errors import import_extra
+from nbops.errors import import_extra, quoted
 from nbops.runtime.cache.fingerprint import callees, is_users, note_compiled
 from nbops.runtime.toolchain import marks
 
@@ -241,12 +241,13 @@ def trapping_exceptions() -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def marking() -> Iterator[None]:
     """Mark arrays and indices, for code that ships too: Numba keeps helpers for later compiles."""
+    from numba.cuda import cudaimpl  # these two need `_mended`
     from numba.cuda.np import arrayobj
 
     if isinstance(getattr(cudaimpl._generic_array, "__self__", None), _Marker):
         yield  # a device function of the kernel that is being marked
         return
-    marker = _Marker(arrayobj.basic_indexing)
+    marker = _Marker(cudaimpl._generic_array, arrayobj.basic_indexing)
     with contextlib.ExitStack() as replaced:
         replace = lambda *what: replaced.enter_context(mock.patch.object(*what))  # noqa: E731
         replace(lowering.Lower, "lower_assign", lambda *given: marker.assign(*given))
@@ -259,9 +260,9 @@ def marking() -> Iterator[None]:
 class _Marker:
     """Wraps the functions by which Numba allocates and indexes arrays."""
 
-    def __init__(self, basic_indexing: Callable[..., Any]) -> None:
+    def __init__(self, allocate: Callable[..., Any], basic_indexing: Callable[..., Any]) -> None:
         self._assigning: tuple[Any, str]  # a function's IR, and the variable that is next assigned
-        self._assign, self._allocate = lowering.Lower.lower_assign, cudaimpl._generic_array
+        self._assign, self._allocate = lowering.Lower.lower_assign, allocate
         self._index, self._point = basic_indexing, cgutils.get_item_pointer
 
     def assign(self, lower: Any, kind: Any, assignment: Any) -> Any:
@@ -366,6 +367,9 @@ def replace_driver(gpu: Any) -> None:
         linked[bytes(image.code)] = linker._object_codes, linker._get_linker_options(ptx=False)
         return image
 
+    if "row_stack" not in vars(np):  # the program may load the target before any kernel compiles
+        with _mended():
+            importlib.import_module("numba.cuda.np.arrayobj")
     linked: dict[bytes, Any] = {}  # what each piece of machine code was made from
     load_module_image, complete_link = driver.load_module_image, driver._Linker.complete
     vars(driver.driver).update(is_initialized=False, initialization_error=None)
