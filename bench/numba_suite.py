@@ -4,6 +4,9 @@ The tests are read from the installed package: its `cudapy` folder, less the mod
 nothing or need several processes or GPUs. They run unchanged in one process, under
 `nbops emulate --keep-going` and on Numba's simulator. Skipped tests include the failures that Numba
 expects. No time here says anything about a GPU.
+
+Two tests take far larger problems off the simulator: a matmul of 1,600 in place of 16, and 1,000
+sweeps of 256 x 256 in place of 20 of 4 x 4. The second row of times leaves them out.
 """
 
 import functools
@@ -20,20 +23,16 @@ from tests.emulation import numba_suite
 
 WANTED_PASSES, WANTED_RATIO = 1285, 1.5
 QUICK_MODULES = ["freevar", "datetime"]
-# Off the simulator these take far larger problems: a matmul of 1,600 in place of 16, and 1,000
-# sweeps of 256 x 256 in place of 20 of 4 x 4.
 RESIZED = ("test_matmul.py", "test_laplace.py")
 
 
 @functools.cache
 def runs(quick):
-    """On the simulator, compiling, and then only the tests that both passed, from the cache."""
+    """On the simulator, compiling, and from the cache."""
     modules = QUICK_MODULES if quick else numba_suite.modules()
     simulated = numba_suite.run(modules, simulate=True)
     with tempfile.TemporaryDirectory() as cache:
-        emulate = functools.partial(numba_suite.run, modules, FLAGS_cache_dir=cache)
-        cold = emulate()
-        return simulated, cold, emulate(chosen=cold.having("passed") & simulated.having("passed"))
+        return simulated, *(numba_suite.run(modules, FLAGS_cache_dir=cache) for _ in range(2))
 
 
 def outcomes(settings):
@@ -52,13 +51,15 @@ def times(settings):
 
     def total(left_out):
         simulated, cold, warm = runs(settings.quick)
-        names = [name for name in warm.tests if not name.startswith(left_out)]
+        both = simulated.having("passed") & cold.having("passed")
+        names = [name for name in both if not name.startswith(left_out)]
         theirs, first, again = (
             sum(x.tests[n].seconds for n in names) for x in (simulated, cold, warm)
         )
         seconds = {"simulator": theirs, "compiling": first, "from the cache": again}
         row = Row(facts={"tests": len(names), **seconds, "times the simulator's": again / theirs})
-        row.failures += [f"{name} fails from the cache" for name in warm.having("failed")]
+        changed = cold.having("passed") ^ warm.having("passed")
+        row.failures += [f"{name} has another outcome from the cache" for name in changed]
         return row
 
     yield Case("all", lambda: total(()))

@@ -61,11 +61,7 @@ def shrink_numba_suite(page, patch):
     tests = {"test_a.py::test_b": suite.Outcome("passed", 1.0)}
     tests["test_intrinsics.py::Test::test_issue_9229"] = suite.Outcome("failed", 1.0)
     faults = [{"kind": "race", "file": "/test_exception.py", "line": 1}]
-
-    def run(modules, chosen=tests, **_):
-        return suite.Finished({name: tests[name] for name in chosen}, faults)
-
-    patch(suite, "run", run)
+    patch(suite, "run", lambda *_, **__: suite.Finished(tests, faults))
 
 
 def planned_reports(plan):

@@ -26,15 +26,11 @@ _LEFT_OUT = {
 }
 # The package has its tests, but not the conftest.py of its repository.
 _CONFTEST = """
-import json, pathlib, pytest
+import pytest
 
 @pytest.fixture(scope="class")
 def initialize_from_pytest_config(request):
     request.cls._dump_failed_filechecks = False
-
-def pytest_collection_modifyitems(items):
-    if chosen := json.loads(pathlib.Path(__file__).with_name("chosen.json").read_text()):
-        items[:] = [item for item in items if item.nodeid in chosen]
 """
 
 
@@ -61,12 +57,11 @@ def short_name(test):
     return f"{test.partition('.py')[0].removeprefix('test_')}.{test.rpartition('::')[2]}"
 
 
-def run(names, simulate=False, chosen=(), **environment):
-    """Run these modules in one process: all of their tests, or those with the chosen ids."""
+def run(names, simulate=False, **environment):
+    """Run these modules in one process."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "conftest.py").write_text(_CONFTEST)
-        (folder / "chosen.json").write_text(json.dumps(list(chosen)))
         for module in names:  # by its own path, pytest would import it under a wrong name
             (folder / f"test_{module}.py").write_text(
                 f"from numba.cuda.tests.cudapy.test_{module} import *"
