@@ -11,7 +11,7 @@ from numba.cuda import extending
 from numba.cuda import types as numba_types
 from numba.cuda.typing import templates
 
-from nbops.runtime.cache.fingerprint import callees, fingerprint
+from nbops.runtime.cache.fingerprint import callees, compiled_fingerprint, fingerprint
 
 SOURCE = """
 def helper(value):
@@ -114,3 +114,14 @@ def test_what_numba_was_taught_about_its_own_types_and_functions(register, monke
             return fingerprint(lambda x: math.cbrt(x).up())
 
     assert taught(0) == taught(0) != taught(1)
+
+
+def test_a_later_overload_leaves_code_shareable_between_processes(monkeypatch):
+    def kernel(x):
+        x[0] = 1
+
+    for entries in ("functions", "attributes", "globals"):
+        monkeypatch.setattr(templates.builtin_registry, entries, [])
+    for name in ("up", "down"):
+        extending.overload_method(numba_types.Float, name)(lambda x: lambda x: x)
+        assert compiled_fingerprint(kernel) == fingerprint(kernel)

@@ -35,8 +35,12 @@ _first_seen: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 def fingerprint(function: Callable[..., Any]) -> str:
     """Hash a function by its bytecode, so that one typed at the prompt has a hash too."""
+    return _hashed(_Walk(function))
+
+
+def _hashed(walk: "_Walk") -> str:
     hashed = hashlib.sha256(sys.implementation.cache_tag.encode())
-    for part in _Walk(function).parts:
+    for part in walk.parts:
         hashed.update(part.encode(errors="backslashreplace") + b"\0")
     return hashed.hexdigest()[:24]
 
@@ -58,7 +62,7 @@ def compiled_fingerprint(function: Callable[..., Any]) -> str:
 
 def note_compiled(function: Any) -> bool:
     """Numba may keep code for it from now on. Tells whether it is as it was the first time."""
-    now = fingerprint(function)
+    now = _hashed(_Walk(function, with_overloads=False))  # a new one changes no kept code
     if now != _first_seen.setdefault(function, now):
         _first_seen[function] = ""  # for good, even if its globals change back
     return bool(_first_seen[function])
@@ -75,14 +79,15 @@ def is_users(function: Any) -> bool:
 class _Walk:
     """``parts`` differ between any two functions that may compile differently."""
 
-    def __init__(self, root: Callable[..., Any]) -> None:
+    def __init__(self, root: Callable[..., Any], with_overloads: bool = True) -> None:
         self.functions: dict[int, Any] = {}
         self._visits: dict[int, tuple[int, Any]] = {}  # which keeps each id in use
         # A module may be handed from function to function, so any of them may read any of these.
         self._attributes: dict[str, None] = {}
         self._owners: list[tuple[Any, set[str]]] = []
         self._extensions = _extensions()
-        self.parts = [*self._describe(root), *self._describe(self._extensions[None])]
+        overloads = self._extensions[None] if with_overloads else []
+        self.parts = [*self._describe(root), *self._describe(overloads)]
         while unread := [(o, a) for o in self._owners for a in self._attributes if a not in o[1]]:
             for (owner, read), name in unread:
                 read.add(name)
