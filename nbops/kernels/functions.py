@@ -1,4 +1,4 @@
-"""The public kernel functions. Activations are NHWC, and weights ``[K, C, R, S]``.
+"""The public kernel functions. Activations are NHWC, and weights ``[K, C / groups, R, S]``.
 
 Each hands its arguments, by name, to its entry in the table of operations.
 """
@@ -44,12 +44,15 @@ def conv2d(
     padding: Any = 0,
     dilation: Any = 1,
     *,
+    groups: int = 1,
     exhaustive_search: bool = False,
     device: str | None = None,
 ) -> Any:
     """Cross-correlate ``x [N, H, W, C]`` with ``weight [K, C, R, S]``, giving ``[N, P, Q, K]``.
 
-    ``padding`` is a number, one per axis, one per side, ``"same"`` or ``"valid"``.
+    ``padding`` is a number, one per axis, one per side, ``"same"`` or ``"valid"``. With
+    ``groups``, the weight is ``[K, C / groups, R, S]``, and each share of the filters reads its
+    own share of the channels.
     """
     return run(table.CONV2D, locals())
 
@@ -62,6 +65,7 @@ def conv2d_dgrad(
     padding: Any = 0,
     dilation: Any = 1,
     *,
+    groups: int = 1,
     exhaustive_search: bool = False,
     device: str | None = None,
 ) -> Any:
@@ -77,6 +81,7 @@ def conv2d_wgrad(
     padding: Any = 0,
     dilation: Any = 1,
     *,
+    groups: int = 1,
     exhaustive_search: bool = False,
     device: str | None = None,
 ) -> Any:
@@ -97,6 +102,8 @@ def fused_dconv_drelu_dbn(
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,
+    groups: int = 1,
+    activation: str = "relu",
     defer: bool = False,
     exhaustive_search: bool = False,
     device: str | None = None,
@@ -108,6 +115,7 @@ def fused_dconv_drelu_dbn(
     only every ``grad_add_stride``-th row and column. ``conv_input`` is the saved ``relu(z)``,
     recomputed when absent. With ``defer``, ``.input`` and ``.input2`` come back as
     ``PendingGradient``, which the previous layer's backward takes as ``grad_output``.
+    As in the other fused kernels, ``activation`` may be ``"relu6"``.
     """
     return run(table.FUSED_BACKWARD, locals())
 
@@ -126,6 +134,8 @@ def fused_scale_bias_relu_conv_bn(
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,
+    groups: int = 1,
+    activation: str = "relu",
     eps: float = 1e-5,
     momentum: float = 0.1,
     exhaustive_search: bool = False,
@@ -149,6 +159,7 @@ def fused_scale_bias_add_relu(
     *,
     mean1: Any = None,
     mean2: Any = None,
+    activation: str = "relu",
     device: str | None = None,
 ) -> Any:
     """``relu((x1 - mean1) * scale1 + bias1 + x2)``, with channels last.

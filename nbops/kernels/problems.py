@@ -10,6 +10,9 @@ from nbops.kernels.geometry import ConvGeometry
 
 INDEX_LIMIT = 2**31  # GPU kernels address elements with 32-bit integers
 
+#: The activations of the fused kernels, and where each stops rising. 0 stands for never.
+CEILINGS = {"relu": 0, "relu6": 6}
+
 #: The size that each letter of an array's axes stands for. ``"*"`` is any number of leading axes.
 Sizes = dict[str, Any]
 
@@ -38,6 +41,7 @@ class ConvProblem:
 
     geometry: ConvGeometry
     dtype: np.dtype
+    activation: str = "relu"  # or "relu6", in the fused kernels
     # Of the fused forward.
     eps: float = 1e-5
     momentum: float = 0.1
@@ -50,13 +54,15 @@ class ConvProblem:
     def sizes(self) -> Sizes:
         g, (rows, columns) = self.geometry, self.grad_add_stride
         subsampled = {"y": -(-g.h // rows), "x": -(-g.w // columns)}
-        return {axis: getattr(g, axis) for axis in "nhwckrspq"} | subsampled | {"4": 4}
+        others = {"i": g.group_c, "4": 4}
+        return {axis: getattr(g, axis) for axis in "nhwckrspq"} | subsampled | others
 
 
 @dataclass(frozen=True)
 class ElementwiseProblem:
     shape: tuple[int, ...]  # with the channels last
     dtype: np.dtype
+    activation: str = "relu"
     keeps: tuple[str, ...] = ()
     # Of a batch norm's backward.
     relu: bool = True

@@ -71,7 +71,7 @@ class Kept(NamedTuple):
 
     result: Any
     activation: Array
-    mask: Array | None  # a byte for each chunk of channels, with a bit set for each zero
+    mask: Array | None  # a byte for each chunk of channels, with a bit set where the ReLU is flat
 
 
 class Moments(NamedTuple):

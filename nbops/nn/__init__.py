@@ -10,6 +10,7 @@ from nbops.nn.layers import (
     Linear,
     MaxPool2d,
     ReLU,
+    ReLU6,
     Sequential,
 )
 from nbops.nn.loss_scale import LossScale
@@ -28,6 +29,7 @@ __all__ = [
     "MaxPool2d",
     "Module",
     "ReLU",
+    "ReLU6",
     "ResNet",
     "Sequential",
     "functional_call",

@@ -50,6 +50,8 @@ def _input(x: Any, layer: Module) -> Any:
 class Conv2d(Module):
     """A convolution of NHWC images. The weight starts as He's normal, by fan-out."""
 
+    groups = 1  # for a layer that was pickled without it
+
     def __init__(
         self,
         in_channels: int,
@@ -58,21 +60,28 @@ class Conv2d(Module):
         stride: Any = 1,
         padding: Any = 0,
         dilation: Any = 1,
+        groups: int = 1,
         *,
         bias: bool = True,
         rng: Rng = None,
     ) -> None:
         k, c = _size(out_channels, "out_channels"), _size(in_channels, "in_channels")
         r, s = as_pair(kernel_size, "kernel_size", 1)
-        weight = np.random.default_rng(rng).standard_normal((k, r, s, c), np.float32)
-        weight *= math.sqrt(2 / (k * r * s))
+        self.groups = _size(groups, "groups")
+        if c % groups or k % groups:
+            raise ValueError(
+                f"groups must divide in_channels, {c}, and out_channels, {k}, got {groups}"
+            )
+        weight = np.random.default_rng(rng).standard_normal((k, r, s, c // groups), np.float32)
+        weight *= math.sqrt(2 / (k // groups * r * s))
         self.weight = _tensor(weight.transpose(0, 3, 1, 2))
         self.bias = _tensor(np.zeros(k)) if bias else None
         self.stride, self.padding, self.dilation = stride, padding, dilation
 
     def forward(self, x: Any) -> Tensor:
         x = _input(x, self)
-        y = ops.conv2d(x, narrow(self.weight, x.dtype), self.stride, self.padding, self.dilation)
+        settings = self.stride, self.padding, self.dilation, self.groups
+        y = ops.conv2d(x, narrow(self.weight, x.dtype), *settings)
         return y if self.bias is None else y + narrow(self.bias, x.dtype)
 
 
@@ -127,6 +136,11 @@ class BatchNorm(Module):
 class ReLU(Module):
     def forward(self, x: Any) -> Tensor:
         return ops.relu(x)
+
+
+class ReLU6(Module):
+    def forward(self, x: Any) -> Tensor:
+        return ops.relu6(x)
 
 
 class _Pooling(Module):

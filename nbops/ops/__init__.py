@@ -23,6 +23,7 @@ from nbops.ops.elementwise.activations import (
     hardswish,
     leaky_relu,
     relu,
+    relu6,
     silu,
     softplus,
 )
@@ -69,7 +70,7 @@ from nbops.ops.elementwise.logic import (
     where,
 )
 from nbops.ops.layers.batch_norm import batch_norm
-from nbops.ops.layers.convolution import conv2d
+from nbops.ops.layers.convolution import conv1d, conv2d, conv_transpose2d
 from nbops.ops.layers.dropout import dropout
 from nbops.ops.layers.losses import cross_entropy, mse_loss
 from nbops.ops.layers.normalization import group_norm, layer_norm, rms_norm
@@ -114,7 +115,9 @@ __all__ = [
     "cast",
     "clip",
     "concatenate",
+    "conv1d",
     "conv2d",
+    "conv_transpose2d",
     "cos",
     "cross_entropy",
     "cumprod",
@@ -170,6 +173,7 @@ __all__ = [
     "prod",
     "ravel",
     "relu",
+    "relu6",
     "remainder",
     "reshape",
     "rms_norm",

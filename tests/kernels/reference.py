@@ -45,10 +45,10 @@ def assert_close(actual, expected, dtype, precision=None):
     np.testing.assert_allclose(found, expected, rtol=0, atol=bound)
 
 
-def conv2d(x, weight, stride=1, padding=0, dilation=1):
+def conv2d(x, weight, stride=1, padding=0, dilation=1, groups=1):
     (top, bottom), (left, right) = ((padding,) * 2,) * 2 if isinstance(padding, int) else padding
     padded = functional.pad(x.permute(0, 3, 1, 2), (left, right, top, bottom))
-    return functional.conv2d(padded, weight, None, stride, 0, dilation).permute(0, 2, 3, 1)
+    return functional.conv2d(padded, weight, None, stride, 0, dilation, groups).permute(0, 2, 3, 1)
 
 
 def batch_norm(x, gamma, beta, running=(None, None), momentum=0.1):

@@ -22,13 +22,17 @@ MODES = ["plain", "shortcut", "dual"]
 class Unit:
     """Random inputs of one batch norm, ReLU and convolution, with PyTorch's gradients."""
 
-    def __init__(self, rng, dtype, mode="plain", add=False, shape=(2, 6, 5, 16), taps=3, **conv):
-        self.dtype = np.dtype(dtype)
+    def __init__(
+        self, rng, dtype, mode="plain", add=False, shape=(2, 6, 5, 16), taps=3, filters=24, **conv
+    ):
+        self.dtype, self.activation = np.dtype(dtype), conv.pop("activation", "relu")
         self.conv = conv or {"padding": taps // 2}
-        self.weight = normal(rng, (24, shape[-1], taps, taps), dtype)
+        self.weight = normal(rng, (filters, shape[-1] // conv.get("groups", 1), taps, taps), dtype)
         output_shape = ConvGeometry.parse(shape, self.weight.shape, **self.conv).output_shape
         self.grad_output = normal(rng, output_shape, dtype)
         self.bn = random_batch_norm(rng, shape, dtype)
+        if self.activation == "relu6":  # so that many values pass 6
+            self.bn = self.bn._replace(gamma=4 * self.bn.gamma, beta=self.bn.beta + 3)
         self.options = {}
         if mode == "shortcut":
             self.options["residual"] = normal(rng, shape, dtype)
@@ -48,7 +52,7 @@ class Unit:
         if "residual" in self.options:
             leaves["residual"] = wide(self.options["residual"], True)
             z = z + leaves["residual"]
-        return torch.relu(z), leaves
+        return getattr(torch.nn.functional, self.activation)(z), leaves
 
     LEAVES = ("input", "gamma", "beta")
 
@@ -66,7 +70,7 @@ class Unit:
         arrays = map(stored, (self.grad_output, self.weight, self.bn))
         options = {name: stored(value) for name, value in self.options.items()}
         return kernels.fused_dconv_drelu_dbn(
-            *arrays, **options, **self.conv, **extra, device=device
+            *arrays, **options, **self.conv, **extra, activation=self.activation, device=device
         )
 
     def check(self, gradients):

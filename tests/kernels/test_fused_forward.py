@@ -9,18 +9,21 @@ from tests.kernels import reference
 from tests.kernels.reference import EPS, ON_MMA, assert_close, each_float, normal, wide
 
 
-def check_conv_bn(rng, dtype, device, shape, taps, prologue, store=np.asarray, **conv):
-    sums = accumulator(dtype)
-    x, weight = normal(rng, shape, dtype), normal(rng, (24, shape[-1], taps, taps), dtype)
-    gamma, beta, running_mean = normal(rng, (3, 24), sums)
-    running_var = rng.uniform(1, 2, 24).astype(sums)
-    vectors = {name: normal(rng, shape[-1], sums) for name in prologue}
+def check_conv_bn(rng, dtype, device, shape, taps, prologue, store=np.asarray, filters=24, **conv):
+    sums, name = accumulator(dtype), conv.pop("activation", "relu")
+    x = normal(rng, shape, dtype)
+    weight = normal(rng, (filters, shape[-1] // conv.get("groups", 1), taps, taps), dtype)
+    gamma, beta, running_mean = normal(rng, (3, filters), sums)
+    running_var = rng.uniform(1, 2, filters).astype(sums)
+    spread = 4 if name == "relu6" else 1  # so that many values pass 6
+    vectors = {each: spread * normal(rng, shape[-1], sums) for each in prologue}
     running = wide(running_mean), wide(running_var)
 
     result = kernels.fused_scale_bias_relu_conv_bn(
         *map(store, (x, weight, gamma, beta, running_mean, running_var)),
         **{name: store(vector) for name, vector in vectors.items()},
         **conv,
+        activation=name,
         momentum=0.25,
         device=device,
     )
@@ -30,7 +33,8 @@ def check_conv_bn(rng, dtype, device, shape, taps, prologue, store=np.asarray, *
     activation = wide(x)
     if prologue:
         centred = activation - wide(vectors.get("mean", 0))
-        activation = torch.relu(centred * wide(vectors["scale"]) + wide(vectors["bias"]))
+        z = centred * wide(vectors["scale"]) + wide(vectors["bias"])
+        activation = getattr(torch.nn.functional, name)(z)
     assert_close(result.output, reference.conv2d(activation, wide(weight), **conv), dtype)
     y = wide(result.output)
     normalised = reference.batch_norm(y, wide(gamma), wide(beta), running, momentum=0.25)

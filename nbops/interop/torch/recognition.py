@@ -1,17 +1,13 @@
 """Recognising a residual block by what its ``forward`` does, whatever its class and its names."""
 
-import copy
-import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import fx, nn
+
+from nbops.interop.torch.calls import ADDS, RELUS
 
 #: The names, within a block, of a convolution and of the batch norm after it.
 Pair = tuple[str, str]
-
-_RELUS = (torch.relu, torch.relu_, nn.functional.relu, "relu", "relu_")
-_ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 
 
 class BlockLayout(NamedTuple):
@@ -19,6 +15,7 @@ class BlockLayout(NamedTuple):
 
     main: tuple[Pair, ...]
     shortcut: Pair | None
+    main_is_first: bool = True  # in the sum, which gives its memory format to the result
 
     def pairs(self) -> tuple[Pair, ...]:
         return (*self.main, self.shortcut) if self.shortcut else self.main
@@ -27,21 +24,24 @@ class BlockLayout(NamedTuple):
 Layout = BlockLayout  # models that older releases saved whole name it so
 
 
-def layout_of(module: nn.Module) -> BlockLayout | None:
-    """The layers of a residual block, or None unless it is one in training and in inference."""
-    if type(module) is nn.Sequential or not list(module.children()):
-        return None
+def layout_of(module: nn.Module, written: type) -> BlockLayout | None:
+    """The layers of a residual block, or None unless it is one in training and in inference.
+
+    ``written`` is its class before any swap.
+    """
     layouts = set()
     for training in (True, False):
-        stand_in = copy.copy(module)  # to take whatever its forward stores on it while traced
-        stand_in.training = training
+        stand_in: Any = object.__new__(written)
+        vars(stand_in).update(vars(module), training=training)
         layouts.add(_Reader(stand_in).layout())
     return layouts.pop() if len(layouts) == 1 else None
 
 
-def has_hooks(module: nn.Module) -> bool:
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a call does more than its class's ``forward``."""
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    return any(getattr(module, kind) for kind in kinds)
+    hooks = (getattr(module, x) or getattr(nn.modules.module, f"_global{x}") for x in kinds)
+    return any(hooks) or "forward" in module.__dict__
 
 
 def is_plain_pair(block: nn.Module, pair: Pair) -> bool:
@@ -62,7 +62,7 @@ def is_plain_pair(block: nn.Module, pair: Pair) -> bool:
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         """Looks only into a Sequential, so that no other module's code or hook sees a proxy."""
-        return type(module) is not nn.Sequential or has_hooks(module)
+        return type(module) is not nn.Sequential or is_intercepted(module)
 
 
 class _NotABlock(Exception):
@@ -83,7 +83,7 @@ class _Reader:
             return None
         try:
             add = self._operand(self._relu(self._operand(graph.output_node())))
-            if add.target not in _ADDS or len(add.args) != 2 or add.kwargs:
+            if add.target not in ADDS or len(add.args) != 2 or add.kwargs:
                 return None
             chains = [self._chain(self._skip_identities(branch)) for branch in add.args]
         except _NotABlock:
@@ -92,7 +92,7 @@ class _Reader:
         is_whole = len(self._seen) + 1 == len(graph.nodes)
         if not is_whole or len(main) < 2 or len(shortcut) > 1:
             return None
-        return BlockLayout(tuple(main), shortcut[0] if shortcut else None)
+        return BlockLayout(tuple(main), shortcut[0] if shortcut else None, main is chains[0])
 
     def _chain(self, node: fx.Node) -> list[Pair]:
         pairs: list[Pair] = []
@@ -111,7 +111,7 @@ class _Reader:
 
     def _relu(self, node: fx.Node) -> fx.Node:
         module = self._module(node)
-        if not (node.target in _RELUS if module is None else type(module) is nn.ReLU):
+        if not (node.target in RELUS if module is None else type(module) is nn.ReLU):
             raise _NotABlock
         return node
 

@@ -20,10 +20,10 @@ Index = tuple[slice, ...]
 
 
 def forward(geometry: ConvGeometry, x: ConvOperand, weight: np.ndarray) -> np.ndarray:
-    filters = _as_matrix(weight).T
+    filters = _as_matrices(geometry, weight).mT
     y = np.empty(geometry.output_shape, weight.dtype)
     for block in _output_blocks(geometry):
-        y[block] = (_unfold(geometry, x, block) @ filters).reshape(y[block].shape)
+        y[block] = (_unfold(geometry, x, block) @ filters).swapaxes(0, 1).reshape(y[block].shape)
     return y
 
 
@@ -37,11 +37,12 @@ def forward_with_moments(
 
 def dgrad(geometry: ConvGeometry, grad_output: ConvOperand, weight: np.ndarray) -> np.ndarray:
     """Compute the input's gradient, in the accumulator's dtype."""
-    filters = _as_matrix(weight)
+    filters = _as_matrices(geometry, weight)
     dx = np.zeros(geometry.input_shape, filters.dtype)
     for block in _output_blocks(geometry):
         dy = _load(grad_output, block)
-        windows = dy.reshape(-1, geometry.k) @ filters
+        products = _by_group(geometry, dy.reshape(-1, 1, geometry.k)) @ filters
+        windows = np.moveaxis(products.reshape(geometry.groups, -1, geometry.group_c), 0, 1)
         windows = windows.reshape(*dy.shape[:3], geometry.r, geometry.s, geometry.c)
         for r, s, outputs, inputs in _taps(geometry, block):
             dx[(block[0], *inputs)] += windows[:, outputs[0], outputs[1], r, s]
@@ -57,12 +58,13 @@ def masked_dgrad(
 ) -> MaskedGradient:
     gradient = dgrad(geometry, grad_output, weight)
     sums = np.zeros((3, geometry.c), FLOAT64)
-    norms = activation[:2], activation[2:]
+    norms = activation[:2], activation[2:4]
     for block in _pixel_blocks(gradient):
         part = gradient[block]
         if grad_add is not None:
             part += _load(grad_add, block)
-        np.copyto(part, 0, where=_before_relu(activation, block) <= 0)
+        z, ceiling = _before_relu(activation, block), activation.ceiling
+        np.copyto(part, 0, where=(z <= 0) | (z >= ceiling) if ceiling else z <= 0)
         sums[0] += part.sum((0, 1, 2), FLOAT64)
         for total, (x, affine) in zip(sums[1:], norms, strict=True):
             if x is not None and affine is not None:
@@ -71,12 +73,13 @@ def masked_dgrad(
 
 
 def wgrad(geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand) -> np.ndarray:
-    """Compute the weight's gradient as ``[K, R, S, C]``, in the accumulator's dtype."""
+    """Compute the weight's gradient channels-last, in the accumulator's dtype."""
     dtype = accumulator(leading_array(x).dtype)
-    dw = np.zeros((geometry.k, geometry.r * geometry.s * geometry.c), dtype)
+    dw = np.zeros((geometry.k, geometry.r, geometry.s, geometry.group_c), dtype)
     for block in _output_blocks(geometry):
-        dw += _load(grad_output, block).reshape(-1, geometry.k).T @ _unfold(geometry, x, block)
-    return dw.reshape(geometry.k, geometry.r, geometry.s, geometry.c)
+        dy = _by_group(geometry, _load(grad_output, block).reshape(-1, 1, geometry.k))
+        dw += (dy.mT @ _unfold(geometry, x, block)).reshape(dw.shape)
+    return dw
 
 
 def evaluate(operand: FusedRelu | PendingGradient, out: np.ndarray | None) -> np.ndarray:
@@ -98,9 +101,16 @@ def _output_blocks(geometry: ConvGeometry) -> Iterator[Index]:
     return blocks(geometry.output_shape[:3], max(window, skipped, geometry.k))
 
 
-def _as_matrix(weight: np.ndarray) -> np.ndarray:
-    channels_last = weight.transpose(0, 2, 3, 1)
-    return np.ascontiguousarray(channels_last, accumulator(weight.dtype)).reshape(len(weight), -1)
+def _as_matrices(geometry: ConvGeometry, weight: np.ndarray) -> np.ndarray:
+    """A matrix for each group, with a row for each filter."""
+    channels_last = np.ascontiguousarray(weight.transpose(0, 2, 3, 1), accumulator(weight.dtype))
+    return channels_last.reshape(geometry.groups, geometry.group_k, -1)
+
+
+def _by_group(geometry: ConvGeometry, windows: np.ndarray) -> np.ndarray:
+    """From ``[pixels, taps, channels]`` to a matrix for each group, with a row for each pixel."""
+    split = windows.reshape(*windows.shape[:2], geometry.groups, -1)
+    return np.moveaxis(split, 2, 0).reshape(geometry.groups, len(windows), -1)
 
 
 def _load(operand: ConvOperand, block: Index) -> np.ndarray:
@@ -109,7 +119,8 @@ def _load(operand: ConvOperand, block: Index) -> np.ndarray:
     if isinstance(operand, np.ndarray):
         values = operand[block]
     elif isinstance(operand, FusedRelu):
-        values = np.maximum(_before_relu(operand, block), 0).astype(dtype, copy=False)
+        z = _before_relu(operand, block)
+        values = z.clip(0, operand.ceiling or None).astype(dtype, copy=False)
     else:
         scale, average, mean, slope = operand.coefficients
         drift = (_load(operand.input, block) - mean) * slope
@@ -138,15 +149,15 @@ def _moments(y: np.ndarray) -> ChannelMoments:
 
 
 def _unfold(geometry: ConvGeometry, x: ConvOperand, block: Index) -> np.ndarray:
-    """One row for each output pixel of the block, holding its window."""
+    """For each group, a row for each output pixel of the block, holding its window."""
     if geometry.is_pointwise:
-        return _load(x, block).reshape(-1, geometry.c)
+        return _by_group(geometry, _load(x, block).reshape(-1, 1, geometry.c))
     pixels = [part.stop - part.start for part in block]
     dtype = accumulator(leading_array(x).dtype)
     windows = np.zeros((*pixels, geometry.r, geometry.s, geometry.c), dtype)
     for r, s, outputs, inputs in _taps(geometry, block):
         windows[:, outputs[0], outputs[1], r, s] = _load(x, (block[0], *inputs))
-    return windows.reshape(-1, geometry.r * geometry.s * geometry.c)
+    return _by_group(geometry, windows.reshape(-1, geometry.r * geometry.s, geometry.c))
 
 
 def _taps(geometry: ConvGeometry, block: Index) -> Iterator[tuple[int, int, Index, Index]]:

@@ -9,13 +9,16 @@ from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.problems import ConvProblem, GemmProblem
 
 NATIVE_DTYPES = (FLOAT32, FLOAT64)
-ALGORITHMS = ("blas", "tiled", "winograd")
+ALGORITHMS = ("blas", "tiled", "winograd", "direct")
 
 # Less work than this takes NumPy a millisecond or two, which is not worth a compile.
 SMALL_FLOPS = 1 << 25
 SMALL_ELEMENTS = 1 << 18
 
-_LARGEST_BLOCK = {"blas": 4096, "tiled": 4096, "winograd": 512}  # which bounds the scratch memory
+# These bound the scratch memory.
+_LARGEST_BLOCK = {"blas": 4096, "tiled": 4096, "winograd": 512, "direct": 4096}
+_LARGEST_DIRECT_WINDOW = 1 << 18  # the elements that it spans, dilation included
+_NARROWEST_BLAS_GROUP = 64  # channels; NumPy takes about as long for fewer
 _THINNEST_GEMM = 12  # below this, packing an operand costs about as much as multiplying by it
 
 
@@ -59,7 +62,9 @@ _WINOGRAD = {
     FLOAT32: CpuConfig("winograd", 144, 128, 128),  # 36 planes of each block: 9 MB in all
     FLOAT64: CpuConfig("winograd", 96, 128, 64),
 }
+_DIRECT = dict.fromkeys(NATIVE_DTYPES, CpuConfig("direct", 1024, 256, 1))
 _BLOCK_CHOICES = {
+    "direct": ((256, 1024), (64, 128, 256, 512), (1,)),
     "tiled": ((768, 1536, 3072), (128, 256, 512), (128, 192, 256, 384, 512)),
     "winograd": ((48, 96, 144, 288), (64, 128, 256), (64, 128, 256)),
 }
@@ -72,14 +77,20 @@ def algorithms(problem: Problem) -> tuple[str, ...]:
     if isinstance(problem, GemmProblem):
         return ("blas", "tiled") if problem.out_dtype == problem.dtype else ("blas",)
     geometry = problem.geometry
+    if geometry.groups > 1:
+        window = geometry.reach(0) * geometry.reach(1) * max(geometry.group_c, geometry.group_k, 16)
+        return ("blas", "direct") if window <= _LARGEST_DIRECT_WINDOW else ("blas",)
     is_plain_3x3 = geometry.r == geometry.s == 3 and geometry.stride == geometry.dilation == (1, 1)
-    return ALGORITHMS if is_plain_3x3 and flags.value("allow_winograd") else ("blas", "tiled")
+    may_use_winograd = is_plain_3x3 and flags.value("allow_winograd")
+    return ("blas", "tiled", "winograd") if may_use_winograd else ("blas", "tiled")
 
 
 def default(problem: Problem) -> CpuConfig:
     """Chosen from the problem alone, so that results do not depend on what has been compiled."""
-    if flops(problem) < SMALL_FLOPS or "tiled" not in algorithms(problem):
+    if is_small(problem) or algorithms(problem) == ("blas",):
         return BLAS
+    if "direct" in algorithms(problem):
+        return _DIRECT[problem.dtype]
     if isinstance(problem, GemmProblem):
         return BLAS if min(problem.m, problem.n) < _THINNEST_GEMM else GEMM[problem.dtype]
     if "winograd" in algorithms(problem) and _winograd_pays(problem.geometry):
@@ -91,7 +102,7 @@ def candidates(problem: Problem) -> list[CpuConfig]:
     """What a search should try: the default, then each algorithm's own default, then the rest."""
     possible = algorithms(problem)
     found = [default(problem), BLAS]
-    for algorithm, defaults in (("tiled", _TILED), ("winograd", _WINOGRAD)):
+    for algorithm, defaults in (("tiled", _TILED), ("winograd", _WINOGRAD), ("direct", _DIRECT)):
         if algorithm in possible:
             found.insert(1, defaults[problem.dtype])
             sizes = itertools.product(*_BLOCK_CHOICES[algorithm])
@@ -108,6 +119,13 @@ def checked(config: object, problem: Problem) -> CpuConfig:
             f"{problem.dtype} problem, got {config.algorithm!r}"
         )
     return config
+
+
+def is_small(problem: Problem) -> bool:
+    if isinstance(problem, ConvProblem) and problem.geometry.groups > 1:
+        slowdown = max(_NARROWEST_BLAS_GROUP // problem.geometry.group_c, 1)
+        return flops(problem) * slowdown < SMALL_FLOPS
+    return flops(problem) < SMALL_FLOPS
 
 
 def flops(problem: Problem) -> int:

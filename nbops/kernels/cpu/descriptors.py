@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 ArrayField = Any
 
 BLOCK_ROWS = 48  # the most of A in a step: whole tiles, and whole cache lines if A is transposed
+DIRECT_TILE = 9  # sums in the direct kernel's registers: as many as a 3x3 filter has taps
 PLANES = 6  # along each axis of a Winograd tile
 
 
@@ -46,6 +47,7 @@ class Values(NamedTuple):
     second: ArrayField = None
     vectors: ArrayField = None
     pitch: int = 0  # from one vector to the next
+    ceiling: int = 0  # of the ReLU; 0 for none
 
 
 class WindowAxis(NamedTuple):
@@ -100,6 +102,14 @@ class Transforms(NamedTuple):
     spoilt: ArrayField = None  # one element, which becomes 1 if a result is not finite
 
 
+class Groups(NamedTuple):
+    """Each ``outputs`` columns of a direct convolution read ``inputs`` channels of their own."""
+
+    inputs: int = 0
+    outputs: int = 0
+    share_vectors: int = False  # whether a register holds several whole groups
+
+
 class Matmul(NamedTuple):
     """The operands of ``output = a @ b``."""
 
@@ -107,6 +117,7 @@ class Matmul(NamedTuple):
     b: InputMatrix
     output: OutputMatrix
     transforms: Transforms = Transforms()
+    groups: Groups = Groups()
 
 
 class SizedMatmul(NamedTuple):

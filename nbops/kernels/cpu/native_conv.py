@@ -13,7 +13,7 @@ from nbops.dtypes import FLOAT64
 from nbops.kernels.cpu import blas_conv
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.descriptors import EpilogueKind, Matmul, SizedMatmul, Values
-from nbops.kernels.cpu.host import implicit_gemm, launch, matrices, planning, winograd
+from nbops.kernels.cpu.host import direct, implicit_gemm, launch, matrices, planning, winograd
 from nbops.kernels.cpu.operands import (
     ChannelMoments,
     ConvOperand,
@@ -25,6 +25,7 @@ from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.records import PendingGradient
 from nbops.runtime.cpu import host_memory, threads
 
+_ALGORITHMS = {"tiled": implicit_gemm, "winograd": winograd, "direct": direct}
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -48,7 +49,7 @@ def _redone_if_spoilt(method: _Method) -> _Method:
 class NativeConv:
     def __init__(self, config: CpuConfig) -> None:
         self._config = config
-        self._algorithm: ModuleType = winograd if config.algorithm == "winograd" else implicit_gemm
+        self._algorithm: ModuleType = _ALGORITHMS[config.algorithm]
 
     @_redone_if_spoilt
     def forward(self, geometry: ConvGeometry, x: ConvOperand, weight: np.ndarray) -> np.ndarray:
@@ -125,8 +126,8 @@ class NativeConv:
         """Run the matmuls, and return the epilogue's sums: ``[blocks of rows, 4, channels]``."""
         channels, dtype = output.shape[-1], output.dtype
         work = []
-        for matmul, m, n, k in products:
-            plan = planning.plan(self._config, dtype, m, n, k, threads.count())
+        for product in products:
+            matmul, plan = product.matmul, self._plan(product, dtype)
             blocks = 0 if matmul.output.epilogue == EpilogueKind.NONE else plan.row_blocks
             work.append(
                 (matmul, plan, np.zeros((blocks, 4, planning.vector_pitch(channels)), dtype))
@@ -134,10 +135,29 @@ class NativeConv:
         self._launch(dtype, work)
         return np.concatenate([sums[..., :channels] for _, _, sums in work])
 
+    def _plan(self, product: SizedMatmul, dtype: np.dtype) -> planning.TaskPlan:
+        return planning.plan(self._config, dtype, product.m, product.n, product.k, threads.count())
+
     def _launch(self, dtype: np.dtype, work: launch.Work) -> None:
         launch.run(self._config.algorithm, dtype, work)
         if any(matmul.transforms.spoilt for matmul, _, _ in work):
             raise _Spoilt
+
+
+class DirectConv(NativeConv):
+    """For groups. Its tasks are blocks of an image, and its weight gradient comes packed."""
+
+    def wgrad(self, geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand) -> np.ndarray:
+        product, dtype = direct.wgrad(geometry, x, grad_output), leading_array(x).dtype
+        plan = self._plan(product, dtype)
+        shape = direct.packed_shape(product.matmul.groups, product.n, product.k, dtype)
+        parts = np.zeros((plan.splits, *shape), dtype)
+        matmul = product.matmul._replace(output=matrices.matrix_output(parts, 0))
+        self._launch(dtype, [(matmul, plan, None)])
+        return direct.unpacked(parts.sum(0), geometry)
+
+    def _plan(self, product: SizedMatmul, dtype: np.dtype) -> planning.TaskPlan:
+        return direct.plan(self._config, dtype, product, threads.count())
 
 
 def _dense(gradient: ConvOperand) -> ConvOperand:

@@ -18,6 +18,7 @@ class FusedRelu(NamedTuple):
     affine1: Affine
     x2: np.ndarray | None = None
     affine2: Affine | None = None
+    ceiling: int = 0  # the most that it can be; 0 for no limit
 
 
 ConvOperand = np.ndarray | FusedRelu | PendingGradient

@@ -11,7 +11,7 @@ import numpy as np
 from nbops.kernels.cpu import blas_conv, blas_gemm, tiled_gemm
 from nbops.kernels.cpu import config as configs
 from nbops.kernels.cpu.config import CpuConfig
-from nbops.kernels.cpu.native_conv import NativeConv
+from nbops.kernels.cpu.native_conv import DirectConv, NativeConv
 from nbops.kernels.cpu.operands import (
     ChannelMoments,
     ConvOperand,
@@ -19,7 +19,7 @@ from nbops.kernels.cpu.operands import (
     norm_gradients,
     quietly,
 )
-from nbops.kernels.problems import ConvProblem, ElementwiseProblem, GemmProblem
+from nbops.kernels.problems import CEILINGS, ConvProblem, ElementwiseProblem, GemmProblem
 from nbops.kernels.records import Affine, ConvBatchNorm, FusedGradients, SavedBatchNorm
 from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Array
@@ -94,7 +94,7 @@ def fused_backward(
         grad_add[:, ::rows, ::columns] = values
     with _engine(problem, choose) as engine:
         second = (residual, None) if bn2 is None else (bn2.input, _affine(bn2))
-        activation = FusedRelu(bn.input, _affine(bn), *second)
+        activation = FusedRelu(bn.input, _affine(bn), *second, CEILINGS[problem.activation])
         x = activation if conv_input is None else conv_input
         dw = _as_weight(engine.wgrad(geometry, x, grad_output), dtype)
         masked, sums = engine.masked_dgrad(geometry, grad_output, weight, activation, grad_add)
@@ -107,8 +107,7 @@ def fused_backward(
 def conv_bn(
     problem: ConvProblem, choose: Choose, x: Array, weight: Array, x2: Array, **vectors: Array
 ) -> ConvBatchNorm:
-    prologue = Affine.among(vectors)
-    operand = x if prologue is None else FusedRelu(x, prologue, x2, Affine.among(vectors, "2"))
+    operand = x if vectors["scale"] is None else _relu_of(problem, x, x2, vectors, "")
     with _engine(problem, choose) as engine:
         output, moments = engine.forward_with_moments(problem.geometry, operand, weight)
         return ConvBatchNorm(output, *_statistics(problem, moments, vectors))
@@ -118,10 +117,21 @@ def conv_bn(
 def scale_bias_add_relu(
     problem: ElementwiseProblem, choose: Choose, x1: Array, x2: Array | None, **vectors: Array
 ) -> Array:
-    activation = FusedRelu(x1, Affine.among(vectors, "1"), x2, Affine.among(vectors, "2"))
+    activation = _relu_of(problem, x1, x2, vectors, "1")
     if x1.size < configs.SMALL_ELEMENTS or x1.dtype not in configs.NATIVE_DTYPES:
         return blas_conv.evaluate(activation, None)
     return NativeConv.evaluate(activation, None)
+
+
+def _relu_of(
+    problem: ConvProblem | ElementwiseProblem,
+    x1: Array,
+    x2: Array | None,
+    vectors: dict[str, Array],
+    suffix: str,
+) -> FusedRelu:
+    first, second = Affine.among(vectors, suffix), Affine.among(vectors, "2")
+    return FusedRelu(x1, first, x2, second, CEILINGS[problem.activation])
 
 
 def _blas_threads(flops: int, calls: int = 1) -> contextlib.AbstractContextManager[None]:
@@ -139,7 +149,7 @@ def _engine(problem: ConvProblem, choose: Choose) -> Iterator[Any]:
             with _blas_threads(problem.geometry.flops):
                 yield blas_conv
         else:
-            yield NativeConv(config)
+            yield (DirectConv if config.algorithm == "direct" else NativeConv)(config)
 
 
 def _as_weight(channels_last: np.ndarray, dtype: np.dtype) -> np.ndarray:

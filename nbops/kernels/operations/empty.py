@@ -31,8 +31,8 @@ def fused_backward(
 ) -> FusedGradients:
     g, dtype = problem.geometry, problem.dtype
     dw = zeros(g.weight_shape, dtype)
-    if 0 not in g.input_shape:  # grad_add still flows, so stand in one filter that adds nothing
-        g = replace(g, k=1)
+    if 0 not in g.input_shape:  # grad_add still flows, so stand in filters that add nothing
+        g = replace(g, k=g.groups)
         one = {"grad_output": zeros(g.output_shape, dtype), "weight": zeros(g.weight_shape, dtype)}
         return compute(replace(problem, geometry=g), arrays | one)._replace(weight=dw)
     nothing = zeros(g.input_shape, dtype)

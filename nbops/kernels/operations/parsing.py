@@ -14,7 +14,7 @@ import numpy as np
 from nbops.dtypes import FLOAT32, FLOATS, INT8, INT32, TABLE, name_of
 from nbops.kernels.geometry import ConvGeometry, as_pair
 from nbops.kernels.operations.schema import Arrays
-from nbops.kernels.problems import ConvProblem, ElementwiseProblem, GemmProblem
+from nbops.kernels.problems import CEILINGS, ConvProblem, ElementwiseProblem, GemmProblem
 
 ACTIVATIONS = ("relu", "gelu")
 _LONGEST_INT8_SUM = (2**31 - 1) // 128**2
@@ -58,12 +58,18 @@ def gemm(
 
 
 def convolution(
-    image: str, weight: str, arrays: Arrays, dtype: np.dtype, **settings: Any
+    image: str,
+    weight: str,
+    arrays: Arrays,
+    dtype: np.dtype,
+    activation: Any = "relu",
+    **settings: Any,
 ) -> ConvProblem:
     """``image`` and ``weight`` name arrays, or arguments that hold a shape."""
     names = image, weight
     x, filters = (arrays[name].shape if name in arrays else settings.pop(name) for name in names)
-    return ConvProblem(ConvGeometry.parse(x, filters, **settings, names=names), dtype)
+    geometry = ConvGeometry.parse(x, filters, **settings, names=names)
+    return ConvProblem(geometry, dtype, _fused_activation(activation))
 
 
 def fused_backward(
@@ -93,10 +99,18 @@ def conv_bn(
     return replace(problem, eps=float(eps), momentum=float(momentum), keeps=keeps)
 
 
-def elementwise(name: str, arrays: Arrays, dtype: np.dtype, **settings: Any) -> ElementwiseProblem:
+def elementwise(
+    name: str, arrays: Arrays, dtype: np.dtype, activation: Any = "relu", **settings: Any
+) -> ElementwiseProblem:
     if not arrays[name].shape:
         raise ValueError(f"{name} must have its channels on a last axis, got the shape ()")
-    return ElementwiseProblem(arrays[name].shape, dtype, **settings)
+    return ElementwiseProblem(arrays[name].shape, dtype, _fused_activation(activation), **settings)
+
+
+def _fused_activation(name: Any) -> str:
+    if not (isinstance(name, str) and name in CEILINGS):
+        raise ValueError(f"activation must be {one_of(tuple(map(repr, CEILINGS)))}, got {name!r}")
+    return name
 
 
 def pooling(

@@ -1,7 +1,8 @@
 """The table of kernel operations. Validation, planning and the search all read it.
 
-Axes: ``n`` images of ``h`` x ``w`` pixels and ``c`` channels, ``k`` filters of ``r`` x ``s`` taps,
-and an output of ``p`` x ``q`` pixels. A GEMM is ``m`` x ``k`` times ``k`` x ``n``.
+Axes: ``n`` images of ``h`` x ``w`` pixels and ``c`` channels, ``k`` filters of ``r`` x ``s`` taps
+that each read ``i`` channels, and an output of ``p`` x ``q`` pixels. A GEMM is ``m`` x ``k`` times
+``k`` x ``n``.
 
 Ops call the entries too, with some arrays and options that no public function offers.
 """
@@ -16,7 +17,7 @@ from nbops.kernels.operations.schema import ArrayParameter, Operation
 from nbops.kernels.records import PendingGradient, SavedBatchNorm
 
 INPUT = ArrayParameter("nhwc")
-FILTER = ArrayParameter("kcrs")
+FILTER = ArrayParameter("kirs")
 OUTPUT = ArrayParameter("npqk")
 PER_C = ArrayParameter("c", "vector")
 PER_K = ArrayParameter("k", "vector")
@@ -68,7 +69,7 @@ CONV2D = Operation(
     result="npqk",
     problem=partial(parsing.convolution, "x", "weight"),
     cpu=cpu.conv2d,
-    gpu="conv:plan_conv2d",
+    gpu="conv_plans:plan_conv2d",
 )
 
 CONV2D_DGRAD = Operation(
@@ -79,7 +80,7 @@ CONV2D_DGRAD = Operation(
     result="nhwc",
     problem=partial(parsing.convolution, "input_shape", "weight"),
     cpu=cpu.conv2d_dgrad,
-    gpu="conv:plan_dgrad",
+    gpu="conv_plans:plan_dgrad",
 )
 
 CONV2D_WGRAD = Operation(
@@ -87,10 +88,10 @@ CONV2D_WGRAD = Operation(
     function="conv2d_wgrad",
     arrays={"x": INPUT, "grad_output": GRADIENT},
     leader="x",
-    result="kcrs",
+    result="kirs",
     problem=partial(parsing.convolution, "x", "weight_shape"),
     cpu=cpu.conv2d_wgrad,
-    gpu="conv:plan_wgrad",
+    gpu="conv_plans:plan_wgrad",
 )
 
 FUSED_BACKWARD = Operation(
@@ -107,7 +108,7 @@ FUSED_BACKWARD = Operation(
         "mask": MASK.optional("mask", "conv_input"),
     },
     leader="bn.input",
-    result="kcrs",
+    result="kirs",
     problem=parsing.fused_backward,
     cpu=cpu.fused_backward,
     gpu="resunit:plan_fused_backward",

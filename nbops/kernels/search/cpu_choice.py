@@ -23,7 +23,7 @@ _CHOICES_KEPT = 4096
 
 
 def is_worth_tuning(problem: Problem) -> bool:
-    return len(configs.algorithms(problem)) > 1 and configs.flops(problem) >= configs.SMALL_FLOPS
+    return len(configs.algorithms(problem)) > 1 and not configs.is_small(problem)
 
 
 def code_version() -> str:

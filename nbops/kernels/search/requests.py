@@ -26,6 +26,7 @@ _LAST_M_STEP = 4096
 _PANEL = 64  # channels. TMA gathers only whole ones
 _POINTWISE_PANELS = 5  # enough that a pending gradient is still formed by a launch
 _CHECKED_PIXELS = 9
+_CHECKED_GROUPS = 3
 
 
 def m_step(m: int) -> int:
@@ -124,7 +125,7 @@ class ConvRequest:
     def __str__(self) -> str:
         g = self.geometry
         parts = [self.operation, self.precision, f"{g.n}x{g.h}x{g.w}x{g.c} {g.r}x{g.s} to {g.k}"]
-        for name, usual in (("stride", 1), ("padding", 0), ("dilation", 1)):
+        for name, usual in (("stride", 1), ("padding", 0), ("dilation", 1), ("groups", 1)):
             values = np.ravel(getattr(g, name)).tolist()
             if set(values) != {usual}:
                 shown = values[:1] if len(set(values)) == 1 else values
@@ -148,8 +149,9 @@ class ConvRequest:
         h = min(g.h, max(_CHECKED_PIXELS, g.dilation[0] * g.r + g.stride[0]))
         w = min(g.w, max(_CHECKED_PIXELS, g.dilation[1] * g.s + g.stride[1]))
         whole = _PANEL * (_POINTWISE_PANELS if g.is_pointwise else 1)
-        c, k = (min(channels, whole + channels % _PANEL) for channels in (g.c, g.k))
-        return replace(self, geometry=replace(g, n=min(g.n, 2), h=h, w=w, c=c, k=k))
+        groups = min(g.groups, _CHECKED_GROUPS)
+        c, k = (groups * min(size, whole + size % _PANEL) for size in (g.group_c, g.group_k))
+        return replace(self, geometry=replace(g, n=min(g.n, 2), h=h, w=w, c=c, k=k, groups=groups))
 
     def arrays(self, make: Make) -> Arrays:
         sizes = self.problem.sizes

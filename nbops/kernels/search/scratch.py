@@ -1,7 +1,7 @@
 """Scratch data for tuning: random arguments, and the reference that results are checked against.
 
 The reference is NumPy's, on the host. It stays cheap at any size by covering a sample: of a GEMM's
-rows and columns, or of the channels that a convolution's results do not sum over.
+rows and columns, or of the groups or channels that a convolution's results do not sum over.
 """
 
 import math
@@ -23,6 +23,7 @@ Sample = dict[int, np.ndarray]  # the positions kept along some axes
 _PERIOD = 262139  # a prime, so that no two rows of a matrix are alike
 _SAMPLED_LINES = 128
 _SAMPLED_CHANNELS = 8
+_SAMPLED_GROUPS = 4
 _CANCELLATION = 8  # a few per-channel totals may all happen to be small beside their terms
 
 
@@ -88,20 +89,26 @@ class Scratch:
 
     def _conv_reference(self, request: ConvRequest) -> tuple[list[Sample], list[np.ndarray]]:
         operation = OPERATIONS[request.operation]
-        axis = "c" if "c" in operation.result else "k"
-        channels = self._spread(getattr(request.geometry, axis), _SAMPLED_CHANNELS)
+        g, axis = request.geometry, "k" if operation.result == "npqk" else "c"
+        if g.groups == 1:
+            kept = {axis: self._spread(getattr(g, axis), _SAMPLED_CHANNELS)}
+            kept |= {"i": kept["c"]} if "c" in kept else {}
+        else:
+            groups = self._spread(g.groups, _SAMPLED_GROUPS)
+            kept = {x: np.arange(getattr(g, x)).reshape(g.groups, -1)[groups].ravel() for x in "ck"}
+            g = replace(g, groups=len(groups))
         wide = FLOAT32 if request.dtype.itemsize < 4 else FLOAT64
 
         def sample(axes: str | None) -> Sample:
-            return {position: channels for position, each in enumerate(axes or "") if each == axis}
+            return {place: kept[each] for place, each in enumerate(axes or "") if each in kept}
 
         def narrowed(name: str, parameter: ArrayParameter, array: Array) -> np.ndarray:
             return self._on_host(array, sample(parameter.axes)).astype(wide)
 
-        geometry = replace(request.geometry, **{axis: len(channels)})  # type: ignore[arg-type]
-        small = replace(request, geometry=geometry, precision=wide.name)
+        c, k = (len(kept[x]) if x in kept else getattr(g, x) for x in "ck")
+        small = replace(request, geometry=replace(g, c=c, k=k), precision=wide.name)
         expected = run_on_cpu(small, operation.map(narrowed, self.arguments), BLAS)
-        return [sample(operation.result), *[{-1: channels}] * (len(expected) - 1)], expected
+        return [sample(operation.result), *[{-1: kept[axis]}] * (len(expected) - 1)], expected
 
 
 def bits(array: Array) -> Array:

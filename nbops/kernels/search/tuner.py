@@ -54,7 +54,7 @@ class Tuner:
 
     def require_fit(self, request: Request) -> None:
         """Refuse what a GPU cannot index, or what would make this machine swap or be killed."""
-        axes = ("*mk", "*kn", "*mn") if request.operation == "gemm" else ("nhwc", "kcrs", "npqk")
+        axes = ("*mk", "*kn", "*mn") if request.operation == "gemm" else ("nhwc", "kirs", "npqk")
         sizes = [math.prod(shape_of(each, request.problem.sizes)) for each in axes]
         if self.spec is not None and max(sizes) >= INDEX_LIMIT:
             raise ValueError(f"each array must have fewer than 2**31 elements on a GPU: {request}")

@@ -49,6 +49,23 @@ RELU = define(
 relu = unary(RELU, "``max(x, 0)``. NaN stays NaN, and the gradient at 0 is 0.")
 
 
+def _relu6_grad(device: Device, g: Array, y: Array, x: Any, *, wanted: Any) -> Any:
+    least, most = y.dtype.type(0), y.dtype.type(6)
+    return (masked(g, ~(device.math.less_equal(y, least) | device.math.less_equal(most, y))),)
+
+
+RELU6 = define(
+    "relu6",
+    same_as_first,
+    decomposition=lambda x: np.minimum(np.maximum(x, 0), 6),
+    bare=True,
+    vjp=[lambda g, y, x: np.where((y <= 0) | (y >= 6), 0, g)],
+    grad_kernel=_relu6_grad,
+    reads="y0",
+)
+relu6 = unary(RELU6, "``min(max(x, 0), 6)``. NaN stays NaN, and the gradient at 0 and 6 is 0.")
+
+
 def _normal_cdf(x: Any, approximate: str) -> Any:
     if approximate == "tanh":
         return 0.5 + 0.5 * np.tanh(_TANH_SCALE * (x + _CUBIC * x * x * x))

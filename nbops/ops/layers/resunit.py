@@ -82,7 +82,13 @@ def _launch(operation: Operation, device: Device, given: Named, **attrs: Any) ->
 
 
 def _conv_bn_specs(
-    given: Named, *, eps: float, momentum: float, keeps: Any = (), **geometry: Any
+    given: Named,
+    *,
+    eps: float,
+    momentum: float,
+    keeps: Any = (),
+    activation: str = "relu",
+    **geometry: Any,
 ) -> Named:
     output = CONV2D.infer(given["x"], given["weight"], **geometry)
     return {"output": output, **_statistics_specs({"x": output}), **_kept_specs(given["x"])}
@@ -101,7 +107,9 @@ CONV_BN = _define("fused_scale_bias_relu_conv_bn", _conv_bn_specs, _conv_bn)
 
 def _add_relu(device: Device, given: Named, **attrs: Any) -> Named:
     found = _launch(table.SCALE_BIAS_ADD_RELU, device, given, **attrs)
-    return {"output": found.activation, "mask": found.mask} if attrs else {"output": found}
+    return (
+        {"output": found.activation, "mask": found.mask} if "keeps" in attrs else {"output": found}
+    )
 
 
 ADD_RELU = _define(
@@ -148,7 +156,8 @@ def _folded_specs(given: Named, *, relu: bool, **geometry: Any) -> Named:
 def _folded(device: Device, given: Named, *, relu: bool, **geometry: Any) -> Named:
     x, weight, scale = given["x"], given["weight"], given["scale"]
     mean, bias = (narrow(given[name], scale.dtype) for name in ("mean", "bias"))
-    if is_one_by_one(weight.shape, geometry["padding"]) and geometry["stride"] == (1, 1):
+    is_dense = geometry["stride"] == (1, 1) and geometry["groups"] == 1
+    if is_dense and is_one_by_one(weight.shape, geometry["padding"]):
         y = kernels.gemm(
             x.reshape(math.prod(x.shape[:3]), x.shape[3]),
             weight[:, :, 0, 0].T,

@@ -42,7 +42,7 @@ def fuse(graph: Graph, units: list[ResUnit]) -> None:
     matcher, matches = Matcher(graph), []
     for unit in units:
         for node in graph.readers(unit.output):
-            if node.name == "relu_grad" and node.inputs[1] is unit.output:
+            if node.op.gradient_of is unit.relu.op and node.inputs[1] is unit.output:
                 try:
                     matches.append(matcher.match(unit, node))
                 except Unfusable as reason:
@@ -131,16 +131,20 @@ class _Emitter:
             results["masked"] = masked
         unpool = self._unpool(match, operands, results) if match.pooling else None
 
-        attrs: dict[str, Any] = {"defer": "coefficients" in results}
+        attrs: dict[str, Any] = {"defer": "coefficients" in results, **unit.attrs}
         sums: list[Node] = []
         if conv_grad := match.conv_grad:
             operands |= self._grad_output(conv_grad)
             operands["weight"] = gradient_operands(conv_grad).inputs[1]
             results["weight"] = conv_grad.outputs[1]
             attrs |= geometry_of(conv_grad)
-            # Reading it beats forming it from two arrays, and on a GPU forming it at all.
-            if unit.add is not None or unit.has_gpu_kernels:
+            # Reading it beats forming it from two arrays, and on a GPU's tensor cores forming it
+            # at all. A depthwise kernel forms each element once, and is bound by its bytes.
+            is_depthwise = attrs["groups"] > 1 and operands["weight"].shape[1] == 1
+            if unit.add is not None or (unit.has_gpu_kernels and not is_depthwise):
                 operands["conv_input"] = match.activation
+            else:
+                unit.recomputed_for += match.relu_grad, conv_grad
             if match.others:
                 operands["grad_add"], attrs["grad_add_stride"], sums = self._grad_add(match.others)
         else:

@@ -1,6 +1,7 @@
 """Fusing the forward pass. It comes after the backward, which leaves ReLUs with fewer readers."""
 
 import math
+from typing import Any
 
 from nbops.ir import Node, Value
 from nbops.ops.layers import resunit
@@ -8,7 +9,7 @@ from nbops.ops.layers.batch_norm import RUNNING_STATISTICS, SCALE
 from nbops.passes.resunit_fusion.graph import Graph, fused_node, geometry_of
 from nbops.passes.resunit_fusion.units import Norm, ResUnit
 
-_BACKWARD = ("relu_grad", "conv2d_grad")
+_BACKWARD = ("relu_grad", "relu6_grad", "conv2d_grad")
 
 
 def fuse(graph: Graph, units: list[ResUnit]) -> None:
@@ -23,7 +24,7 @@ def fuse(graph: Graph, units: list[ResUnit]) -> None:
             prologues[id(conv)] = unit
             for node in filter(None, (unit.relu, unit.add)):
                 graph.replace(node)
-        elif unit.add is not None or not _fold(graph, unit.norms[0], unit.relu):
+        elif unit.add is not None or unit.is_capped or not _fold(graph, unit.norms[0], unit.relu):
             _write_out(graph, unit)
 
     for norm in norms:
@@ -107,7 +108,8 @@ def _scale(norm: Norm) -> Node:
 
 def _write_out(graph: Graph, unit: ResUnit) -> None:
     kept = {"mask": unit.mask} if unit.mask else {}
-    results, attrs = {"output": unit.output, **kept}, {"keeps": tuple(kept)} if kept else {}
+    results = {"output": unit.output, **kept}
+    attrs: dict[str, Any] = unit.attrs | ({"keeps": tuple(kept)} if kept else {})
     graph.replace(unit.relu, fused_node(resunit.ADD_RELU, _branches(unit, "1"), results, **attrs))
     if unit.add is not None:
         graph.replace(unit.add)
@@ -119,7 +121,8 @@ def _fuse_with_conv(graph: Graph, norm: Norm, conv: Node, prologue: ResUnit | No
     attrs = {**geometry_of(conv), "eps": norm.node.attrs["eps"], "momentum": 0.0}
     if prologue is not None:
         operands |= _branches(prologue, "")
-        if prologue.has_gpu_kernels and not graph.is_private(prologue.output):
+        attrs |= prologue.attrs
+        if prologue.has_gpu_kernels and _is_read_again(graph, prologue):
             kept = {"activation": prologue.output} | (
                 {"mask": prologue.mask} if prologue.mask else {}
             )
@@ -132,6 +135,12 @@ def _fuse_with_conv(graph: Graph, norm: Norm, conv: Node, prologue: ResUnit | No
         graph.replace(update)
     graph.replace(conv)
     graph.replace(norm.node, fused_node(resunit.CONV_BN, operands, results, **attrs))
+
+
+def _is_read_again(graph: Graph, unit: ResUnit) -> bool:
+    spared = set(map(id, unit.recomputed_for))
+    left = [reader for reader in graph.readers(unit.output) if id(reader) not in spared]
+    return len(left) > 1 or graph.is_returned(unit.output)
 
 
 def _running_update(graph: Graph, norm: Norm) -> Node | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from nbops.dtypes import UINT8, wide
 from nbops.ir import Node, Value
+from nbops.kernels.problems import CEILINGS
 from nbops.passes.resunit_fusion.graph import Graph, Unfusable, like
 from nbops.runtime.devices import CPU
 
@@ -23,19 +24,32 @@ class Norm:
 
 @dataclass(eq=False)
 class ResUnit:
-    """A residual unit: ``relu(norm)``, ``relu(norm + residual)`` or ``relu(norm + norm2)``."""
+    """A residual unit: ``relu(norm)``, ``relu(norm + residual)`` or ``relu(norm + norm2)``.
+
+    Its ReLU may be a ReLU6.
+    """
 
     relu: Node
     norms: tuple[Norm, ...]
     add: Node | None = None
     residual: Value | None = None
-    # What its fused backward asks the forward to keep.
+    # What its fused backward asks the forward to keep, or not to.
     mask: Value | None = None
+    recomputed_for: tuple[Node, ...] = ()  # readers of its result that will not need it
     picked: dict[int, Value] = field(default_factory=dict)  # by the id of a pool's node
 
     @property
     def output(self) -> Value:
         return self.relu.outputs[0]
+
+    @property
+    def is_capped(self) -> bool:
+        return self.relu.name != "relu"
+
+    @property
+    def attrs(self) -> dict[str, str]:
+        """What tells a fused op which ReLU it is."""
+        return {"activation": self.relu.name} if self.is_capped else {}
 
     @property
     def has_gpu_kernels(self) -> bool:
@@ -44,7 +58,8 @@ class ResUnit:
 
     def can_fuse(self, pool: Node) -> bool:
         is_pool = pool.name == "max_pool2d" and pool.attrs["window"].tap_dtype == UINT8
-        return is_pool and self.add is None and self.has_gpu_kernels and self.norms[0].is_training
+        is_plain = self.add is None and not self.is_capped
+        return is_pool and is_plain and self.has_gpu_kernels and self.norms[0].is_training
 
 
 def find_units(graph: Graph) -> list[ResUnit]:
@@ -64,7 +79,7 @@ def _unit_of(graph: Graph, node: Node) -> ResUnit:
     if norm.input.ndim != 4:
         raise Unfusable("its input is not a batch of NHWC images")
     reader = graph.only_reader(norm.output, "its result")
-    if reader.name == "relu":
+    if reader.name in CEILINGS:
         return ResUnit(reader, (norm,))
     if reader.name != "add":
         raise Unfusable(f"its result goes to {reader.name}, not to a ReLU")
@@ -72,7 +87,7 @@ def _unit_of(graph: Graph, node: Node) -> ResUnit:
     if other.shape != norm.output.shape:
         raise Unfusable("the add after it broadcasts")
     relu = graph.only_reader(reader.outputs[0], "the sum after it")
-    if relu.name != "relu":
+    if relu.name not in CEILINGS:
         raise Unfusable(f"the sum after it goes to {relu.name}, not to a ReLU")
     second = graph.producer(other, "batch_norm")
     if second is not None and graph.is_private(other):

@@ -39,6 +39,30 @@ def dgrad(
 ) -> list[SizedMatmul]:
     """Describe the input's gradient: a matmul for each stride phase, so none multiplies zeros."""
     products = []
+    for y, x, output in stride_phases(geometry, dx):
+        taps = filters[:, y.taps, x.taps].transpose(1, 2, 0, 3)
+        depth = math.prod(taps.shape[:3])
+        if depth:
+            a, b = matrices.windows(grad_output, y.axis, x.axis), matrices.stacked_rows(taps)
+        else:  # no window covers these pixels, so nothing is read
+            a = b = matrices.pixels(filters)
+        pixels = geometry.n * y.axis.pixels * x.axis.pixels
+        products.append(SizedMatmul(Matmul(a, b, output), pixels, geometry.c, depth))
+    return products
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the input pixels from ``first`` on, a stride apart."""
+
+    first: int
+    taps: slice  # of the filter, last first, so that the output pixels they read ascend
+    axis: WindowAxis  # those output pixels
+
+
+def stride_phases(
+    geometry: ConvGeometry, dx: OutputMatrix
+) -> Iterator[tuple[_Phase, _Phase, OutputMatrix]]:
+    """Each phase of the rows and of the columns, and the part of ``dx`` that the two make."""
     columns = list(_phases(geometry, 1, geometry.w, geometry.s))
     for y in _phases(geometry, 0, geometry.h, geometry.r):
         for x in columns:
@@ -49,23 +73,7 @@ def dgrad(
                 line_pitch=dx.line_pitch * geometry.stride[0],
                 pixel_pitch=dx.pixel_pitch * geometry.stride[1],
             )
-            taps = filters[:, y.taps, x.taps].transpose(1, 2, 0, 3)
-            depth = math.prod(taps.shape[:3])
-            if depth:
-                a, b = matrices.windows(grad_output, y.axis, x.axis), matrices.stacked_rows(taps)
-            else:  # no window covers these pixels, so nothing is read
-                a = b = matrices.pixels(filters)
-            pixels = geometry.n * y.axis.pixels * x.axis.pixels
-            products.append(SizedMatmul(Matmul(a, b, output), pixels, geometry.c, depth))
-    return products
-
-
-class _Phase(NamedTuple):
-    """Along one axis, the input pixels from ``first`` on, a stride apart."""
-
-    first: int
-    taps: slice  # of the filter, last first, so that the output pixels they read ascend
-    axis: WindowAxis  # those output pixels
+            yield y, x, output
 
 
 def _phases(geometry: ConvGeometry, axis: int, size: int, taps: int) -> Iterator[_Phase]:
@@ -86,7 +94,11 @@ def _phases(geometry: ConvGeometry, axis: int, size: int, taps: int) -> Iterator
 def _windows(geometry: ConvGeometry, x: ConvOperand) -> InputMatrix:
     if geometry.is_pointwise:
         return matrices.pixels(x)
+    return matrices.windows(x, *window_axes(geometry))
+
+
+def window_axes(geometry: ConvGeometry) -> tuple[WindowAxis, WindowAxis]:
     (top, _), (left, _) = geometry.padding
     rows = WindowAxis(geometry.p, geometry.stride[0], -top, geometry.r, geometry.dilation[0])
     columns = WindowAxis(geometry.q, geometry.stride[1], -left, geometry.s, geometry.dilation[1])
-    return matrices.windows(x, rows, columns)
+    return rows, columns

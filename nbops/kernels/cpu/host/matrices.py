@@ -41,9 +41,9 @@ def values(operand: ConvOperand, repeats: int = 1) -> Values:
         return Values(Formula.PENDING, first, dense(operand.input), *vectors)
     vectors = table([*operand.affine1, *(operand.affine2 or ())], repeats)
     if operand.x2 is None:
-        return Values(Formula.NORM, first, None, *vectors)
+        return Values(Formula.NORM, first, None, *vectors, operand.ceiling)
     formula = Formula.SHORTCUT if operand.affine2 is None else Formula.DUAL
-    return Values(formula, first, dense(operand.x2), *vectors)
+    return Values(formula, first, dense(operand.x2), *vectors, operand.ceiling)
 
 
 def readable(array: np.ndarray) -> np.ndarray:

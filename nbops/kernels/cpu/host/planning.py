@@ -40,11 +40,11 @@ def vector_pitch(channels: int) -> int:
 def plan_rows(m: int, n: int) -> TaskPlan:
     """Cut an elementwise kernel into tasks of whole rows."""
     rows = max(ELEMENTS_PER_TASK // n, 1)
-    tasks = [MatmulTask(*cut, 0, n) for cut in _cuts(m, -(-m // rows), 1)]
-    return TaskPlan(_records(tasks), len(tasks), 1, 0)
+    tasks = [MatmulTask(*cut, 0, n) for cut in even_cuts(m, -(-m // rows), 1)]
+    return TaskPlan(records(tasks), len(tasks), 1, 0)
 
 
-def _records(tasks: list[MatmulTask]) -> list[array.array]:
+def records(tasks: list[MatmulTask]) -> list[array.array]:
     return [array.array("q", task) for task in tasks]
 
 
@@ -55,8 +55,8 @@ def plan(
     """Cut a matmul into tasks. Given ``split_size``, the output's size, it may use split-K."""
     width = host.registers().tile_columns(dtype.itemsize)
     row_parts, column_parts, splits = _parts(config, width, m, n, k, split_size > 0, workers)
-    row_cuts, column_cuts = _cuts(m, row_parts, TILE_ROWS), _cuts(n, column_parts, width)
-    depth_cuts = _cuts(k, splits, _DEPTH_UNIT)
+    row_cuts, column_cuts = even_cuts(m, row_parts, TILE_ROWS), even_cuts(n, column_parts, width)
+    depth_cuts = even_cuts(k, splits, _DEPTH_UNIT)
     depth = max(max(size for _, size in depth_cuts), 1)
     block = _round_up(-(-depth // -(-depth // config.depth)), _DEPTH_UNIT)
     row_cost = max(size for _, size in column_cuts) * block
@@ -71,7 +71,7 @@ def plan(
     ]
     rows, columns = max(task.rows for task in tasks), max(task.columns for task in tasks)
     scratch = _scratch_size(config.algorithm, width, rows, columns, block)
-    return TaskPlan(_records(tasks), len(row_cuts), len(depth_cuts), scratch)
+    return TaskPlan(records(tasks), len(row_cuts), len(depth_cuts), scratch)
 
 
 def _parts(
@@ -101,7 +101,7 @@ def _parts(
     return min(choices, key=duration)
 
 
-def _cuts(size: int, parts: int, unit: int) -> list[tuple[int, int]]:
+def even_cuts(size: int, parts: int, unit: int) -> list[tuple[int, int]]:
     """The starts and lengths of nearly equal parts, made of whole units but for the last."""
     units = max(-(-size // unit), 1)
     parts = min(parts, units)

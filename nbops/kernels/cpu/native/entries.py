@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 
 from nbops.kernels.cpu.descriptors import CLOSED, COUNT, MATMUL, SUMS, TASK, Matmul, MatmulTask
-from nbops.kernels.cpu.native import product, winograd
+from nbops.kernels.cpu.native import direct, product, winograd
 from nbops.kernels.cpu.native.loaders import read_block
 from nbops.kernels.cpu.native.simd import native
 from nbops.llvm.cpu import HostPointerType, reader
@@ -25,7 +25,12 @@ def _evaluate(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progres
     read_block(matmul.a, task.row, task.rows, task.column, task.columns, to, pitch)
 
 
-_KERNELS = {"tiled": product.multiply, "winograd": winograd.multiply, "evaluate": _evaluate}
+_KERNELS = {
+    "tiled": product.multiply,
+    "winograd": winograd.multiply,
+    "direct": direct.convolve,
+    "evaluate": _evaluate,
+}
 
 
 def define(name: str, dtype: np.dtype) -> Callable[..., None]:

@@ -58,6 +58,8 @@ def _mask(
             gradient = gradient + load(output.addend + at, live)
         z, centred1, centred2 = before_relu(output.values, at, channel, live)
         gradient = simd.if_positive(z, gradient, zeros(totals))
+        if output.values.ceiling:
+            gradient = simd.if_positive(output.values.ceiling - z, gradient, zeros(totals))
         store(output.data + at, gradient, live)
         total, total1 = total + gradient, total1 + gradient * centred1
         if output.values.formula == Formula.DUAL:
@@ -90,7 +92,7 @@ def _add_moments(data: Any, offsets: Any, rows: int, live: int, totals: Any, pit
 def _activate(
     output: OutputMatrix, offsets: Any, row: int, rows: int, column: int, channel: int, live: int
 ) -> None:
-    _, row_scales, column_scales, biases, _ = output.values
+    _, row_scales, column_scales, biases = output.values[:4]
     zero = zeros(biases)
     scale = zero + 1 if simd.is_null(column_scales) else load(column_scales + channel, live)
     bias = zero if simd.is_null(biases) else load(biases + channel, live)

@@ -42,6 +42,8 @@ def before_relu(values: Values, at: int, channel: int, live: int) -> tuple[Any, 
 def _formed(values: Values, at: int, channel: int, live: int) -> Any:
     if values.formula != Formula.PENDING:
         z = before_relu(values, at, channel, live)[0]
+        if values.ceiling:
+            z = simd.if_positive(values.ceiling - z, z, zeros(values.first) + values.ceiling)
         return simd.if_positive(z, z, zeros(values.first))
     vectors, pitch = values.vectors + channel, values.pitch
     centred = load(values.second + at, live) - load(vectors + 2 * pitch)

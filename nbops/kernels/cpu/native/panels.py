@@ -63,7 +63,7 @@ def multiply_rows(a: Rows, b: Panels, depth: int, to: OutputTile) -> None:
     while live > 0:
         prefetch_tile(out, to.offsets, to.rows)
         tile = _multiply_tile(starts, a.step, panel, b.step, depth)
-        _store_tile(tile, out, to.offsets, to.rows, live, to.accumulate)
+        store_tile(tile, out, to.offsets, to.rows, live, to.accumulate)
         panel, out, live = panel + b.pitch, out + to.pitch, live - tile_columns(out)
 
 
@@ -85,7 +85,7 @@ def _multiply_tile(builder: Builder, a: Any, a_step: Any, b: Any, b_step: Any, d
 
 
 @primitive
-def _store_tile(builder: Builder, tile: Any, out: ir.Value, offsets: ir.Value, *how: Any) -> None:
+def store_tile(builder: Builder, tile: Any, out: ir.Value, offsets: ir.Value, *how: Any) -> None:
     def row_at(i: ir.Value) -> ir.Value:
         return builder.gep(out, [builder.load(builder.gep(offsets, [i]))])
 

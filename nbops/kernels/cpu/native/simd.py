@@ -76,6 +76,14 @@ def transpose(
 
 
 @primitive
+def member_of_groups(builder: Builder, x: Vector, width: ir.Value, member: ir.Value) -> Vector:
+    """Fill each group of ``width`` lanes, a power of two, with its lane number ``member``."""
+    numbers = Vector(builder, x.bits().value.type(list(range(x.lanes))))
+    picks = (numbers & builder.neg(width)) + member
+    return Vector.of(builder, [builder.extract_element(x.value, pick) for pick in picks.scalars()])
+
+
+@primitive
 def polynomial(builder: Builder, x: Vector, coefficients: tuple[ir.Value, ...]) -> Vector:
     return x.polynomial(coefficients)
 
@@ -96,3 +104,9 @@ def keep_out_of_line(builder: Builder) -> None:
 def stack_table(builder: Builder, size: ir.Constant) -> ir.Value:
     """Allocate ``size`` integers on the stack. It must be a constant."""
     return cgutils.alloca_once(builder, LONG, size.constant)
+
+
+@primitive
+def table_at(builder: Builder, pointer: ir.Value) -> ir.Value:
+    """Use scratch memory for integers."""
+    return builder.bitcast(pointer, LONG.as_pointer())

@@ -48,6 +48,11 @@ class Layout(Struct):
         return column
 
     @device_function
+    def group_count(self) -> Index:
+        """How many batch entries share a pixel's channels."""
+        return 1
+
+    @device_function
     def depth(self, longest: Index) -> Index:
         """The length of the reduction, when this is operand A."""
         return longest

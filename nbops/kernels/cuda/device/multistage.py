@@ -1,5 +1,6 @@
 """The multistage main loop: a pipeline of shared-memory stages, filled by cp.async."""
 
+from nbops.kernels.cuda.device.groups import GroupsTogether
 from nbops.kernels.cuda.device.kernel import Kernel
 from nbops.kernels.cuda.device.loaders import ChunkLoader, Loader
 from nbops.kernels.cuda.device.multipliers import Multiplier
@@ -48,7 +49,7 @@ class Feed(Struct):
 class TiledKernel(Kernel):
     """The skeleton that GEMM and all three convolutions share."""
 
-    order: TileOrder
+    order: TileOrder | GroupsTogether
     a: Loader
     b: Loader
     writer: Writer

@@ -21,7 +21,6 @@ from nbops.kernels.isa import (
     load_words,
     pack,
     prefetch,
-    relu,
     static_range,
     store,
     store_words,
@@ -75,8 +74,8 @@ class RecomputedGate(Gate):
     @device_function
     def apply(self, g: Vector, fetched: Any, inputs: tuple[Vector, ...], place: Place) -> Vector:
         z = self.unit.pre_activation(inputs, place.column)
-        self.sink.put(place.offset, relu(z), place.valid)
-        return where(z <= 0, 0, g)
+        self.sink.put(place.offset, self.unit.activate(z), place.valid)
+        return where(self.unit.is_flat(z), 0, g)
 
 
 class MaskGate(Gate):

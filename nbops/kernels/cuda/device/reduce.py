@@ -81,6 +81,35 @@ class Finisher(Struct):
         raise NotImplementedError
 
 
+class Fold(Struct):
+    """Merges the states of a block's rows of threads into the first, through shared memory."""
+
+    monoid: Sums
+    threads: int
+
+    @property
+    def pitch(self) -> int:
+        return self.threads * CHUNK
+
+    @property
+    def size(self) -> int:
+        return self.monoid.parts * self.monoid.chunks * self.pitch
+
+    @device_function
+    def apply(self, total: State, row: Index, width: Index, height: Index) -> State:
+        """``height`` is a power of two."""
+        # The lower half of the rows hands over to the upper; each slot is written only once.
+        monoid, slot, half = self.monoid, shared_memory() + thread_index() * CHUNK, height // 2
+        while half > 0:
+            monoid.store_shared(slot, self.pitch, total, (row >= half) & (row < 2 * half))
+            barrier(0, self.threads)
+            if row < half:
+                below = slot + half * width * CHUNK
+                total = monoid.merge(total, monoid.load_shared(below, self.pitch))
+            half //= 2
+        return total
+
+
 class Reduce(Kernel):
     """Combines rows. Each of ``height`` rows of threads takes every ``height``-th."""
 
@@ -106,12 +135,12 @@ class Reduce(Kernel):
         return ceil_div(self.rows.size, self.width.value * self.rows.monoid.lanes)
 
     @property
-    def pitch(self) -> int:
-        return self.threads * CHUNK
+    def fold(self) -> Fold:
+        return Fold(self.rows.monoid, self.threads)
 
     @property
     def shared_bytes(self) -> int:
-        return self.rows.monoid.parts * self.rows.monoid.chunks * self.pitch
+        return self.fold.size
 
     @device_function
     def run(self) -> None:
@@ -123,17 +152,7 @@ class Reduce(Kernel):
             fetched = tabulate(_LOADS_IN_FLIGHT, self.fetch, first, position)
             for i in static_range(_LOADS_IN_FLIGHT):
                 total = monoid.merge(total, rows.state(fetched[i]))
-
-        # The lower half of the rows hands over to the upper; each slot is written only once.
-        slot = shared_memory() + thread_index() * CHUNK
-        half = self.height // 2
-        while half > 0:
-            monoid.store_shared(slot, self.pitch, total, (row >= half) & (row < 2 * half))
-            barrier(0, self.threads)
-            if row < half:
-                below = slot + half * self.width.value * CHUNK
-                total = monoid.merge(total, monoid.load_shared(below, self.pitch))
-            half //= 2
+        total = self.fold.apply(total, row, self.width.value, self.height)
         if (row == 0) & (position < rows.size):
             self.finisher.finish(position, total)
 

@@ -18,6 +18,7 @@ from nbops.kernels.isa import (
     store,
     store_bytes,
     to_bits,
+    where,
 )
 
 
@@ -95,7 +96,29 @@ class ReluUnit(Transform):
 
     @device_function
     def apply(self, output: Index, inputs: tuple[Vector, ...], channel: Index) -> Vector:
-        return relu(self.pre_activation(inputs, channel))
+        return self.activate(self.pre_activation(inputs, channel))
+
+    @device_function
+    def activate(self, z: Vector) -> Vector:
+        return relu(z)
+
+    @device_function
+    def is_flat(self, z: Vector) -> Vector:
+        """Where the gradient is zero."""
+        return z <= 0
+
+
+class Relu6Unit(ReluUnit):
+    @device_function
+    def activate(self, z: Vector) -> Vector:
+        return where(z > 6, 6, relu(z))
+
+    @device_function
+    def is_flat(self, z: Vector) -> Vector:
+        return (z <= 0) | (z >= 6)
+
+
+RELU_UNITS = {"relu": ReluUnit, "relu6": Relu6Unit}
 
 
 class BatchNormGradient(Transform):
@@ -138,11 +161,12 @@ class Keep(Sink):
 
 
 class KeepWithMask(Keep):
-    """Stores a ReLU's result and its mask: a byte for each chunk, with a bit set for each zero."""
+    """Stores a ReLU's result and its mask: a byte a chunk, with a bit set where it is flat."""
 
     mask: Pointer
+    unit: ReluUnit
 
     @device_function
     def put(self, offset: Index, values: Vector, valid: bool) -> None:
         store(self.out + offset, values, valid)
-        store_bytes(self.mask + offset // length(values), to_bits(values <= 0), valid)
+        store_bytes(self.mask + offset // length(values), to_bits(self.unit.is_flat(values)), valid)

@@ -51,7 +51,8 @@ class Destination(Struct):
     def place(self, row: Index, column: Index) -> Place:
         offset, exists = self.layout.locate(row, column)
         valid = exists & (row < self.rows) & (column < self.columns)
-        return Place(min(row, self.rows - 1), min(column, self.columns - self.lanes), offset, valid)
+        channel = self.layout.channel(min(column, self.columns - self.lanes))
+        return Place(min(row, self.rows - 1), channel, offset, valid)
 
 
 class Writer(Struct):
@@ -312,7 +313,8 @@ class ReducingWriter(TileWriter):
     @device_function
     def end(self, first: Work, scratch: Index) -> None:
         monoid, warps, columns = self.narrow, self.warps, self.destination.columns
-        slots = warps.width // monoid.lanes  # of one warp
+        layout = self.destination.layout.select(first.batch)
+        pitch, slots = columns * layout.group_count(), warps.width // monoid.lanes  # of one warp
         barrier(_WRITERS_BARRIER, self.threads)
         for position in range(thread_index(), warps.warps_n * slots, self.threads):
             side, slot = position // slots, position % slots
@@ -324,5 +326,7 @@ class ReducingWriter(TileWriter):
             column = (
                 first.column + side * warps.width + run * self.monoid.lanes + chunk * monoid.lanes
             )
-            partial = self.partials + (first.row_tile * monoid.parts * columns + column)
-            monoid.store(partial, columns, total, column < columns)
+            partial = self.partials + (
+                first.row_tile * monoid.parts * pitch + layout.channel(column)
+            )
+            monoid.store(partial, pitch, total, column < columns)

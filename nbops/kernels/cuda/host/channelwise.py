@@ -1,6 +1,7 @@
 """Planning batch norm, ReLU and max pooling where no convolution takes them in."""
 
 import math
+from dataclasses import replace
 
 from nbops.dtypes import UINT8, accumulator
 from nbops.kernels.cuda.device.divisor import Divisor, ceil_div
@@ -10,6 +11,7 @@ from nbops.kernels.cuda.device.norm_finishers import MeanAndVariance
 from nbops.kernels.cuda.device.pooling import MaxPool, MaxUnpool, NormUnpool, PoolAxis
 from nbops.kernels.cuda.device.reduce import Finisher, Pixels, Reduce, ToPartials
 from nbops.kernels.cuda.device.transforms import (
+    RELU_UNITS,
     BatchNormGradient,
     Keep,
     KeepWithMask,
@@ -63,25 +65,28 @@ def plan_scale_bias_add_relu(
     plan: Plan, problem: ElementwiseProblem, x1: View, x2: View | None, **vectors: View
 ) -> View | Kept:
     inputs = tuple(plan.in_chunks(x) for x in (x1, x2) if x)
-    unit = relu_unit(plan, inputs, Affine.among(vectors, "1"), Affine.among(vectors, "2"))
-    keep = keeper(plan, "output", inputs[0], "mask" in problem.keeps)
+    unit = relu_unit(
+        plan, problem.activation, inputs, Affine.among(vectors, "1"), Affine.among(vectors, "2")
+    )
+    keep = keeper(plan, "output", inputs[0], unit, "mask" in problem.keeps)
     plan.map("scale_bias_add_relu", unit, inputs, (keep,))
     output = plan.trimmed(keep.out, x1.shape)
     return Kept(output, output, getattr(keep, "mask", None)) if problem.keeps else output
 
 
-def relu_unit(plan: Plan, inputs: tuple[View, ...], *affines: Affine | None) -> ReluUnit:
+def relu_unit(
+    plan: Plan, activation: str, inputs: tuple[View, ...], *affines: Affine | None
+) -> ReluUnit:
     given = tuple(_scale_bias(plan, affine, inputs[0]) for affine in affines if affine)
-    return ReluUnit(given, len(inputs))
+    return RELU_UNITS[activation](given, len(inputs))
 
 
-def keeper(plan: Plan, name: str, like: View, with_mask: bool) -> Keep:
+def keeper(plan: Plan, name: str, like: View, unit: ReluUnit, with_mask: bool) -> Keep:
     out, (*pixels, channels) = plan.allocate(name, like.shape, like.dtype), like.shape
     if not with_mask:
         return Keep(out)
-    return KeepWithMask(
-        out, plan.allocate("mask", (*pixels, channels // lanes_of(like.dtype)), UINT8)
-    )
+    mask = plan.allocate("mask", (*pixels, channels // lanes_of(like.dtype)), UINT8)
+    return KeepWithMask(out, mask, replace(unit, affines=()))  # which needs no vectors
 
 
 def _scale_bias(plan: Plan, affine: Affine, x: View) -> ScaleBias:
@@ -93,7 +98,7 @@ def plan_max_pool(plan: Plan, problem: ConvProblem, x: View, **vectors: View) ->
     wide = *shape[:3], packed.shape[3]
     out, winners = plan.allocate("output", wide, x.dtype), plan.allocate("winners", wide, UINT8)
     picked = plan.allocate("picked", wide, x.dtype) if "picked" in problem.keeps else None
-    unit = relu_unit(plan, (packed,), affine) if affine else Transform()
+    unit = relu_unit(plan, problem.activation, (packed,), affine) if affine else Transform()
     fields = _pool_fields(problem.geometry, packed, out, winners)
     plan.launch("max_pool", MaxPool(*fields, unit, Keep(picked) if picked else Sink()))
     return Pooled(plan.trimmed(out, shape), winners, picked and plan.trimmed(picked, shape))

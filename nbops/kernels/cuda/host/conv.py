@@ -26,7 +26,7 @@ class Activation:
     data: tuple[View, ...]
     transform: Transform | None = None
     keep: Keep | None = None  # where the transform's result must also go
-    groups: PixelGroups | None = None  # if its chunks hold several pixels each
+    pixel_groups: PixelGroups | None = None  # if its chunks hold several pixels each
 
     def operand(self, layout: Layout, k_major: bool) -> Operand:
         return Operand(self.data, layout, k_major, self.transform, self.keep or Sink())
@@ -76,8 +76,8 @@ class Convolution:
         """An input that needs no transform."""
         groups = PixelGroups(self.plan, self.unpadded, self.dtype)
         return (
-            Activation((groups.image(x),), groups=groups)
-            if groups.pay
+            Activation((groups.image(x),), pixel_groups=groups)
+            if groups.pay and self.unpadded.groups == 1
             else Activation((self.packed(x),))
         )
 
@@ -105,89 +105,79 @@ class Convolution:
         if not (conv.is_pointwise or (self.transforms_patches and not x.keep)):
             x = x.formed(self.plan, "scale_bias_add_relu")
         filters = (
-            x.groups.filter(weight.transpose(0, 2, 3, 1)) if x.groups else self._filter(weight)
+            x.pixel_groups.filter(weight.transpose(0, 2, 3, 1))
+            if x.pixel_groups
+            else self._filter(weight)
         )
-        depth = math.prod(filters.shape[1:])
-        a = x.operand(self._patches(x), k_major=True)
-        b = Operand((filters,), Matrix(depth), k_major=True)
-        pixels = conv.n * conv.p * conv.q
-        product = Product("conv2d", pixels, conv.k, depth, a, b, epilogue, Matrix(conv.k))
+        product = forward_product(conv, x, filters, epilogue)
         multiply(self.plan, replace(product, finisher=finisher))
 
     def data_gradient(
         self, dy: Activation, weight: View, epilogue: Epilogue, finisher: Finisher | None = None
     ) -> None:
-        conv = self.padded
-        layouts: tuple[Layout, Layout, Layout]
-        pixels = PhasePixels.of(conv)
-        if conv.is_pointwise:
-            layouts = Matrix(conv.k), Matrix(conv.c), Matrix(conv.c)
-        elif conv.stride == (1, 1):
-            layouts = *only_phase(conv), Matrix(conv.c)
-        else:
-            layouts = GradientPatches.of(conv), PhaseFilter.of(conv), pixels
-        product = Product(
-            "conv2d_dgrad",
-            m=conv.n * pixels.y.positions.value * pixels.x.positions.value,
-            n=conv.c,
-            k=pixels.y.most_taps.value * pixels.x.most_taps.value * conv.k,
-            a=dy.operand(layouts[0], k_major=True),
-            b=Operand((self._filter(weight),), layouts[1], k_major=False),
-            epilogue=epilogue,
-            result=layouts[2],
-            batches=pixels.y.stride.value * pixels.x.stride.value,
-            finisher=finisher,
-        )
-        multiply(self.plan, product)
+        product = dgrad_product(self.padded, dy, self._filter(weight), epilogue)
+        multiply(self.plan, replace(product, finisher=finisher))
 
     def weight_gradient(self, x: Activation, dy: Activation) -> View:
         """Stored channels-last, without the padding."""
-        conv = replace(x.groups.conv, k=self.padded.k) if x.groups else self.padded
-        out = self.plan.allocate("grad_weight", _krsc(conv), self.dtype)
-        a, b = dy.operand(Matrix(conv.k), k_major=False), x.operand(self._patches(x), k_major=False)
-        columns, pixels = conv.r * conv.s * conv.c, conv.n * conv.p * conv.q
-        product = Product(
-            "conv2d_wgrad", conv.k, columns, pixels, a, b, Epilogue(out), Matrix(columns)
-        )
-        multiply(self.plan, product)
+        conv = replace(x.pixel_groups.conv, k=self.padded.k) if x.pixel_groups else self.padded
+        out = self.plan.allocate("grad_weight", krsc(conv), self.dtype)
+        multiply(self.plan, wgrad_product(conv, x, dy, out))
         out = (
-            x.groups.plain_filter(out) if x.groups else self.plan.trimmed(out, _krsc(self.unpadded))
+            x.pixel_groups.plain_filter(out)
+            if x.pixel_groups
+            else self.plan.trimmed(out, krsc(self.unpadded))
         )
         return out.transpose(0, 3, 1, 2)
 
-    def _patches(self, x: Activation) -> Layout:
-        if x.groups:
-            return x.groups.patches
-        return Matrix(self.padded.c) if self.padded.is_pointwise else Patches.of_input(self.padded)
-
     def _filter(self, weight: View) -> View:
-        return self.plan.packed(weight.transpose(0, 2, 3, 1), _krsc(self.padded))
+        return self.plan.packed(weight.transpose(0, 2, 3, 1), krsc(self.padded))
 
 
-def _krsc(conv: ConvGeometry) -> tuple[int, ...]:
-    return conv.k, conv.r, conv.s, conv.c
+def forward_product(
+    conv: ConvGeometry, x: Activation, filters: View, epilogue: Epilogue
+) -> Product:
+    depth = math.prod(filters.shape[-3:])
+    a = x.operand(_patches(conv, x), k_major=True)
+    b = Operand((filters,), Matrix(depth), k_major=True)
+    return Product(
+        "conv2d", conv.n * conv.p * conv.q, conv.k, depth, a, b, epilogue, Matrix(conv.k)
+    )
 
 
-def plan_conv2d(plan: Plan, problem: ConvProblem, x: View, weight: View) -> View:
-    conv = Convolution(plan, problem)
-    out = plan.allocate("output", conv.padded.output_shape, x.dtype)
-    conv.forward(conv.image(x), weight, Epilogue(out))
-    return plan.trimmed(out, problem.geometry.output_shape)
+def dgrad_product(conv: ConvGeometry, dy: Activation, filters: View, epilogue: Epilogue) -> Product:
+    layouts: tuple[Layout, Layout, Layout]
+    pixels = PhasePixels.of(conv)
+    if conv.is_pointwise:
+        layouts = Matrix(conv.k), Matrix(conv.c), Matrix(conv.c)
+    elif conv.stride == (1, 1):
+        layouts = *only_phase(conv), Matrix(conv.c)
+    else:
+        layouts = GradientPatches.of(conv), PhaseFilter.of(conv), pixels
+    return Product(
+        "conv2d_dgrad",
+        m=conv.n * pixels.y.positions.value * pixels.x.positions.value,
+        n=conv.c,
+        k=pixels.y.most_taps.value * pixels.x.most_taps.value * conv.k,
+        a=dy.operand(layouts[0], k_major=True),
+        b=Operand((filters,), layouts[1], k_major=False),
+        epilogue=epilogue,
+        result=layouts[2],
+        batches=pixels.y.stride.value * pixels.x.stride.value,
+    )
 
 
-def plan_dgrad(
-    plan: Plan, problem: ConvProblem, grad_output: View | PendingGradient, weight: View
-) -> View:
-    conv = Convolution(plan, problem)
-    out = plan.allocate("grad_input", conv.padded.input_shape, weight.dtype)
-    dy = conv.output_gradient(grad_output, is_reread=not problem.geometry.is_pointwise)
-    conv.data_gradient(dy, weight, Epilogue(out))
-    return plan.trimmed(out, problem.geometry.input_shape)
+def wgrad_product(conv: ConvGeometry, x: Activation, dy: Activation, out: View) -> Product:
+    a, b = dy.operand(Matrix(conv.k), k_major=False), x.operand(_patches(conv, x), k_major=False)
+    columns, pixels = conv.r * conv.s * conv.c, conv.n * conv.p * conv.q
+    return Product("conv2d_wgrad", conv.k, columns, pixels, a, b, Epilogue(out), Matrix(columns))
 
 
-def plan_wgrad(
-    plan: Plan, problem: ConvProblem, x: View, grad_output: View | PendingGradient
-) -> View:
-    conv = Convolution(plan, problem)
-    has_taps = problem.geometry.r * problem.geometry.s > 1
-    return conv.weight_gradient(conv.image(x), conv.output_gradient(grad_output, has_taps))
+def _patches(conv: ConvGeometry, x: Activation) -> Layout:
+    if x.pixel_groups:
+        return x.pixel_groups.patches
+    return Matrix(conv.c) if conv.is_pointwise else Patches.of_input(conv)
+
+
+def krsc(conv: ConvGeometry) -> tuple[int, ...]:
+    return conv.k, conv.r, conv.s, conv.group_c

@@ -21,14 +21,15 @@ from nbops.kernels.cuda.device.norm_finishers import (
     NormGradients,
 )
 from nbops.kernels.cuda.device.transforms import (
+    RELU_UNITS,
     BatchNormGradient,
     Keep,
-    ReluUnit,
     SavedScaleBias,
     Sink,
 )
 from nbops.kernels.cuda.host.channelwise import add_totals, keeper, relu_unit
-from nbops.kernels.cuda.host.conv import Activation, Convolution
+from nbops.kernels.cuda.host.conv import Activation
+from nbops.kernels.cuda.host.conv_plans import convolution
 from nbops.kernels.cuda.host.plan import Plan
 from nbops.kernels.cuda.host.views import View
 from nbops.kernels.problems import ConvProblem, ElementwiseProblem
@@ -50,6 +51,7 @@ class _UnitBackward:
     def __init__(
         self,
         plan: Plan,
+        activation: str,
         bn: SavedBatchNorm,
         bn2: SavedBatchNorm | None = None,
         residual: View | None = None,
@@ -64,7 +66,7 @@ class _UnitBackward:
         self.branches = (*self.xs, self._packed(residual)) if residual else self.xs
         vectors = ((s.mean, s.gamma, s.beta, s.inv_std) for s in self.saved)
         affines = tuple(SavedScaleBias(self.lanes, *each) for each in vectors)
-        self.unit = ReluUnit(affines, len(self.branches))
+        self.unit = RELU_UNITS[activation](affines, len(self.branches))
         self.norms = tuple(map(self._norm_gradients, self.saved))
         pixels = accumulator(self.dtype).type(math.prod(self.shape[:-1]))
         self.finisher = BatchNormBackward(self.norms, self.shape[-1], pixels)
@@ -137,11 +139,13 @@ def plan_fused_backward(
     **unit: Any,
 ) -> FusedGradients:
     """Plan dgrad with the ReLU mask and batch-norm sums, their totals, dx, and then wgrad."""
-    conv, backward = Convolution(plan, problem), _UnitBackward(plan, **unit)
+    conv, backward = convolution(plan, problem), _UnitBackward(plan, problem.activation, **unit)
     geometry = problem.geometry
     is_large = geometry.k >= _MANY_CHANNELS and geometry.c > _MANY_CHANNELS
     dy = conv.output_gradient(grad_output, is_reread=is_large or not geometry.is_pointwise)
-    if geometry.is_pointwise:  # the same bytes, and the weight gradient has no prologue
+    if (
+        geometry.is_pointwise and geometry.groups == 1
+    ):  # the same bytes, and the weight gradient has no prologue
         dy = dy.kept(plan, "formed gradient")
     activation = (
         Activation((conv.packed(conv_input),))
@@ -160,7 +164,7 @@ def plan_norm_backward(
     plan: Plan, problem: ElementwiseProblem, grad_output: View, **unit: Any
 ) -> FusedGradients:
     """The same with no convolution."""
-    backward, g = _UnitBackward(plan, **unit), plan.in_chunks(grad_output)
+    backward, g = _UnitBackward(plan, problem.activation, **unit), plan.in_chunks(grad_output)
     if problem.relu:
         epilogue = backward.epilogue()
     else:
@@ -173,12 +177,12 @@ def plan_norm_backward(
 def plan_conv_bn(
     plan: Plan, problem: ConvProblem, x: View, weight: View, x2: View | None, **vectors: View
 ) -> ConvBatchNorm | Kept:
-    conv, keep = Convolution(plan, problem), None
+    conv, keep = convolution(plan, problem), None
     if prologue := Affine.among(vectors):
         inputs = tuple(conv.packed(each) for each in (x, x2) if each)
-        unit = relu_unit(plan, inputs, prologue, Affine.among(vectors, "2"))
+        unit = relu_unit(plan, problem.activation, inputs, prologue, Affine.among(vectors, "2"))
         if problem.keeps:
-            keep = keeper(plan, "activation", inputs[0], "mask" in problem.keeps)
+            keep = keeper(plan, "activation", inputs[0], unit, "mask" in problem.keeps)
         activation = Activation(inputs, unit, keep)
     else:
         activation = conv.image(x)

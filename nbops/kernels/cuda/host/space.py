@@ -57,6 +57,7 @@ _SHAPES = {
         ((16, 128), (1, 4)),
     ],
 }
+_NARROW_SHAPES = [((128, 32), (4, 1))]  # for groups
 _DEPTH_BYTES = {"mma": (64, 128), "wgmma": (128,), "fma": (64, 128)}
 _STAGES = {"mma": (2, 3, 4, 5), "wgmma": (3, 4, 5, 6), "fma": (2, 3)}
 _CLUSTERS = {"mma": (1,), "wgmma": (1, 2), "fma": (1,)}
@@ -72,14 +73,15 @@ def has_wgmma(dtype: np.dtype, spec: GpuSpec) -> bool:
 def loops_for(product: Product, spec: GpuSpec) -> tuple[str, ...]:
     exact = product.dtype == FLOAT64 or (product.dtype == FLOAT32 and not product.tf32)
     loops = [] if exact or spec.capability < 80 else ["mma"]
-    loops += ["wgmma"] * has_wgmma(product.dtype, spec)
+    loops += ["wgmma"] * (has_wgmma(product.dtype, spec) and product.groups == 1)
     return tuple(loop for loop in loops if loop not in spec.failed) or ("fma",)
 
 
 def candidates(product: Product, spec: GpuSpec) -> Iterator[TileConfig]:
     """The configs worth trying. Not all are legal: ask ``rejection``."""
     for loop in loops_for(product, spec):
-        for (tile, warps), depth_bytes in itertools.product(_SHAPES[loop], _DEPTH_BYTES[loop]):
+        shapes = _SHAPES[loop] + _NARROW_SHAPES * (product.groups > 1)
+        for (tile, warps), depth_bytes in itertools.product(shapes, _DEPTH_BYTES[loop]):
             if product.finisher and tile[1] & (tile[1] - 1):
                 continue
             depth = depth_bytes // product.dtype.itemsize

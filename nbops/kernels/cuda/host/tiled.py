@@ -6,6 +6,7 @@ from dataclasses import replace
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.device.divisor import Divisor, ceil_div, round_up
 from nbops.kernels.cuda.device.epilogues import Epilogue, lanes_of
+from nbops.kernels.cuda.device.groups import GroupsTogether
 from nbops.kernels.cuda.device.layouts import BatchAxis, Matrix, MatrixStack
 from nbops.kernels.cuda.device.loaders import WARPGROUP, ChunkLoader, Loader, TmaLoader
 from nbops.kernels.cuda.device.monoids import Sums
@@ -49,7 +50,8 @@ def add_launches(plan: Plan, product: Product, config: TileConfig) -> None:
     else:
         cores = TensorCores if config.loop == "mma" else ScalarCores
         multiplier = cores(a.tile, b.tile, writer.warps)
-        kernel = MultistageKernel(order, a, b, writer, config.stages, multiplier)
+        turns = GroupsTogether(order, Divisor.of(product.groups)) if product.groups > 1 else order
+        kernel = MultistageKernel(turns, a, b, writer, config.stages, multiplier)
     plan.steps.append(Step(product.name, kernel, product, config, tuple(maps)))
     if second is not None:
         plan.launch(f"{product.name}_reduce", second)
@@ -145,7 +147,8 @@ def _writer(
         return TileWriter(warps, teams, Epilogue(partials), parts, shape[2]), second
 
     if monoid is not None and product.finisher is not None:
-        shape = blocks // ceil_div(columns, warps.tile_n), monoid.parts, columns
+        across = ceil_div(columns, warps.tile_n) * product.groups
+        shape = blocks // across, monoid.parts, columns * product.groups
         partials = plan.allocate("column workspace", shape, monoid.dtype)
         narrow = monoid.narrowed()
         writer = ReducingWriter(warps, teams, epilogue, destination, 0, monoid, narrow, partials)

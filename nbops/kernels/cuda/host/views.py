@@ -52,5 +52,12 @@ class View(Buffer):
             axes=tuple((self.axes or range(len(order)))[axis] for axis in order),
         )
 
+    def split(self, axis: int, parts: int, size: int) -> "View":
+        """The start of an axis as ``parts`` x ``size``: for kernels, and not for a result."""
+        stride, before, after = self.strides[axis], slice(axis), slice(axis + 1, None)
+        shape = *self.shape[before], parts, size, *self.shape[after]
+        strides = *self.strides[before], size * stride, stride, *self.strides[after]
+        return replace(self, shape=shape, strides=strides, axes=None)
+
     def swap_last_axes(self) -> "View":
         return self.transpose(*range(len(self.shape) - 2), -1, -2)

@@ -3,17 +3,21 @@
 import copy
 import functools
 import os
+import random
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import nbops
-from nbops.interop.torch import fuse_residual_blocks, library
+from nbops.errors import NbopsWarning
+from nbops.interop.torch import fuse_residual_blocks, library, unfuse_residual_blocks
 from nbops.interop.torch.swap import FusedBlock
 from tests.nn import torch_resnet
 
@@ -188,8 +192,9 @@ def test_the_kernels_read_torchs_memory(monkeypatch, device):
 
     monkeypatch.setattr(nbops.kernels, "fused_scale_bias_relu_conv_bn", spy)
     block = fuse_residual_blocks(torch_resnet.BasicBlock(4, 4, 1).to(device))
+    block.to(memory_format=torch.channels_last)
     x = torch.randn(2, 4, 5, 6, device=device).contiguous(memory_format=torch.channels_last)
-    assert block(x).is_contiguous(memory_format=torch.channels_last)
+    block(x)
     assert addresses[0] == (x.data_ptr(), block.conv1.weight.data_ptr())
 
 
@@ -204,9 +209,118 @@ def test_the_ops_pass_torchs_own_checks(count, device):
     vectors = [rand(6) for _ in range(3)]
     operands = branches[:count], leaf(6, 3, 3, 3), *vectors, [2, 1, 1, 1, 1, 1], 1e-5, 0.1
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
-    torch.library.opcheck(library.conv_bn, operands, test_utils=checks)
+    torch.library.opcheck(
+        torch.ops.nbops.fused_scale_bias_relu_conv_bn, operands, test_utils=checks
+    )
+    grouped = branches[:count], leaf(6, 1, 3, 3), operands[5], 3, "relu6", count != 5, count > 4
+    torch.library.opcheck(library.conv2d, grouped, test_utils=checks)
     if count > 1:
         torch.library.opcheck(library.add_relu, operands[:1], test_utils=checks)
+
+
+def test_the_ops_as_users_call_them():
+    plain = torch_resnet.BasicBlock(4, 4, 1).double()
+    block, x = copy.deepcopy(plain), torch.randn(2, 4, 5, 6).double()
+    branches = [x.permute(0, 2, 3, 1)]
+    for conv, norm in ((block.conv1, block.bn1), (block.conv2, block.bn2)):
+        vectors = norm.weight, norm.running_mean, norm.running_var
+        y, statistics, _ = torch.ops.nbops.fused_scale_bias_relu_conv_bn(
+            branches, conv.weight, *vectors, [1] * 6, norm.eps, norm.momentum
+        )
+        branches = [y, statistics, norm.weight, norm.bias]
+    y = torch.ops.nbops.fused_scale_bias_add_relu([*branches, x.permute(0, 2, 3, 1)])
+    found, wanted = (
+        (out, torch.autograd.grad(out.square().sum(), [*model.parameters()]))
+        for model, out in ((block, y.permute(0, 3, 1, 2)), (plain, plain(x)))
+    )
+    assert_same(found, wanted)
+    assert_same(statistics[3:], torch.stack([plain.bn2.running_mean, plain.bn2.running_var]))
+
+
+def test_an_optimiser_carries_on_across_the_swap():
+    plain, _ = models()
+    fused = copy.deepcopy(plain)
+    for model in (plain, fused):
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for turn in range(2):
+            step(fuse_residual_blocks(model) if turn and model is fused else model)
+            optimizer.step()
+    assert_same(fused.state_dict(), plain.state_dict())
+
+
+def test_what_needs_contiguous_parameters_still_works():
+    plain, fused = models()
+    assert safetensors.torch.save(fused.state_dict()) == safetensors.torch.save(plain.state_dict())
+    for model in (plain, fused):
+        prune.l1_unstructured(model.layer1[0].conv2, "weight", 0.5)
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=1)
+        optimizer.step(lambda model=model: step(model)[0].sum())
+    assert_same(fused.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("bottleneck", [False, True])
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("images", [torch.contiguous_format, torch.channels_last])
+def test_results_have_the_strides_that_pytorch_gives(bottleneck, weights, images):
+    stage = models(bottleneck)[0].layer2
+    for plain in (stage, stage[0], Renamed()):
+        plain.float().to(memory_format=weights)
+        channels = next(plain.parameters()).shape[1]
+        x = torch.randn(2, channels, 5, 6).contiguous(memory_format=images)
+        assert fuse_residual_blocks(copy.deepcopy(plain))(x).stride() == plain(x).stride()
+
+
+class Stochastic(torch_resnet.BasicBlock):
+    def forward(self, x):
+        return x if random.random() < 0.5 else super().forward(x)
+
+
+class Recording(torch_resnet.BasicBlock):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+class Optional(torch_resnet.BasicBlock):
+    scaled = False
+
+    def forward(self, x):
+        return super().forward(x * 2 if self.scaled else x)
+
+
+def test_python_branches_and_effects_run_as_written():
+    plain = nn.Sequential(*(kind(4, 4, 1) for kind in (Stochastic, Recording, Optional))).double()
+    state, x = random.getstate(), torch.randn(2, 4, 5, 6).double()
+    with pytest.warns(NbopsWarning, match='0, 1 will run as written.*backend="nbops"'):
+        fused = fuse_residual_blocks(copy.deepcopy(plain))
+    assert random.getstate() == state
+    for seed in range(6):
+        plain[2].scaled = fused[2].scaled = seed > 3
+        with nbops.profile() as profile:
+            found, wanted = ((random.seed(seed), m(x), m[1].last) for m in (fused, plain))
+        assert_same(found, wanted)
+        assert bool(profile.launches) == (seed <= 3)
+    with pytest.warns(NbopsWarning, match="Stochastic will run as written"):
+        fuse_residual_blocks(plain[0])
+
+
+def test_a_patched_forward_and_a_global_hook_run(monkeypatch):
+    plain, fused = models()
+    for model in (plain, fused):
+        model.layer1[1].bn2.forward, model.layer2[1].forward = torch.neg, torch.sin
+    assert_same(step(fused), step(plain))
+    with nn.modules.module.register_module_forward_hook(lambda module, x, y: y * 1.1):
+        assert_same(step(fused), step(plain))
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x.abs())
+    assert_same(step(fused), step(plain))
+
+
+def test_the_swap_can_be_undone():
+    plain, fused = models()
+    assert unfuse_residual_blocks(fused) is fused
+    for ours, theirs in zip(fused.modules(), plain.modules(), strict=True):
+        assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
+    assert not launches(fused)
 
 
 @pytest.mark.parametrize(
