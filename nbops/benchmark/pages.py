@@ -18,8 +18,8 @@ from nbops.benchmark.results import Results, Row, Table
 from nbops.runtime.cache.files import write_atomically
 
 NAMES = (
-    *("machine_code", "training_step", "footprint", "fold_accuracy", "launch_cost"),
-    *("cpu", "resnet50", "compile", "autodiff", "tuning", "emulator", "numba_suite"),
+    *("machine_code", "training_step", "footprint", "groups", "fold_accuracy", "launch_cost"),
+    *("cpu", "resnet50", "pytorch", "compile", "autodiff", "tuning", "emulator", "numba_suite"),
 )
 RESULTS = CHECKOUT / "bench" / "results"
 

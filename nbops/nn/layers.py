@@ -73,7 +73,7 @@ class Conv2d(Module):
                 f"groups must divide in_channels, {c}, and out_channels, {k}, got {groups}"
             )
         weight = np.random.default_rng(rng).standard_normal((k, r, s, c // groups), np.float32)
-        weight *= math.sqrt(2 / (k // groups * r * s))
+        weight *= math.sqrt(2 / (k * r * s))
         self.weight = _tensor(weight.transpose(0, 3, 1, 2))
         self.bias = _tensor(np.zeros(k)) if bias else None
         self.stride, self.padding, self.dilation = stride, padding, dilation

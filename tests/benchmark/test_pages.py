@@ -80,6 +80,18 @@ def shrink_footprint(page, patch):
     patch(page._plans, "emulate", planned_reports)
 
 
+def shrink_groups(page, patch):
+    patch(page, "CALLS", {"conv2d": ()})
+    patch(page, "NARROW", [(3, 8, 1, 1)])
+    patch(page, "DEPTHWISE", page.NARROW)
+
+
+def shrink_pytorch(page, patch):
+    patch(page, "BACKENDS", dict.fromkeys(page.BACKENDS))
+    patch(page, "BATCH", 2)
+    patch(page, "in_new_process", in_this_process)
+
+
 def shrink_training_step(page, patch):
     """A step of one GEMM, which other tests compile too."""
     plan = page._plans.plan(GemmRequest(2048, 2048, 2048, "float16"), page.H100)

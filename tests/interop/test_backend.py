@@ -136,6 +136,11 @@ def late_weight(net, x):
     return F.conv2d(y, net.c.weight * y.mean())
 
 
+def own_weight(net, x):
+    y = net.m(net.a(x)).relu()
+    return F.conv2d(y, y)
+
+
 def scaled_sum(net, x):
     return net.b(torch.add(net.m(net.a(x)), x, alpha=2).relu())
 
@@ -184,6 +189,7 @@ NETWORKS = [
     (relu6_written, 0, "its ReLU's result is changed in place"),
     (without_gradients, 0, "no_grad"),
     (late_weight, 0, "weight is made after"),
+    (own_weight, 0, "weight is made after"),
     (scaled_sum, 0, "add with options"),
     (broadcast, 0, "unlike operands"),
     (norm_reused, 0, "used elsewhere"),
@@ -243,6 +249,14 @@ def test_the_report_names_layers_and_leaves_all_as_it_was():
     torch.testing.assert_close((net.state_dict(), torch.get_rng_state()), (before, state))
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
         explain(plain, x)
+
+
+def test_the_report_counts_what_dynamo_does_not_see():
+    def hidden(net, x):
+        return block(net, torch.compiler.disable(net.o.forward)(x))
+
+    report = explain(Net(hidden).double(), images())
+    assert (len(report.fused), report.unfused) == (2, [("o", "Dynamo left it out of every graph")])
 
 
 def measured(net, x):

@@ -1,5 +1,6 @@
 """Swapped blocks against the blocks that they replace."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -19,6 +20,7 @@ import nbops
 from nbops.errors import NbopsWarning
 from nbops.interop.torch import fuse_residual_blocks, library, unfuse_residual_blocks
 from nbops.interop.torch.swap import FusedBlock
+from tests.interop.models import TWINS
 from tests.nn import torch_resnet
 
 # No emulated GPU can serve PyTorch, so only a machine with a real one runs these on cuda.
@@ -313,6 +315,14 @@ def test_a_patched_forward_and_a_global_hook_run(monkeypatch):
         assert_same(step(fused), step(plain))
     monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x.abs())
     assert_same(step(fused), step(plain))
+
+
+@pytest.mark.filterwarnings("ignore:.*will run as written")
+@pytest.mark.parametrize("name, blocks", [("ResNet-18", 5), ("resnet50d", 2), ("ResNetModel", 0)])
+def test_other_libraries_blocks_are_known(name, blocks):
+    with contextlib.suppress(ValueError):
+        fuse_residual_blocks(model := TWINS[name]())
+    assert sum(isinstance(module, FusedBlock) for module in model.modules()) == blocks
 
 
 def test_the_swap_can_be_undone():

@@ -7,6 +7,10 @@ import torch
 import nbops
 from nbops import kernels
 from nbops.dtypes import FLOAT16
+from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.search.gpu_trials import plan_of
+from nbops.kernels.search.requests import ConvRequest
+from nbops.runtime.devices.gpu_specs import target_spec
 from tests.kernels import reference
 from tests.kernels.reference import FLOATS, ON_MMA, assert_close, fenced, normal, wide
 from tests.kernels.test_conv import check_all_three, with_unit_gradient
@@ -99,7 +103,7 @@ FUSED = [
     pytest.param(20, 1, 1, SAME, id="depthwise", marks=ON_MMA),
     pytest.param(3, 8, 16, HALVED, id="chunks", marks=ON_MMA),
     pytest.param(5, 4, 4, HALVED, id="fours", marks=IN_SWEEP),
-    pytest.param(3, 3, 5, SAME, id="ragged", marks=IN_SWEEP),
+    pytest.param(23, 3, 5, SAME, id="ragged", marks=IN_SWEEP),
     pytest.param(1, 16, 24, SAME, id="no groups", marks=IN_SWEEP),
 ]
 
@@ -186,3 +190,28 @@ def test_depthwise_moves_little_more_than_its_arrays(rng, stride):
         reports = [launch.report for launch in profile.launches]
         assert 32 * sum(r.sectors for r in reports) < 1.3 * (x.nbytes + dy.nbytes + weight.nbytes)
         assert reports[0].bank_conflicts == 0
+
+
+@pytest.mark.sweep
+def test_a_search_and_its_reference_take_groups(rng):
+    x_shape, weight_shape, options = grouped((4, 20, 20), 6, 8, 8, (3, 3), SAME)
+    with nbops.flags_guard({"search_budget": 1}):
+        for device, dtype in (("cpu", np.float32), ("emulator", FLOAT16)):
+            x, weight = normal(rng, x_shape, dtype), normal(rng, weight_shape, dtype)
+            y = kernels.conv2d(x, weight, **options, exhaustive_search=True, device=device)
+            assert_close(y, reference.conv2d(wide(x), wide(weight), **options), dtype)
+
+
+def test_large_filters_get_a_tile_that_fits_or_the_tiled_kernel():
+    spec, random = target_spec("sm_75"), np.random.default_rng(0)
+    for _ in range(30):
+        width, groups = random.choice([1, 1, 2, 4]).item(), int(random.integers(2, 99))
+        r, s = random.choice([1, 3, 7, 16, 31, 32], 2).tolist()
+        r, s = random.choice([(r, s), (1, 1024 // width), (32, 32 // width)]).tolist()
+        stride, margin = (tuple(random.integers(1, top, 2).tolist()) for top in (5, 300))
+        sizes = r + margin[0], s + margin[1], groups * width, groups * width, r, s
+        geometry = ConvGeometry(1, *sizes, stride, groups=groups)
+        for operation in ("conv2d", "fused_backward"):
+            for step in plan_of(ConvRequest(operation, geometry, "float16"), spec)[0].steps:
+                assert step.kernel.shared_bytes <= spec.shared_per_block
+                assert step.kernel.threads % 32 == 0 and step.kernel.threads <= 256

@@ -203,6 +203,31 @@ case(
     IMAGE,
     (2, 2, 3, 2),
 )
+case(
+    "conv2d-grouped",
+    lambda x, w: ops.conv2d(x, w, padding=1, groups=2),
+    nchw(lambda x, w: F.conv2d(x, w, padding=1, groups=2)),
+    IMAGE,
+    (2, 1, 3, 3),
+)
+case(
+    "conv1d",
+    lambda x, w: ops.conv1d(x, w, (2,), 2, 2),
+    nchw(lambda x, w: F.conv1d(x, w, None, 2, 2, 2)),
+    ("n", "h", 2),
+    (3, 2, 3),
+)
+for label, settings, weight in (
+    ("", (2, 1, 1), (2, 3, 3, 2)),
+    ("-dilated", ((1, 2), (0, 1), (2, 0), 2, (3, 1)), (2, 1, 2, 3)),
+):
+    case(
+        "conv_transpose2d" + label,
+        lambda x, w, settings=settings: ops.conv_transpose2d(x, w, *settings),
+        nchw(lambda x, w, settings=settings: F.conv_transpose2d(x, w, None, *settings)),
+        IMAGE,
+        weight,
+    )
 for name in ("max_pool2d", "avg_pool2d"):
     ours, theirs = getattr(ops, name), getattr(F, name)
     for label, window in (("", (2,)), ("-overlapping", ((3, 2), (2, 1), 1))):
@@ -215,6 +240,7 @@ for name in ("max_pool2d", "avg_pool2d"):
 
 for name in ("relu", "gelu", "silu", "leaky_relu", "elu", "softplus"):
     case(name, getattr(ops, name), getattr(F, name))
+case("relu6", lambda x: ops.relu6(x * 4), lambda x: F.relu6(x * 4))
 case("hardswish", lambda x: ops.hardswish(x * 2), lambda x: F.hardswish(x * 2))
 case("gelu-tanh", lambda x: ops.gelu(x, "tanh"), lambda x: F.gelu(x, approximate="tanh"))
 case("softplus-steep", lambda x: ops.softplus(x, 2, 2), lambda x: F.softplus(x, 2, 2))

@@ -81,6 +81,20 @@ def plain_and_adds(p, x):
     return conv(p, "b", y) * y + conv(p, "c", y) + ops.tanh(y)
 
 
+def inverted(p, x):
+    """MobileNet's: a depthwise layer between ReLU6s. The scale takes many values past 6."""
+    p = p | {name: 4 * p[name] for name in ("a_gamma", "b_gamma", "c_gamma")}
+    y = ops.relu6(layer(p, "b", x))
+    y = ops.relu6(norm(p, "a", ops.conv2d(y, p["a"][:, :1], padding=1, groups=x.shape[3])))
+    return conv(p, "e", ops.relu6(layer(p, "c", y) + x))
+
+
+def pooled_relu6(p, x):
+    return conv(
+        p, "b", ops.max_pool2d(ops.relu6(layer(p | {"a_gamma": 4 * p["a_gamma"]}, "a", x)), 2)
+    )
+
+
 def pre_activation(p, x):
     return conv(p, "a", ops.relu(norm(p, "a", x * 2)))
 
@@ -188,6 +202,8 @@ NETWORKS = [
     (pooled_twice, 0, "does not come from a convolution"),
     (scaled_by_its_input, 2, None),
     (other_activation, 0, "goes to tanh"),
+    (inverted, 3, None),
+    (pooled_relu6, 0, "does not come from a convolution"),
 ]
 each_network = pytest.mark.parametrize("network", [entry[0] for entry in NETWORKS])
 
@@ -328,6 +344,16 @@ def test_inference_folds_every_batch_norm():
         ADD_RELU: 1,
     }
     assert_same(fused(*arguments), network(*arguments))
+
+
+@pytest.mark.parametrize("activation", [ops.relu, ops.relu6, ops.tanh])
+def test_inference_with_groups(activation):
+    def network(p, x):
+        return activation(frozen(p, "a", ops.conv2d(9 * x, p["b"][:, :2], groups=2)))
+
+    fused = passes.fuse_resunit(nbops.trace(network, *operands()))
+    assert "batch_norm" not in fused.op_names()
+    assert_same(fused(*operands()), network(*operands()))
 
 
 def test_a_large_constant_channel_is_normalised_to_beta():

@@ -70,8 +70,9 @@ def reads_only_a_shape(node: fx.Node) -> bool:
 
 def example_of(node: Any) -> Any:
     """The fake tensor that Dynamo traced with, or None if the node is no ordinary tensor."""
-    example = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-    return example if type(example) is FakeTensor and example.layout == torch.strided else None
+    example: Any = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    is_plain = example.__class__ is FakeTensor and example.layout == torch.strided
+    return example if is_plain else None
 
 
 def layer_of(node: fx.Node) -> str:

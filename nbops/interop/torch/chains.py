@@ -121,7 +121,7 @@ class Chains:
             if kind_of(conv) != "conv2d" or (given := arguments(conv))["input"] is not chain.relu:
                 continue
             parameters = filter(None, (given["weight"], given["bias"]))
-            if max(map(position.__getitem__, parameters)) >= position[readers[0]]:
+            if any(x is chain.relu or position[x] >= position[readers[0]] for x in parameters):
                 flaw = "the convolution's weight is made after another op reads the ReLU's result"
             elif example_of(conv) is not None and _dtype(conv) != _dtype(chain.relu):
                 flaw = "autocast gives the convolution another type"

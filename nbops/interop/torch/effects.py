@@ -14,6 +14,7 @@ from nbops.interop.torch.calls import arguments, example_of, is_call, name_of
 
 _AUGMENTED = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _WRITING_OPERATORS = (operator.setitem, *(getattr(operator, f"i{x}") for x in _AUGMENTED.split()))
+_DATA = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple)
 _LIBRARIES = ("torch", "_operator", "builtins", "math")  # whose names say what writes
 
 
@@ -101,9 +102,7 @@ def _changes_mode(node: fx.Node) -> bool:
     if node.op != "call_function":
         return False
     values = (each.meta.get("example_value") for each in (node, *node.all_input_nodes))
-    return not any(
-        isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat | tuple) for x in values
-    )
+    return not any(isinstance(value, _DATA) for value in values)
 
 
 def _storage(node: Any) -> Any:

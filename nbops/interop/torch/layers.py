@@ -29,7 +29,7 @@ def convolve(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The convolution in ``dtype``, its moments, and the ReLU's result if it is to ``keep``."""
     branches = _branches(terms, dtype)
-    filters = _channels_last(weight).to(dtype).contiguous().permute(0, 3, 1, 2)
+    filters = _with_like_gradient(weight).to(dtype).contiguous(memory_format=torch.channels_last)
     y, moments, kept = library.conv2d(
         branches, filters, geometry, groups, activation, with_moments, keep
     )
@@ -90,11 +90,15 @@ def _branches(terms: Terms, dtype: torch.dtype) -> list[Tensor]:
     return branches
 
 
+def _with_like_gradient(x: Tensor) -> Tensor:
+    """A contiguous tensor's gradient comes back contiguous, as PyTorch's would."""
+    if x.is_contiguous(memory_format=torch.channels_last) or torch.compiler.is_compiling():
+        return x
+    return x.view(-1).view(x.shape) if x.is_contiguous() else x  # whose backward is a reshape
+
+
 def _channels_last(x: Any) -> Tensor:
-    """An NHWC view. A contiguous tensor's gradient comes back contiguous, as PyTorch's would."""
-    if not x.is_contiguous(memory_format=torch.channels_last) and x.is_contiguous():
-        x = x.view(-1).view(x.shape)  # whose backward is a reshape
-    return x.permute(0, 2, 3, 1)
+    return _with_like_gradient(x).permute(0, 2, 3, 1)
 
 
 def _channels_first(x: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ statistics start with the mean, the inverse standard deviation and the scale. ``
 plain input, or what a ReLU sums: one norm, a norm and a residual, or two norms.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from nbops import kernels
 from nbops.kernels.problems import CEILINGS
 from nbops.ops.layers import batch_norm
 from nbops.runtime.arrays import as_array, as_kind_of, stream_of
+from nbops.runtime.cpu import openmp
 from nbops.runtime.devices import device_of
 
 NORM = 4  # tensors
@@ -61,9 +63,15 @@ def _filters(weight: Tensor) -> Tensor:
     return weight.permute(0, 2, 3, 1)
 
 
+@contextlib.contextmanager
+def _as_a_kernel() -> Iterator[None]:
+    with torch.no_grad(), openmp.lending(torch._C.__file__, torch.get_num_threads()):
+        yield
+
+
 def _on_arrays(function: Callable[..., Any], *tensors: Tensor) -> Any:
     """Call ``function(device, *arrays)``, on PyTorch's stream."""
-    with torch.no_grad(), stream_of(tensors[0]):
+    with _as_a_kernel(), stream_of(tensors[0]):
         arrays = [as_array(tensor, "a tensor") for tensor in tensors]
         return as_kind_of(tensors[0], function(device_of(arrays[0]), *arrays))
 
@@ -93,7 +101,7 @@ def add_relu(branches: list[Tensor], activation: str = "relu") -> Tensor:
     operands = {"x2": residual}
     for suffix, norm in zip("12", norms, strict=False):
         operands |= {f"x{suffix}": norm[0], **_affine(norm, suffix)}
-    with torch.no_grad():
+    with _as_a_kernel():
         return kernels.fused_scale_bias_add_relu(**operands, activation=activation).contiguous()
 
 
@@ -104,10 +112,10 @@ def _(branches: list[Tensor], *others: Any) -> Tensor:
 
 
 def _save_norms(ctx: Any, inputs: Any, output: Tensor) -> None:
-    (norms, residual), *activation = _split(inputs[0]), *inputs[1:]
-    ctx.has_residual, ctx.activation = residual is not None, next(iter(activation), None)
+    norms, residual = _split(inputs[0])
+    ctx.has_residual, ctx.activation = residual is not None, inputs[1] if inputs[1:] else None
     saved = (tensor for norm in norms for tensor in norm)
-    ctx.save_for_backward(output if activation else None, *saved)
+    ctx.save_for_backward(output if ctx.activation else None, *saved)
 
 
 @torch.autograd.function.once_differentiable
@@ -158,7 +166,7 @@ def conv2d(
     elif len(branches) > 1:
         x = add_relu(branches, activation)
         kept = x if keep else kept
-    with torch.no_grad():
+    with _as_a_kernel():
         if not with_moments:
             return kernels.conv2d(x, weight, **options).contiguous(), _empty_moments(x, 0), kept
         unread = [_empty_moments(x, len(weight))[0].fill_(1)] * 4
@@ -194,7 +202,7 @@ def backward(
     """The gradient of the weight as ``[K, R, S, C]``, then those of the branches' tensors."""
     norms, residual = _split(branches)
     saved = [kernels.SavedBatchNorm(x, rows[0], rows[1], *affine) for x, rows, *affine in norms]
-    with torch.no_grad():
+    with _as_a_kernel():
         found = kernels.fused_dconv_drelu_dbn(
             grad_output,
             weight,
@@ -227,7 +235,7 @@ def conv_backward(
 ) -> list[Tensor]:
     """The gradient of the weight as ``[K, R, S, C]``, then that of ``x`` if it is needed."""
     settings = _geometry(geometry, groups)
-    with torch.no_grad():
+    with _as_a_kernel():
         found = [_filters(kernels.conv2d_wgrad(x, grad_output, weight.shape, **settings))]
         if needs_dx:
             found.append(kernels.conv2d_dgrad(grad_output, weight, x.shape, **settings))

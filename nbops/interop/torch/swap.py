@@ -35,7 +35,7 @@ def fuse_residual_blocks(model: nn.Module) -> nn.Module:
     modules = list(model.modules())
     for module in modules:
         if not isinstance(module, FusedBlock) and (seen := _recognised(module, type(module))):
-            module.__class__, module._nbops_seen = _fused_class(type(module)), seen
+            module.__class__, module._nbops_seen = _fused_class(module.__class__), seen
     for module in modules:
         if type(module) is nn.Sequential and _are_blocks(module):
             module.__class__ = FusedStage
@@ -112,7 +112,7 @@ def _new_block(written: type) -> Any:
     return object.__new__(_fused_class(written))
 
 
-def _without_ours(state: dict[str, Any]) -> dict[str, Any]:
+def _without_ours(state: Any) -> dict[str, Any]:
     return {name: value for name, value in state.items() if not name.startswith("_nbops_")}
 
 

@@ -108,6 +108,7 @@ class Groups(NamedTuple):
     inputs: int = 0
     outputs: int = 0
     share_vectors: int = False  # whether a register holds several whole groups
+    vector: int = 0  # the columns that are summed together: one register's, or two
 
 
 class Matmul(NamedTuple):
@@ -156,8 +157,11 @@ def fields(record: tuple) -> list[Any]:
     """Flatten a record into its fields, in the order that native code reads them."""
     flat: list[Any] = []
     for field in record:
-        if isinstance(field, tuple) and not isinstance(field, LaunchArgument):
+        if type(field) in _NESTED:
             flat += fields(field)
         else:
             flat.append(field)
     return flat
+
+
+_NESTED = frozenset({Values, WindowAxis, InputMatrix, OutputMatrix, Transforms, Groups})

@@ -150,7 +150,7 @@ class DirectConv(NativeConv):
     def wgrad(self, geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand) -> np.ndarray:
         product, dtype = direct.wgrad(geometry, x, grad_output), leading_array(x).dtype
         plan = self._plan(product, dtype)
-        shape = direct.packed_shape(product.matmul.groups, product.n, product.k, dtype)
+        shape = direct.packed_shape(product.matmul.groups, product.n, product.k)
         parts = np.zeros((plan.splits, *shape), dtype)
         matmul = product.matmul._replace(output=matrices.matrix_output(parts, 0))
         self._launch(dtype, [(matmul, plan, None)])

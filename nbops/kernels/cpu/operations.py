@@ -94,7 +94,9 @@ def fused_backward(
         grad_add[:, ::rows, ::columns] = values
     with _engine(problem, choose) as engine:
         second = (residual, None) if bn2 is None else (bn2.input, _affine(bn2))
-        activation = FusedRelu(bn.input, _affine(bn), *second, CEILINGS[problem.activation])
+        activation = FusedRelu(
+            bn.input, _affine(bn), second[0], second[1], CEILINGS[problem.activation]
+        )
         x = activation if conv_input is None else conv_input
         dw = _as_weight(engine.wgrad(geometry, x, grad_output), dtype)
         masked, sums = engine.masked_dgrad(geometry, grad_output, weight, activation, grad_add)

@@ -11,11 +11,12 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from nbops.llvm.host import CACHE_LINE
-from nbops.runtime.cpu import cpu_jit, threads
+from nbops.runtime.cpu import cpu_jit, openmp, threads
 from nbops.runtime.cpu.host_memory import address
 from nbops.runtime.cpu.job_queue import BUSY, DEPARTED, DISMISSED, IDLE, STATE, ParallelLoop
 
@@ -74,20 +75,40 @@ class WorkerTeam:
         self._mailbox[STATE] = DISMISSED
 
 
-def scratch(size: int) -> int:
+class BorrowedTeam(NamedTuple):
+    """Another library's threads, which join each run and then go back to it."""
+
+    lender: openmp.OpenMp
+    size: int
+    scratch_bytes: int
+
+    def run(self, caller: cpu_jit.NativeFunction, *arguments: int) -> None:
+        mailbox, worker = (ctypes.c_int64 * (DEPARTED + 1))(), _native("worker", 1)
+        mailbox[STATE] = BUSY
+        memory = [scratch(self.scratch_bytes, f"worker {number}") for number in range(self.size)]
+        with self.lender.helping(lambda number: worker(mailbox, memory[number]), self.size):
+            try:
+                caller(mailbox, *arguments)
+            finally:
+                mailbox[STATE] = DISMISSED
+
+
+def scratch(size: int, user: str = "own") -> int:
     """Return the address of this thread's scratch memory, which is kept to spare page faults."""
-    if getattr(_this_thread, "size", -1) < size:
-        _this_thread.memory = memory = np.zeros(size + CACHE_LINE, np.uint8)
-        _this_thread.address = address(memory) + -address(memory) % CACHE_LINE
-        _this_thread.size = size
-    return _this_thread.address
+    kept = _this_thread.__dict__
+    if user not in kept or kept[user][1] < size:
+        memory = np.zeros(size + CACHE_LINE, np.uint8)
+        kept[user] = address(memory) + -address(memory) % CACHE_LINE, size, memory
+    return kept[user][0]
 
 
-def _team(workers: int, scratch_bytes: int) -> WorkerTeam | None:
+def _team(workers: int, scratch_bytes: int) -> WorkerTeam | BorrowedTeam | None:
     """This thread's team, or None inside ``threads.run``, which has the cores busy already."""
     pool = threads.pool
     if pool.this_thread.is_working:
         return None
+    if lender := openmp.borrowed(workers + 1):
+        return BorrowedTeam(lender, workers, scratch_bytes)
     size, team = min(workers, pool.size), pool.this_thread.team
     if team is None or team.size != size or team.scratch_bytes < scratch_bytes:
         pool.dismiss_team()

@@ -14,6 +14,7 @@ import numpy  # noqa: F401 (loads the BLAS whose threads are counted)
 import threadpoolctl
 
 from nbops import flags
+from nbops.runtime.cpu import openmp
 
 Item = TypeVar("Item")
 
@@ -89,10 +90,15 @@ def run(work: Callable[[Item], object], items: Sequence[Item]) -> None:
             waiting.clear()  # after a failure, the other threads stop too
             state.this_thread.is_working = nested
 
+    wanted = min(count(), len(items)) if len(items) > 1 and not nested else 1
+    if lender := openmp.borrowed(wanted):
+        with lender.helping(lambda _: drain(), wanted - 1):
+            drain()
+        return
     try:
-        if len(items) > 1 and not nested:
+        if wanted > 1:
             state.dismiss_team()
-            for _ in range(min(count(), len(items)) - 1):
+            for _ in range(wanted - 1):
                 if worker := state.submit(drain):
                     workers.append(worker)
         drain()

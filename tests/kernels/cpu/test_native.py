@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -216,10 +217,12 @@ assert os.wait()[1] == 0
 @pytest.mark.parametrize("name", ["AVX512", "AVX2", "NEON", "SSE"])
 def test_the_tiles_of_other_processors(name):
     """LLVM splits or joins the vectors to suit this one, so all the indexing is the other's."""
+    groups = Path(__file__).parents[1] / "test_groups.py"
     script = f"""
 import sys, pytest
 from nbops.llvm import host
 host.registers = lambda: host.{name}
-sys.exit(pytest.main(["-q", "-k", "test_gemm or convolutions or fused_kernels", sys.argv[1]]))
+chosen = "test_gemm or convolutions or fused_kernels or (test_groups and cpu-tiled)"
+sys.exit(pytest.main(["-q", "-k", chosen, *sys.argv[1:]]))
 """
-    subprocess.run([sys.executable, "-c", script, __file__], check=True)
+    subprocess.run([sys.executable, "-c", script, __file__, groups], check=True)

@@ -287,6 +287,8 @@ REQUESTS = [
     ConvRequest("conv2d", CONV, "float64"),
     ConvRequest("conv2d_dgrad", CONV, "float16", ("pending",)),
     ConvRequest("conv2d_wgrad", CONV, "float32"),
+    ConvRequest("conv_bn", replace(CONV, c=18, k=12, groups=6), "float32", ("prologue",)),
+    ConvRequest("fused_backward", replace(CONV, c=18, k=12, groups=6), "float32"),
     ConvRequest("conv_bn", CONV, "bfloat16", ("prologue",)),
     ConvRequest("fused_backward", CONV, "float16", ("bn2", "conv_input", "grad_add", "pending")),
     ConvRequest("fused_backward", CONV, "float32", ("residual",)),

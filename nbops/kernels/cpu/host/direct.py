@@ -30,7 +30,7 @@ _PATCH_BYTES = 3 << 16  # with the filters, this stays in the second cache
 _FILTER_BYTES = 1 << 17
 _PIXELS_PER_TASK = 1 << 13  # its batch-norm sums are in the data's own precision
 _TASKS_PER_THREAD = 4
-_SLACK = 48  # elements: the most that padding to cache lines and reading a whole vector add
+_SLACK = 64  # elements: the most that padding to cache lines and reading a whole vector add
 
 
 def forward(
@@ -58,10 +58,10 @@ def wgrad(geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand) -> S
     return SizedMatmul(matmul, geometry.n, geometry.k, geometry.r * geometry.s * geometry.group_c)
 
 
-def packed_shape(groups: Groups, columns: int, terms: int, dtype: np.dtype) -> tuple[int, ...]:
+def packed_shape(groups: Groups, columns: int, terms: int) -> tuple[int, ...]:
     """Sets of columns that start a vector, the vectors in each, the terms, and the lanes."""
     sets = 1 if groups.share_vectors else columns // groups.outputs
-    return sets, -(-columns // sets // _lanes(dtype)), terms, _lanes(dtype)
+    return sets, -(-columns // sets // groups.vector), terms, groups.vector
 
 
 def unpacked(packed: np.ndarray, geometry: ConvGeometry) -> np.ndarray:
@@ -75,12 +75,11 @@ def _by_group(geometry: ConvGeometry, filters: np.ndarray) -> np.ndarray:
     return filters.reshape(geometry.groups, -1, *filters.shape[1:])
 
 
-def _lanes(dtype: np.dtype) -> int:
-    return host.registers().vector_bytes // dtype.itemsize
-
-
 def _groups(inputs: int, outputs: int, dtype: np.dtype) -> Groups:
-    return Groups(inputs, outputs, inputs == outputs and _lanes(dtype) % (2 * inputs) == 0)
+    lanes = host.registers().vector_bytes // dtype.itemsize
+    share_vectors = inputs == outputs and lanes % (2 * inputs) == 0
+    fills_pairs = -(-outputs // lanes) % 2 == 0
+    return Groups(inputs, outputs, share_vectors, lanes * (1 + fills_pairs))
 
 
 def _correlate(
@@ -89,7 +88,7 @@ def _correlate(
     """``filters`` is ``[groups, outputs, R, S, inputs]``."""
     count, outputs, *_, inputs = filters.shape
     groups, terms = _groups(inputs, outputs, filters.dtype), math.prod(filters.shape[2:])
-    sets, vectors, _, lanes = packed_shape(groups, count * outputs, terms, filters.dtype)
+    sets, vectors, _, lanes = packed_shape(groups, count * outputs, terms)
     padded = np.zeros((sets, vectors * lanes, terms), filters.dtype)
     padded[:, : count * outputs // sets] = filters.reshape(sets, count * outputs // sets, terms)
     b = matrices.pixels(padded.reshape(sets, vectors, lanes, terms).mT)
@@ -119,7 +118,7 @@ def _plan(
     workers: int,
 ) -> TaskPlan:
     """A block has at most ``config.rows`` pixels, of ``config.columns`` copied values each."""
-    unit = _lanes(dtype) if groups.share_vectors else groups.outputs
+    unit = groups.vector if groups.share_vectors else groups.outputs
     copied = unit * groups.inputs if groups.share_vectors else groups.inputs  # for a unit
     room, window = _PATCH_BYTES // dtype.itemsize, _extent(y, 1) * _extent(x, 1)
     by_filters = _FILTER_BYTES // dtype.itemsize // (unit * max(terms, 1))
@@ -134,7 +133,7 @@ def _plan(
     if not is_wgrad:  # there, each part has a result of its own
         parts = max(parts, -(-blocks * height * width // _PIXELS_PER_TASK))
     row_cuts = even_cuts(blocks, parts, 1)
-    shift = math.prod(packed_shape(groups, columns, terms, dtype)) * is_wgrad
+    shift = math.prod(packed_shape(groups, columns, terms)) * is_wgrad
     sums = 4 * vector_pitch(columns)
     tasks = [
         MatmulTask(*rows, *cut, 0, terms, height, width, part * shift, part * sums)

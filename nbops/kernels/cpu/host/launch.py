@@ -51,9 +51,7 @@ class CpuLaunch:
                 words[line + MATMUL], words[line + TASK] = len(words), task.buffer_info()[0]
                 words[line + SUMS], words[line + CLOSED] = sums_address, not is_shared
             for field in fields(matmul):
-                if isinstance(field, LaunchArgument):
-                    self._arguments.append((len(words), field))
-                words.append(_word(field))
+                words.append(field if type(field) is int else self._word(field, len(words)))
         self._words = array.array("q", words)
 
     def run(self, *arrays: np.ndarray) -> None:
@@ -63,16 +61,16 @@ class CpuLaunch:
             words[place] = address(arrays[position]) + skipped
         self._queue.run(words.buffer_info()[0], self._workers)
 
+    def _word(self, field: np.ndarray | LaunchArgument | int | None, place: int) -> int:
+        """None is a null pointer, and so is a ``LaunchArgument`` until the launch runs."""
+        if isinstance(field, LaunchArgument):
+            self._arguments.append((place, field))
+            return 0
+        return address(field) if isinstance(field, np.ndarray) else field or 0
+
 
 def run(kernel: str, dtype: np.dtype, work: Work) -> None:
     CpuLaunch(kernel, dtype, work, threads.count()).run()
-
-
-def _word(field: np.ndarray | LaunchArgument | int | None) -> int:
-    """None is a null pointer, and so is a ``LaunchArgument`` until the launch runs."""
-    if isinstance(field, np.ndarray):
-        return address(field)
-    return 0 if field is None or isinstance(field, LaunchArgument) else field
 
 
 @functools.cache

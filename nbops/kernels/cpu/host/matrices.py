@@ -28,7 +28,8 @@ def table(vectors: Sequence[np.ndarray], repeats: int = 1) -> tuple[np.ndarray, 
     """Pack per-channel vectors as padded rows, each repeated to cover a run. Also the pitch."""
     channels = len(vectors[0])
     rows = np.zeros((len(vectors), vector_pitch(repeats * channels)), vectors[0].dtype)
-    rows[:, : repeats * channels] = np.tile(vectors, repeats)
+    for first in range(0, repeats * channels, channels):
+        rows[:, first : first + channels] = vectors
     return rows, rows.shape[1]
 
 

@@ -2,12 +2,13 @@
 
 The input of a block of output pixels is copied once, with its prologue and its padding. Any term of
 any window then lies at ``corners[pixel] + terms[term]`` in that patch. The convolution sums over
-terms for nine pixels at a time, and the weight gradient over pixels for nine terms, by one loop.
+terms for a few pixels at a time, and the weight gradient over pixels for a few terms, by one loop.
 
 A task is ``rows`` blocks of ``row_block`` x ``depth_block`` pixels, and some whole groups.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -20,6 +21,7 @@ from nbops.kernels.cpu.descriptors import (
     InputMatrix,
     Matmul,
     MatmulTask,
+    OutputMatrix,
     WindowAxis,
 )
 from nbops.kernels.cpu.native import epilogues, simd
@@ -27,12 +29,13 @@ from nbops.kernels.cpu.native.loaders import pixel_of, read_block, read_run
 from nbops.kernels.cpu.native.panels import store_tile
 from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store
 from nbops.llvm import cpu
-from nbops.llvm.cpu import per_cache_line, primitive
+from nbops.llvm.cpu import per_cache_line, prefetch, primitive
+from nbops.llvm.host import TILE_ROWS
 from nbops.llvm.instructions import Builder, choose
 from nbops.llvm.scalars import LONG
 from nbops.llvm.vectors import Vector
 
-_PIXELS_IN_CACHE = 96  # that a weight gradient reads again for each nine terms
+_PIXELS_IN_CACHE = 96  # that a weight gradient reads again for each few terms
 
 
 class _Patch(NamedTuple):
@@ -118,6 +121,9 @@ def _copy_input(
         for pixel in range(_extent(a.x, block.width) // a.run + 1):
             to = patch.data + line * patch.line_pitch + pixel * patch.pixel_pitch
             read_run(a, block.image, top + line, left + pixel * a.run, channel, patch.channels, to)
+            below = (top + line + 1) * a.line_pitch + left + pixel * a.run
+            for first in range(0, patch.channels, per_cache_line(to)):
+                prefetch(a.values.first + block.image * a.image_pitch + below + first)
             if groups.share_vectors and groups.inputs > 1:
                 _spread(to, groups.inputs, patch.copy_pitch)
 
@@ -142,21 +148,26 @@ def _find_corners(a: InputMatrix, block: _Block, patch: _Patch) -> None:
 
 
 @inlined
-def _vectors_before(groups: Groups, column: int, pointer: Any) -> int:
+def _vectors_before(groups: Groups, column: int) -> int:
     if groups.share_vectors:
-        return -(-column // lanes(pointer))
-    return column // groups.outputs * -(-groups.outputs // lanes(pointer))
+        return -(-column // groups.vector)
+    return column // groups.outputs * -(-groups.outputs // groups.vector)
 
 
 @inlined
-def _vector(groups: Groups, task: MatmulTask, number: int, pointer: Any) -> tuple[int, int, int]:
+def _vector(groups: Groups, task: MatmulTask, number: int) -> tuple[int, int, int]:
     """A vector's first column, how many are left from there, and where its input is in a pixel."""
     if groups.share_vectors:
-        column = number * lanes(pointer)
+        column = number * groups.vector
         return column, task.columns - column, column
-    each = -(-groups.outputs // lanes(pointer))
-    group, first = number // each, number % each * lanes(pointer)
+    each = -(-groups.outputs // groups.vector)
+    group, first = number // each, number % each * groups.vector
     return group * groups.outputs + first, groups.outputs - first, group * groups.inputs
+
+
+@inlined
+def _tile_rows(groups: Groups, pointer: Any) -> int:
+    return DIRECT_TILE if groups.vector == lanes(pointer) else TILE_ROWS
 
 
 @native
@@ -164,24 +175,35 @@ def _convolve_block(
     matmul: Matmul, task: MatmulTask, block: _Block, patch: _Patch, places: Any, sums: Any
 ) -> None:
     simd.keep_out_of_line()
-    groups, output, size = matmul.groups, matmul.output, task.depths * lanes(sums)
-    filters = matmul.b.values.first + _vectors_before(groups, task.column, sums) * size
+    groups, output, size = matmul.groups, matmul.output, task.depths * matmul.groups.vector
+    filters = matmul.b.values.first + _vectors_before(groups, task.column) * size
     for y in range(block.height):
         for x in range(block.width):
             pixel = block.image, block.top + y, block.left + x
             places[y * block.width + x] = epilogues.pixel_offset(output, task, *pixel)
-    pixels = block.height * block.width
-    for first in range(0, pixels, DIRECT_TILE):
-        count, own = min(DIRECT_TILE, pixels - first), places + first
-        for number in range(_vectors_before(groups, task.columns, sums)):
-            column, live, shift = _vector(groups, task, number, sums)
-            starts, weights = (patch.data + shift, patch.corners + first), filters + number * size
-            tile = _sums(
-                starts, patch.terms, task.depths, weights, lanes(sums), groups.share_vectors
-            )
-            store_tile(tile, output.data + column, own, count, live, False)
-        if output.epilogue != EpilogueKind.NONE:
-            epilogues.finish(output, task, own, 0, count, sums)
+    pixels, step = block.height * block.width, _tile_rows(groups, sums)
+    for first in range(0, pixels, step):
+        count, own = min(step, pixels - first), places + first
+        for number in range(_vectors_before(groups, task.columns)):
+            column, live, shift = _vector(groups, task, number)
+            if column % per_cache_line(sums) < groups.vector:
+                _prefetch(output, own + step, min(step, pixels - first - step), column)
+            terms = patch.data + shift, patch.corners + first, patch.terms, task.depths
+            factors = filters + number * size, groups.vector
+            _sum(groups, terms, factors, (output.data + column, own, count, live, False))
+        ready = epilogues.rows_to_finish(output, first + count, count, pixels)
+        if ready and output.epilogue != EpilogueKind.NONE:
+            epilogues.finish(output, task, own + (count - ready), 0, ready, sums)
+
+
+@inlined
+def _prefetch(output: OutputMatrix, offsets: Any, rows: int, column: int) -> None:
+    """Strides and slabs leave gaps, which the processor's own prefetching does not follow."""
+    for i in range(rows):
+        prefetch(output.data + offsets[i] + column)
+    if output.epilogue == EpilogueKind.MASK:
+        for i in range(rows):
+            prefetch(output.values.first + offsets[i] + column)
 
 
 @native
@@ -190,62 +212,61 @@ def _add_weight_gradient(
 ) -> None:
     """The result is laid out as the filters are."""
     simd.keep_out_of_line()
-    a, groups, width = matmul.a, matmul.groups, lanes(gradient)
+    a, groups, width = matmul.a, matmul.groups, matmul.groups.vector
     pitch, size = _in_lines(task.columns, gradient), task.depths * width
     for y in range(block.height):
         row = (block.image * a.y.pixels + block.top + y) * a.x.pixels + block.left
         to = gradient + y * block.width * pitch
         read_block(matmul.b, row, block.width, task.column, task.columns, to, pitch)
-    out = matmul.output.data + task.shift + _vectors_before(groups, task.column, gradient) * size
+    out = matmul.output.data + task.shift + _vectors_before(groups, task.column) * size
     rows = simd.stack_table(DIRECT_TILE)
     for i in range(DIRECT_TILE):
         rows[i] = i * width
     pixels = block.height * block.width
     for first in range(0, pixels, _PIXELS_IN_CACHE):
         count, corners = min(_PIXELS_IN_CACHE, pixels - first), patch.corners + first
-        for number in range(_vectors_before(groups, task.columns, gradient)):
-            column, _, shift = _vector(groups, task, number, gradient)
-            factors = gradient + first * pitch + column
-            for term in range(0, task.depths, DIRECT_TILE):
-                starts = patch.data + shift, patch.terms + term
-                tile = _sums(starts, corners, count, factors, pitch, groups.share_vectors)
+        for number in range(_vectors_before(groups, task.columns)):
+            column, _, shift = _vector(groups, task, number)
+            factors = gradient + first * pitch + column, pitch
+            for term in range(0, task.depths, _tile_rows(groups, gradient)):
+                terms = patch.data + shift, patch.terms + term, corners, count
                 to = out + number * size + term * width
-                store_tile(tile, to, rows, task.depths - term, width, True)
+                _sum(groups, terms, factors, (to, rows, task.depths - term, width, True))
 
 
 @primitive
-def _sums(
-    builder: Builder,
-    starts: tuple[ir.Value, ir.Value],
-    offsets: ir.Value,
-    count: ir.Value,
-    factors: ir.Value,
-    step: ir.Value,
-    has_vectors: ir.Value,
-) -> tuple[Vector, ...]:
-    """With ``data, table = starts``, sum ``data[table[i] + offsets[t]] * factors[t * step :]``.
+def _sum(builder: Builder, groups: Any, terms: Any, factors: Any, to: Any) -> None:
+    """Store, for each row ``i`` of a tile, the sum over ``t < count`` of
 
-    There is a vector of sums over ``t < count`` for each ``i``. What is read from ``data`` is a
-    vector too, or else one number for all lanes.
+        data[rows[i] + offsets[t]] * vectors[t * step :]
+
+    where ``data, rows, offsets, count = terms`` and ``vectors, step = factors``. What is read from
+    ``data`` is a vector if groups share them, and else one number for all lanes.
     """
+    (data, table, offsets, count), (vectors, step), (out, places, *how) = terms, factors, to
+    *_, share_vectors, width = groups
+    one_register = simd.zeros(builder, vectors).lanes
 
     def entry(table: ir.Value, position: ir.Value) -> ir.Value:
         return builder.load(builder.gep(table, [position]))
 
-    (data, table), zeros = starts, simd.zeros(builder, factors)
-    rows = [builder.gep(data, [entry(table, LONG(i))]) for i in range(DIRECT_TILE)]
-    rows = [cpu.opaque(builder, row) for row in rows]
-    totals = [cgutils.alloca_once_value(builder, zeros.value) for _ in rows]
-
-    def add_products(read: Any) -> None:
+    def emit(rows: int, columns: int, read: Callable[[ir.Value], Any]) -> None:
+        starts = [builder.gep(data, [entry(table, LONG(i))]) for i in range(rows)]
+        starts = [cpu.opaque(builder, start) for start in starts]
+        zeros = Vector(builder, ir.VectorType(data.type.pointee, columns)(None))
+        totals = [cgutils.alloca_once_value(builder, zeros.value) for _ in starts]
         with cgutils.for_range(builder, count) as loop:
-            offset = entry(offsets, loop.index)
-            factor = load(builder, builder.gep(factors, [builder.mul(loop.index, step)]))
-            for row, total in zip(rows, totals, strict=True):
-                x, before = read(builder.gep(row, [offset])), zeros.holding(builder.load(total))
+            offset, at = entry(offsets, loop.index), builder.mul(loop.index, step)
+            factor = zeros.holding(cpu.load_vector(builder, builder.gep(vectors, [at]), columns))
+            for start, total in zip(starts, totals, strict=True):
+                x, before = read(builder.gep(start, [offset])), zeros.holding(builder.load(total))
                 builder.store(factor.intrinsic("fmuladd", x, before).value, total)
+        tile = [zeros.holding(builder.load(total)) for total in totals]
+        store_tile(builder, tile, out, places, *how)
 
-    readers = functools.partial(load, builder), builder.load
-    loops = (functools.partial(add_products, read) for read in readers)
-    choose(builder, builder.icmp_signed("!=", has_vectors, LONG(0)), *loops)
-    return tuple(zeros.holding(builder.load(total)) for total in totals)
+    shared = functools.partial(emit, DIRECT_TILE, one_register, functools.partial(load, builder))
+    narrow = functools.partial(emit, DIRECT_TILE, one_register, builder.load)
+    wide = functools.partial(emit, TILE_ROWS, 2 * one_register, builder.load)
+    is_narrow = builder.icmp_signed("==", width, LONG(one_register))
+    own = functools.partial(choose, builder, is_narrow, narrow, wide)
+    choose(builder, builder.icmp_signed("!=", share_vectors, LONG(0)), shared, own)

@@ -8,6 +8,7 @@ from nbops.kernels.cpu.native.loaders import before_relu
 from nbops.kernels.cpu.native.panels import prefetch_tile
 from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store, zeros
 
+_MERGED_ROWS = 18  # whole tiles of every kernel, which stay in the first cache
 _NORMAL_TAIL = (1.0, 0.049867347, 0.0211410061, 0.0032776263, 3.80036e-5, 4.88906e-5, 5.383e-6)
 
 
@@ -27,6 +28,14 @@ def prefetch_inputs(output: OutputMatrix, offsets: Any, rows: int, column: int) 
             prefetch_tile(output.values.second + column, offsets, rows)
         if not simd.is_null(output.addend):
             prefetch_tile(output.addend + column, offsets, rows)
+
+
+@inlined
+def rows_to_finish(output: OutputMatrix, done: int, newest: int, rows: int) -> int:
+    """How many of the last rows ``done`` to finish now. Moments wait, as each merge divides."""
+    if output.epilogue != EpilogueKind.MOMENTS:
+        return newest
+    return (done - 1) % _MERGED_ROWS + 1 if done % _MERGED_ROWS == 0 or done == rows else 0
 
 
 @native
@@ -65,27 +74,30 @@ def _mask(
         if output.values.formula == Formula.DUAL:
             total2 = total2 + gradient * centred2
     pitch = output.values.pitch
-    store(totals, load(totals) + total)
-    store(totals + pitch, load(totals + pitch) + total1)
-    store(totals + 2 * pitch, load(totals + 2 * pitch) + total2)
+    store(totals, load(totals) + total, live)
+    store(totals + pitch, load(totals + pitch) + total1, live)
+    store(totals + 2 * pitch, load(totals + 2 * pitch) + total2, live)
 
 
 @inlined
 def _add_moments(data: Any, offsets: Any, rows: int, live: int, totals: Any, pitch: int) -> None:
-    """Welford's update, on distances from the first value so that a large mean costs no digits."""
-    count = load(totals)
-    origin = simd.if_positive(count, load(totals + pitch), load(data + offsets[0], live))
-    mean, deviations = load(totals + 2 * pitch), zeros(totals)
+    """Chan's merge, on distances from the first value so that a large mean costs no digits."""
+    before = load(totals)
+    origin = simd.if_positive(before, load(totals + pitch), load(data + offsets[0], live))
+    total = deviations = zeros(totals)
     for i in range(rows):
-        value = load(data + offsets[i], live) - origin
-        count = count + 1
-        gap = value - mean
-        mean = mean + gap * (1 / count)
-        deviations = deviations + gap * (value - mean)
-    store(totals, count)
-    store(totals + pitch, origin)
-    store(totals + 2 * pitch, mean)
-    store(totals + 3 * pitch, load(totals + 3 * pitch) + deviations)
+        total = total + (load(data + offsets[i], live) - origin)
+    own_mean, count = total / rows, before + rows
+    for i in range(rows):
+        gap = load(data + offsets[i], live) - origin - own_mean
+        deviations = deviations + gap * gap
+    gap = own_mean - load(totals + 2 * pitch)
+    shift = gap * (rows / count)
+    mean, deviations = load(totals + 2 * pitch) + shift, deviations + shift * (gap * before)
+    store(totals, count, live)
+    store(totals + pitch, origin, live)
+    store(totals + 2 * pitch, mean, live)
+    store(totals + 3 * pitch, load(totals + 3 * pitch) + deviations, live)
 
 
 @inlined

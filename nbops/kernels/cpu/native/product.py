@@ -202,8 +202,10 @@ def _sweep(
             live = min(width, task.columns - column)
             to = OutputTile(output.data + column, width, own, count, live, done > 0)
             multiply_rows(tile, Panels(b.data + panel * b.pitch, b.pitch, b.step), depth, to)
-        if finishes:
-            epilogues.finish(output, task, own, row + first, count, sums)
+        ready = epilogues.rows_to_finish(output, first + count, count, rows)
+        if finishes and ready > 0:
+            start = first + count - ready
+            epilogues.finish(output, task, offsets + start, row + start, ready, sums)
 
 
 @inlined

@@ -70,6 +70,10 @@ class DirectKernel(Kernel):
         return self.image.x.outputs // RUN
 
     @property
+    def runs(self) -> int:
+        return self.image.y.outputs * self.runs_across
+
+    @property
     def reach(self) -> int:
         """The inputs of a run, under one segment."""
         return (RUN - 1) * self.image.x.stride + self.segment
@@ -102,11 +106,12 @@ class FilterStrides(Struct):
 
 
 class DirectConvolution(DirectKernel):
-    """A convolution or its data gradient. A thread has one run of each tile."""
+    """A convolution or its data gradient."""
 
     weight: Pointer
     strides: FilterStrides
     filters: Index
+    filter_rows: Index  # not a constant, or ptxas would unroll them and hold every weight at once
     epilogue: Epilogue
 
     @property
@@ -119,12 +124,22 @@ class DirectConvolution(DirectKernel):
 
     @device_function
     def run(self) -> None:
-        strip, channel = self.share()
+        (strip, channel), image = self.share(), self.image
         self.copy_filters(channel)
         for tile in range(strip, self.tiles, self.strips):
-            sums, fetched, places = self.convolve(self.image.corner(tile, channel))
-            for i in static_range(RUN):
-                self.epilogue.finish(sums[i], fetched[i], places[i])
+            corner = self.open_tile(tile, channel)
+            for run in range(thread_index() // image.chunks, self.runs, image.pixels_per_pass):
+                sums, fetched, places = self.convolve(corner, run)
+                for i in static_range(RUN):
+                    self.epilogue.finish(sums[i], fetched[i], places[i])
+
+    @device_function
+    def open_tile(self, tile: Index, channel: Index) -> Corner:
+        corner = self.image.corner(tile, channel)
+        barrier(0, self.threads)  # the last one has been read
+        self.image.fill(shared_memory(), corner)
+        barrier(0, self.threads)
+        return corner
 
     @device_function
     def copy_filters(self, channel: Index) -> None:
@@ -146,17 +161,13 @@ class DirectConvolution(DirectKernel):
         return self.image.address(shared_memory() + self.image.size, term)
 
     @device_function
-    def convolve(self, corner: Corner) -> tuple[tuple[Vector, ...], Any, tuple[Place, ...]]:
-        """This thread's sums in a tile, what its epilogue has fetched, and their places."""
-        image, run = self.image, thread_index() // self.image.chunks
-        row, left = run // self.runs_across, run % self.runs_across * RUN
-        barrier(0, self.threads)  # the last tile has been read
-        image.fill(shared_memory(), corner)
+    def convolve(self, corner: Corner, run: Index) -> tuple[tuple[Vector, ...], Any, Any]:
+        """A run's sums, what its epilogue has fetched, and their places."""
+        image, row, left = self.image, run // self.runs_across, run % self.runs_across * RUN
         places = tabulate(RUN, self.place, corner, row, left)
         fetched = tabulate(RUN, self.fetch, places)
-        barrier(0, self.threads)
         sums = registers(RUN, zeros(self.dtype, image.lanes))
-        for r in range(row - row, image.y.taps):
+        for r in range(self.filter_rows):
             for first in static_range(0, image.x.taps, self.segment):
                 start = row * image.y.stride + r, left * image.x.stride + first
                 line = tabulate(self.reach, image.read, shared_memory(), start[0], start[1])
@@ -211,21 +222,26 @@ class ReducingConvolution(DirectConvolution):
     def run(self) -> None:
         (strip, channel), monoid, image = self.share(), self.monoid, self.image
         self.copy_filters(channel)
-        held = monoid.neutral()
+        held, row = monoid.neutral(), thread_index() // image.chunks
         for tile in range(strip, self.tiles, self.strips):
-            sums, fetched, places = self.convolve(image.corner(tile, channel))
-            origin = monoid.origin(held, self.epilogue.values(sums[0], places[0]))
-            total, count = monoid.no_terms(), strip - strip
-            for i in static_range(RUN):
-                finished = self.epilogue.finish(sums[i], fetched[i], places[i])
-                total = add(total, monoid.terms(finished, origin, places[i].valid))
-                count = count + 1 if places[i].valid else count
-            held = monoid.absorb(held, origin, total, count)
+            corner = self.open_tile(tile, channel)
+            for run in range(row, self.runs, image.pixels_per_pass):
+                held = self.add_run(held, corner, run)
         barrier(0, self.threads)
-        row = thread_index() // image.chunks
         held = self.fold.apply(held, row, image.chunks, image.pixels_per_pass)
         first = self.partials + (strip * monoid.parts * image.channels + channel)
         monoid.store(first, image.channels, held, (row == 0) & (channel < image.channels))
+
+    @device_function
+    def add_run(self, held: State, corner: Corner, run: Index) -> State:
+        monoid, (sums, fetched, places) = self.monoid, self.convolve(corner, run)
+        origin = monoid.origin(held, self.epilogue.values(sums[0], places[0]))
+        total, count = monoid.no_terms(), run - run
+        for i in static_range(RUN):
+            finished = self.epilogue.finish(sums[i], fetched[i], places[i])
+            total = add(total, monoid.terms(finished, origin, places[i].valid))
+            count = count + 1 if places[i].valid else count
+        return monoid.absorb(held, origin, total, count)
 
 
 class DirectWeightGradient(DirectKernel):
@@ -243,10 +259,6 @@ class DirectWeightGradient(DirectKernel):
     @property
     def team_size(self) -> int:
         return self.image.y.taps * self.segments * self.image.chunks
-
-    @property
-    def runs(self) -> int:
-        return self.image.y.outputs * self.runs_across
 
     @property
     def sums(self) -> int:

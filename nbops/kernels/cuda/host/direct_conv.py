@@ -1,5 +1,6 @@
 """Planning the convolutions whose groups are narrower than a chunk, such as depthwise ones."""
 
+import functools
 import itertools
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,23 +20,24 @@ from nbops.kernels.isa import CHUNK
 from nbops.kernels.problems import ConvProblem
 from nbops.kernels.records import PendingGradient
 
-_MOST_THREADS = 256
+_THREADS = 128  # so that two blocks share a multiprocessor, however many registers they take
+_LARGEST_TEAM = 256
 _MOST_SHARED_BYTES = 48 << 10  # which leaves room for other blocks to copy while this one adds
-_LINE_CHUNKS = 8  # a whole cache line of each pixel, and no bank conflicts
-_BLOCKS_PER_SM = 4
+_SLABS = (8, 4, 2, 1)  # in chunks. The first is a whole cache line, and has no bank conflicts
+_HEIGHTS, _RUNS_ACROSS = (1, 2, 4, 7, 8, 14, 16), (1, 2, 4, 7, 8, 16, 32, 64)
+_BLOCKS_PER_SM = 6  # whole waves, of two or of three
 _PIXELS_PER_PARTIAL = 32  # so that a block's own totals and filters add little to its bytes
 _LONGEST_SEGMENT = 5
 _MOST_SUMS = 12  # vectors, in a weight gradient's registers
-# With these, some tile always fits.
-_MOST_TAPS, _LONGEST_STRIDE, _WIDEST_DILATION = 1 << 10, 4, 1 << 10
+_WIDEST_DILATION = 1 << 10  # so that no position in a tile overflows
 
 
 def suits(problem: ConvProblem) -> bool:
-    conv = problem.geometry
-    is_narrow = conv.c == conv.k and lanes_of(problem.dtype) % (2 * conv.group_c) == 0
-    fits = conv.r * conv.s * conv.group_c <= _MOST_TAPS and conv.r <= 32
-    is_near = max(conv.stride) <= _LONGEST_STRIDE and max(conv.dilation) <= _WIDEST_DILATION
-    return is_narrow and fits and is_near
+    conv, lanes = problem.geometry, lanes_of(problem.dtype)
+    is_narrow = conv.c == conv.k and lanes % (2 * conv.group_c) == 0
+    if not is_narrow or max(conv.dilation) > _WIDEST_DILATION:
+        return False
+    return all(_best_tile(conv, lanes, kind) for kind in ("forward", "dgrad", "wgrad"))
 
 
 class _Tile(NamedTuple):
@@ -48,8 +50,7 @@ class _Tile(NamedTuple):
         return self.y.outputs * self.x.outputs // RUN
 
     @property
-    def count(self) -> int:
-        """In an image."""
+    def per_image(self) -> int:
         return self.y.tiles.value * self.x.tiles.value
 
 
@@ -67,7 +68,9 @@ class DirectConvolution(Convolution):
         x = x.formed(self.plan, "scale_bias_add_relu") if x.keep else x
         k, c, r, s = weight.strides
         strides = FilterStrides(0, k * self.unpadded.group_k, k, c, r, s)
-        self._convolve("direct_conv2d", x, False, weight, strides, epilogue, finisher)
+        self._convolve(
+            "direct_conv2d", x, self._tile("forward"), weight, strides, epilogue, finisher
+        )
 
     def data_gradient(
         self, dy: Activation, weight: View, epilogue: Epilogue, finisher: Finisher | None = None
@@ -75,20 +78,24 @@ class DirectConvolution(Convolution):
         conv, (k, c, r, s) = self.unpadded, weight.strides
         last_tap = (conv.r - 1) * r + (conv.s - 1) * s
         strides = FilterStrides(last_tap, k * conv.group_k, c, k, -r, -s)
-        self._convolve("direct_conv2d_dgrad", dy, True, weight, strides, epilogue, finisher)
+        self._convolve(
+            "direct_conv2d_dgrad", dy, self._tile("dgrad"), weight, strides, epilogue, finisher
+        )
 
     def weight_gradient(self, x: Activation, dy: Activation) -> View:
         conv, channels = self.unpadded, self.padded.c
-        segments = conv.r * ceil_div(conv.s, self._segment)
-        tile = self._tile(False, _MOST_THREADS // segments, has_gradient=True)
-        teams = min(_power_of_two(_MOST_THREADS // (segments * tile.chunks)), tile.runs)
-        threads = round_up(teams * segments * tile.chunks, 32)
-        fields, strips = self._fields(tile, threads, x, self._terms)
+        tile = self._tile("wgrad")
+        team_size = _segments(conv) * tile.chunks
+        teams = _power_of_two(min(max(_THREADS // team_size, 1), tile.runs))
+        threads = round_up(teams * team_size, 32)
+        fields = self._fields(tile, threads, x, self._terms)
         outputs = tile._replace(y=_of_outputs(tile.y), x=_of_outputs(tile.x))
-        shape = strips, 1, self._terms * channels
+        shape = fields["strips"], 1, self._terms * channels
         partials = self.plan.allocate("split workspace", shape, accumulator(self.dtype))
         gradient = self._image(outputs, threads, dy)
-        kernel = direct.DirectWeightGradient(*fields, gradient, teams, partials)
+        kernel = direct.DirectWeightGradient(
+            **fields, gradient=gradient, teams=teams, partials=partials
+        )
         self.plan.launch("direct_conv2d_wgrad", kernel)
         out = self.plan.allocate("grad_weight", krsc(conv), self.dtype)
         finisher = direct.ToFilters(out, Divisor.of(channels), conv.k, self._terms)
@@ -100,21 +107,29 @@ class DirectConvolution(Convolution):
         self,
         name: str,
         x: Activation,
-        backwards: bool,
+        tile: _Tile,
         weight: View,
         strides: FilterStrides,
         epilogue: Epilogue,
         finisher: Finisher | None,
     ) -> None:
-        tile, monoid = self._tile(backwards, _LINE_CHUNKS, has_gradient=False), epilogue.monoid
-        fields, strips = self._fields(tile, tile.runs * tile.chunks, x, self._terms // 2 + 1)
-        fields = *fields, weight, strides, self.unpadded.k, epilogue
+        monoid, threads = epilogue.monoid, min(_power_of_two(tile.runs * tile.chunks), _THREADS)
+        fields = self._fields(tile, threads, x, self._terms // 2 + 1)
+        fields |= {
+            "weight": weight,
+            "strides": strides,
+            "filters": self.unpadded.k,
+            "filter_rows": self.unpadded.r,
+            "epilogue": epilogue,
+        }
         if monoid is None or finisher is None:
-            self.plan.launch(name, direct.DirectConvolution(*fields))
+            self.plan.launch(name, direct.DirectConvolution(**fields))
             return
-        shape = strips, monoid.parts, self.padded.c
+        shape = fields["strips"], monoid.parts, self.padded.c
         partials = self.plan.allocate("column workspace", shape, monoid.dtype)
-        self.plan.launch(name, direct.ReducingConvolution(*(*fields, monoid, partials)))
+        self.plan.launch(
+            name, direct.ReducingConvolution(**fields, monoid=monoid, partials=partials)
+        )
         self.plan.launch(
             f"{name}_reduce", Reduce.of_partials(monoid.narrowed(), partials, finisher)
         )
@@ -123,44 +138,59 @@ class DirectConvolution(Convolution):
     def _terms(self) -> int:
         return self.unpadded.r * self.unpadded.s * self.unpadded.group_c
 
-    @property
-    def _segment(self) -> int:
-        taps, longest = self.unpadded.s, min(_LONGEST_SEGMENT, _MOST_SUMS // self.unpadded.group_c)
-        return ceil_div(taps, ceil_div(taps, longest))
-
-    @property
-    def _chunks(self) -> int:
-        return self.padded.c // lanes_of(self.dtype)
-
     def _image(self, tile: _Tile, threads: int, x: Activation) -> ImageTile:
         return ImageTile(*tile, threads, self.padded.c, x.data, x.transform or Transform())
 
-    def _fields(self, tile: _Tile, threads: int, x: Activation, own: int) -> tuple[Any, int]:
-        """Those of a ``DirectKernel``, and its strips. A block has ``own`` numbers per channel."""
-        slabs, tiles = ceil_div(self._chunks, tile.chunks), self.padded.n * tile.count
+    def _fields(self, tile: _Tile, threads: int, x: Activation, own: int) -> dict[str, Any]:
+        """Those of a ``DirectKernel``. A block has ``own`` numbers per channel."""
+        slabs, tiles = (
+            ceil_div(self.padded.c // lanes_of(self.dtype), tile.chunks),
+            self.padded.n * tile.per_image,
+        )
         pixels = self.padded.n * tile.y.output_size * tile.x.output_size
         filling = ceil_div(self.plan.spec.sms * _BLOCKS_PER_SM, slabs)
         strips = max(min(filling, tiles, pixels // (own * _PIXELS_PER_PARTIAL)), 1)
-        image, width = self._image(tile, threads, x), self.unpadded.group_c
-        return (image, width, self._segment, Divisor.of(slabs), strips, tiles), strips
+        return {
+            "image": self._image(tile, threads, x),
+            "width": self.unpadded.group_c,
+            "segment": _segment(self.unpadded),
+            "slabs": Divisor.of(slabs),
+            "strips": strips,
+            "tiles": tiles,
+        }
 
-    def _tile(self, backwards: bool, most_chunks: int, has_gradient: bool) -> _Tile:
-        """Of the tiles that fit, the widest slab, and then the one that copies least in all."""
+    def _tile(self, kind: str) -> Any:
+        return _best_tile(self.unpadded, lanes_of(self.dtype), kind)
 
-        def copied(tile: _Tile) -> int:
-            return tile.y.extent * tile.x.extent + has_gradient * tile.runs * RUN
 
-        def fits(tile: _Tile) -> bool:
-            pixels = copied(tile) + (not has_gradient) * self._terms
-            is_block = 32 <= tile.runs * tile.chunks <= _MOST_THREADS
-            return is_block and pixels * tile.chunks * CHUNK <= _MOST_SHARED_BYTES
+@functools.lru_cache(maxsize=1024)
+def _best_tile(conv: ConvGeometry, lanes: int, kind: str) -> _Tile | None:
+    """Of the tiles that fit, the widest slab, and then the one that copies least in all."""
 
-        widest = min(_power_of_two(2 * self._chunks - 1), most_chunks, _LINE_CHUNKS)
-        ys = [_axis(self.unpadded, 0, 1 << power, backwards) for power in range(6)]
-        xs = [_axis(self.unpadded, 1, RUN << power, backwards) for power in range(8)]
-        slabs = [chunks for chunks in (8, 4, 2, 1) if chunks <= widest]
-        tiles = filter(fits, itertools.starmap(_Tile, itertools.product(ys, xs, slabs)))
-        return min(tiles, key=lambda t: (-t.chunks, t.count * copied(t), -t.x.outputs))
+    def copied(tile: _Tile) -> int:
+        return tile.y.extent * tile.x.extent + (tile.runs * RUN if kind == "wgrad" else 0)
+
+    def fits(tile: _Tile) -> bool:
+        if kind == "wgrad" and _segments(conv) * tile.chunks > _LARGEST_TEAM:
+            return False
+        pixels = copied(tile) + (0 if kind == "wgrad" else conv.r * conv.s * conv.group_c)
+        return tile.runs * tile.chunks >= 32 and pixels * tile.chunks * CHUNK <= _MOST_SHARED_BYTES
+
+    ys = [_axis(conv, 0, height, kind == "dgrad") for height in _HEIGHTS]
+    xs = [_axis(conv, 1, RUN * runs, kind == "dgrad") for runs in _RUNS_ACROSS]
+    slabs = [chunks for chunks in _SLABS if chunks < 2 * ceil_div(conv.c, lanes)]
+    tiles = filter(fits, itertools.starmap(_Tile, itertools.product(ys, xs, slabs)))
+    return min(
+        tiles, key=lambda t: (-t.chunks, t.per_image * copied(t), -t.x.outputs), default=None
+    )
+
+
+def _segment(conv: ConvGeometry) -> int:
+    return ceil_div(conv.s, ceil_div(conv.s, min(_LONGEST_SEGMENT, _MOST_SUMS // conv.group_c)))
+
+
+def _segments(conv: ConvGeometry) -> int:
+    return conv.r * ceil_div(conv.s, _segment(conv))
 
 
 def _power_of_two(most: int) -> int:
