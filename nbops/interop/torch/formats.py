@@ -58,12 +58,14 @@ def _axis_order(example: Tensor) -> tuple[int, ...]:
 
 
 def _is_indifferent(node: fx.Node) -> bool:
-    if not is_call(node) or "out" in node.kwargs:
+    if reads_only_a_shape(node) or getattr(node.target, "__module__", None) == layers.__name__:
+        return True
+    example = example_of(node)
+    if not is_call(node) or "out" in node.kwargs or example is None or example.ndim > 4:
         return False
-    if kind_of(node) or reads_only_a_shape(node):
+    if kind_of(node):
         return True
     if node.op == "call_method":
         return node.target.removesuffix("_") in _INDIFFERENT
     known = (getattr(library, name, None) for library in _LIBRARIES for name in _INDIFFERENT)
-    is_ours = getattr(node.target, "__module__", None) == layers.__name__
-    return is_ours or (node.target in known and (example_of(node) is not None))
+    return node.target in known

@@ -55,7 +55,8 @@ def batch_norm(
     beta = torch.zeros_like(moments[0]) if beta is None else beta
     mean, var = unbiased(moments, x)
     if offset is not None:  # the norm takes it out again, so its gradient is zero
-        mean, beta = mean + offset.detach(), beta + 0 * offset
+        # Inductor would fold 0 * offset away, and then fail inside a checkpoint.
+        mean, beta = mean + offset.detach(), beta + (offset - offset)
     for running, batch in ((running_mean, mean), (running_var, var)):
         if running is not None:
             # PyTorch's batch norm saves these, and changes them unseen by autograd.

@@ -33,9 +33,9 @@ class Product:
     epilogue: Epilogue
     result: Layout
     batches: int = 1
-    groups: int = 1  # among the batches; they vary fastest
     tf32: bool = False
     finisher: Finisher | None = None  # of the epilogue's column totals, if it has any
+    groups: int = 1  # among the batches; they vary fastest
 
     @property
     def dtype(self) -> np.dtype:
