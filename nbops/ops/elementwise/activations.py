@@ -57,7 +57,7 @@ def _relu6_grad(device: Device, g: Array, y: Array, x: Any, *, wanted: Any) -> A
 RELU6 = define(
     "relu6",
     same_as_first,
-    decomposition=lambda x: np.minimum(np.maximum(x, 0), 6),
+    decomposition=lambda x: narrow(np.minimum(np.maximum(x, 0), 6), x.dtype),
     bare=True,
     vjp=[lambda g, y, x: np.where((y <= 0) | (y >= 6), 0, g)],
     grad_kernel=_relu6_grad,
