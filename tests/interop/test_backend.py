@@ -136,6 +136,12 @@ def late_weight(net, x):
     return F.conv2d(y, net.c.weight * y.mean())
 
 
+def conv_unused(net, x):
+    y = F.relu6(net.m(net.a(x)) + x)
+    net.b(net.n(net.c(y)).relu())
+    return y
+
+
 def own_weight(net, x):
     y = net.m(net.a(x)).relu()
     return F.conv2d(y, y)
@@ -189,6 +195,7 @@ NETWORKS = [
     (relu6_written, 0, "its ReLU's result is changed in place"),
     (without_gradients, 0, "no_grad"),
     (late_weight, 0, "weight is made after"),
+    (conv_unused, 0, None),
     (own_weight, 0, "weight is made after"),
     (scaled_sum, 0, "add with options"),
     (broadcast, 0, "unlike operands"),

@@ -119,9 +119,11 @@ def _save_norms(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 
 @torch.autograd.function.once_differentiable
-def _norm_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _norm_gradients(
+    ctx: Any, grad: Tensor, output: Any, *saved: Tensor
+) -> tuple[Tensor | None, ...]:
     """With no convolution to fuse into, this is PyTorch's own ReLU and batch norm."""
-    (output, *saved), grad = ctx.saved_tensors, grad.contiguous()
+    grad = grad.contiguous()
     if ctx.activation == "relu":
         grad = torch.ops.aten.threshold_backward(grad, output, 0)
     elif ctx.activation:
@@ -138,7 +140,7 @@ def _norm_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _of_branches(ctx: Any, grad: Tensor) -> Any:
     settings = [None] * (len(ctx.needs_input_grad) - 1)  # PyTorch leaves out one at its default
-    return list(_norm_gradients(ctx, grad)), *settings
+    return list(_norm_gradients(ctx, grad, *ctx.saved_tensors)), *settings
 
 
 normalise.register_autograd(_of_branches, setup_context=_save_norms)
@@ -249,25 +251,34 @@ def _(grad_output: Any, x: Tensor, weight: Tensor, geometry: Any, needs_dx: bool
 
 def _save_conv2d(ctx: Any, inputs: Any, output: Any) -> None:
     branches, weight, ctx.geometry, ctx.groups, ctx.activation, _, ctx.keep = inputs
-    ctx.needs_dx = branches[0].requires_grad
+    ctx.needs_dx, ctx.has_residual = branches[0].requires_grad, len(branches) == NORM + 1
+    ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(weight, output[2], *branches)
 
 
-def _conv2d_gradients(ctx: Any, grad_output: Tensor, _: Any, grad_add: Tensor) -> Any:
+def _conv2d_gradients(ctx: Any, grad_output: Any, _: Any, grad_add: Any) -> Any:
     weight, kept, *branches = ctx.saved_tensors
+    settings, added = (
+        [None] * 5,
+        grad_add.contiguous() if ctx.keep and grad_add is not None else None,
+    )
+    if grad_output is None:  # a gradient of zeros would let weight decay reach an unused layer
+        nothing = [None] * len(branches)
+        found = nothing if added is None else _norm_gradients(ctx, added, kept, *branches)
+        return list(found), None, *settings
     dy, geometry, groups = grad_output.contiguous(), ctx.geometry, ctx.groups
     if len(branches) == 1:
         dw, *dx = conv_backward(dy, branches[0], weight, geometry, ctx.needs_dx, groups)
         gradients = dx or [None]
     else:
-        added, saved = (grad_add.contiguous(), kept) if ctx.keep else (None, None)
+        saved = kept if ctx.keep else None
         dw, *gradients = backward(
             dy, added, branches, weight, saved, geometry, groups, ctx.activation
         )
         for statistics in range(1, len(branches), NORM):
             gradients.insert(statistics, None)
-    return gradients, dw.permute(0, 3, 1, 2), None, None, None, None, None
+    return gradients, dw.permute(0, 3, 1, 2), *settings
 
 
 conv2d.register_autograd(_conv2d_gradients, setup_context=_save_conv2d)
