@@ -8,6 +8,7 @@ import nbops
 from nbops import kernels
 from nbops.dtypes import FLOAT16
 from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.search import self_test
 from nbops.kernels.search.gpu_trials import plan_of
 from nbops.kernels.search.requests import ConvRequest
 from nbops.runtime.devices.gpu_specs import target_spec
@@ -215,3 +216,11 @@ def test_large_filters_get_a_tile_that_fits_or_the_tiled_kernel():
             for step in plan_of(ConvRequest(operation, geometry, "float16"), spec)[0].steps:
                 assert step.kernel.shared_bytes <= spec.shared_per_block
                 assert step.kernel.threads % 32 == 0 and step.kernel.threads <= 256
+
+
+@pytest.mark.parametrize("operation", ["conv_bn", "fused_backward"])
+def test_a_gpu_has_self_tests_for_a_grouped_product(operation):
+    spec, geometry = target_spec("sm_90"), ConvGeometry(8, 28, 28, 64, 64, 3, 3, groups=4)
+    steps = plan_of(ConvRequest(operation, geometry, "float16"), spec)[0].steps
+    checks = [self_test.checks_for(x.product, x.config, spec) for x in steps if x.product]
+    assert checks and all(checks)

@@ -3,7 +3,7 @@
 from nbops.kernels.cuda.device.divisor import Divisor
 from nbops.kernels.cuda.device.layouts import Layout
 from nbops.kernels.cuda.device.tile_order import TileOrder, Work
-from nbops.kernels.isa import Index, Struct, device_function, with_field
+from nbops.kernels.isa import Index, device_function, with_field
 
 
 class GroupFilters(Layout):
@@ -48,18 +48,15 @@ class GroupChannels(GroupFilters):
         return self.groups.value
 
 
-class GroupsTogether(Struct):
-    """A tile order that takes a tile of every group in turn, as they share cache lines."""
+class GroupsTogether(TileOrder):
+    """Takes a tile of every group in turn, as they share cache lines."""
 
-    order: TileOrder
     groups: Divisor
 
-    @property
-    def count(self) -> int:
-        return self.order.count
+    work_in_a_group = TileOrder.work
 
     @device_function
     def work(self, unit: Index) -> Work:
         rest, group = self.groups.divide(unit)
-        work = self.order.work(rest)
+        work = self.work_in_a_group(rest)
         return with_field(work, "batch", work.batch * self.groups.value + group)

@@ -1,11 +1,10 @@
 """The multistage main loop: a pipeline of shared-memory stages, filled by cp.async."""
 
-from typing import Any
 
 from nbops.kernels.cuda.device.kernel import Kernel
 from nbops.kernels.cuda.device.loaders import ChunkLoader, Loader
 from nbops.kernels.cuda.device.multipliers import Multiplier
-from nbops.kernels.cuda.device.tile_order import Span, Work
+from nbops.kernels.cuda.device.tile_order import Span, TileOrder, Work
 from nbops.kernels.cuda.device.writer import Writer
 from nbops.kernels.isa import (
     Index,
@@ -50,7 +49,7 @@ class Feed(Struct):
 class TiledKernel(Kernel):
     """The skeleton that GEMM and all three convolutions share."""
 
-    order: Any  # a TileOrder, which the multistage loop may have inside GroupsTogether
+    order: TileOrder
     a: Loader
     b: Loader
     writer: Writer

@@ -50,8 +50,7 @@ def add_launches(plan: Plan, product: Product, config: TileConfig) -> None:
     else:
         cores = TensorCores if config.loop == "mma" else ScalarCores
         multiplier = cores(a.tile, b.tile, writer.warps)
-        turns = GroupsTogether(order, Divisor.of(product.groups)) if product.groups > 1 else order
-        kernel = MultistageKernel(turns, a, b, writer, config.stages, multiplier)
+        kernel = MultistageKernel(order, a, b, writer, config.stages, multiplier)
     plan.steps.append(Step(product.name, kernel, product, config, tuple(maps)))
     if second is not None:
         plan.launch(f"{product.name}_reduce", second)
@@ -64,7 +63,7 @@ def tile_order(product: Product, config: TileConfig) -> TileOrder:
     split_depth = round_up(ceil_div(product.k, config.split_k), tile_k)
     splits = ceil_div(product.k, split_depth)
     band_height = 1 if _keeps_columns(product, config) else min(config.band, tiles_m)
-    return TileOrder(
+    order = TileOrder(
         tile_m=tile_m,
         tile_n=tile_n,
         cluster=config.cluster,
@@ -77,6 +76,8 @@ def tile_order(product: Product, config: TileConfig) -> TileOrder:
         depth=product.k,
         count=tiles_m * config.cluster * tiles_n * splits * product.batches,
     )
+    groups = Divisor.of(product.groups)
+    return GroupsTogether(**vars(order), groups=groups) if product.groups > 1 else order
 
 
 def _keeps_columns(product: Product, config: TileConfig) -> bool:
