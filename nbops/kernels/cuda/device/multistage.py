@@ -1,6 +1,5 @@
 """The multistage main loop: a pipeline of shared-memory stages, filled by cp.async."""
 
-
 from nbops.kernels.cuda.device.kernel import Kernel
 from nbops.kernels.cuda.device.loaders import ChunkLoader, Loader
 from nbops.kernels.cuda.device.multipliers import Multiplier
