@@ -11,6 +11,8 @@ if not os.environ.get("FLAGS_cache_dir"):  # noqa: SIM112
     _cache = tempfile.TemporaryDirectory(prefix="nbops-tests-")
     os.environ["FLAGS_cache_dir"] = _cache.name  # noqa: SIM112
 os.environ.setdefault("CUPY_CACHE_DIR", os.path.join(os.environ["FLAGS_cache_dir"], "cupy"))  # noqa: SIM112
+# Triton keys its cache on source text, so an entry from another checkout names that one's files.
+os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ["FLAGS_cache_dir"], "triton"))  # noqa: SIM112
 
 pytest_plugins = ["tests.gpu"]
 
