@@ -2,7 +2,7 @@ import pytest
 
 from nbops.emulation.suppressions import read_suppressions
 
-FAULT = "race", "/work/my lib/gpu[1]/scan.py", 12
+FAULT = "race", "/src/my lib/gpu[1]/scan.py", 12
 
 
 def rules_in(tmp_path, data):
@@ -17,7 +17,7 @@ def rules_in(tmp_path, data):
         ("Race:\t./gpu[1]/scan.py : 12  # why", True),
         ("* my lib/*", True),
         (r"race gpu[1]\scan.py", True),
-        ("race /work/my lib/gpu[1]/scan.py:12", True),
+        ("race /src/my lib/gpu[1]/scan.py:12", True),
         ("race scan.py:1", False),
         ("race can.py", False),
         ("unwritten scan.py:12", False),
