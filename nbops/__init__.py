@@ -10,7 +10,7 @@ from nbops.flags import flags_guard, get_flags, set_flags
 if TYPE_CHECKING:
     from nbops import benchmark, emulator, interop, isa, kernels, nn, ops, passes, testing
     from nbops.autodiff.custom import custom_vjp, define_op
-    from nbops.autodiff.functional import grad, hessian, jacobian, value_and_grad, vjp
+    from nbops.autodiff.functional import grad, value_and_grad, vjp
     from nbops.autodiff.state import no_grad
     from nbops.autodiff.tensor import Tensor, tensor
     from nbops.autodiff.tracing import trace
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from nbops.ir import Program, Spec
     from nbops.runtime.arrays import empty_like
     from nbops.runtime.profiling import profile
+    from nbops.transforms.batching import vmap
+    from nbops.transforms.derivatives import hessian, hvp, jacobian, jvp
+    from nbops.transforms.recomputation import checkpoint
     from nbops.user_kernels.autotune import autotune
     from nbops.user_kernels.kernel import kernel
 
@@ -32,6 +35,7 @@ __all__ = [
     "Tensor",
     "autotune",
     "benchmark",
+    "checkpoint",
     "compile",
     "custom_vjp",
     "define_op",
@@ -43,9 +47,11 @@ __all__ = [
     "grad",
     "has_custom_vjp",
     "hessian",
+    "hvp",
     "interop",
     "isa",
     "jacobian",
+    "jvp",
     "kernel",
     "kernels",
     "nn",
@@ -60,6 +66,7 @@ __all__ = [
     "trace",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]
 
 # Everything loads on first use, so that ``import nbops`` costs next to nothing. A public
@@ -69,6 +76,7 @@ _HOMES = {
     "Spec": "ir",
     "Tensor": "autodiff.tensor",
     "autotune": "user_kernels.autotune",
+    "checkpoint": "transforms.recomputation",
     "compile": "compiler",
     "custom_vjp": "autodiff.custom",
     "define_op": "autodiff.custom",
@@ -76,8 +84,10 @@ _HOMES = {
     "emulate": "emulation.session",
     "grad": "autodiff.functional",
     "has_custom_vjp": "autodiff.traits",
-    "hessian": "autodiff.functional",
-    "jacobian": "autodiff.functional",
+    "hessian": "transforms.derivatives",
+    "hvp": "transforms.derivatives",
+    "jacobian": "transforms.derivatives",
+    "jvp": "transforms.derivatives",
     "kernel": "user_kernels.kernel",
     "no_grad": "autodiff.state",
     "profile": "runtime.profiling",
@@ -86,6 +96,7 @@ _HOMES = {
     "trace": "autodiff.tracing",
     "value_and_grad": "autodiff.functional",
     "vjp": "autodiff.functional",
+    "vmap": "transforms.batching",
 }
 
 
@@ -105,8 +116,8 @@ def __dir__() -> list[str]:
 
 
 def _known_ops() -> Collection[str]:
-    """The names of all ops, which load only if a blacklist flag is set and must be checked."""
-    importlib.import_module("nbops.ops")
+    """The names of all ops, which load only if a name must be checked."""
+    importlib.import_module("nbops.ops.numpy_functions.table")
     return importlib.import_module("nbops.ir").REGISTRY
 
 

@@ -68,6 +68,8 @@ FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
+NO_COMPLEX = "nbops has no complex numbers, so keep real and imaginary parts in two arrays"
+
 
 @functools.cache
 def element_type(dtype: np.dtype) -> ElementType:
@@ -95,7 +97,8 @@ def as_dtype(given: Any) -> np.dtype:
     """A dtype that ops support: bool, any integer, or a float of the table."""
     dtype = TABLE[given].dtype if isinstance(given, str) and given in TABLE else np.dtype(given)
     if not (dtype.kind in "biu" or is_float(dtype)):
-        raise TypeError(f"expected a bool, integer or floating-point dtype, got {dtype}")
+        advice = f"; {NO_COMPLEX}" if dtype.kind == "c" else ""
+        raise TypeError(f"expected a bool, integer or floating-point dtype, got {dtype}{advice}")
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 

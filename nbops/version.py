@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import hashlib
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -64,4 +63,6 @@ def _imported_files(tree: ast.Module) -> Iterator[Path]:
 
 
 def _hash(parts: Iterable[bytes]) -> str:
+    import hashlib  # late: it loads OpenSSL, which a first gradient does not need
+
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]

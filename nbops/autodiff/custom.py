@@ -18,8 +18,8 @@ from nbops.autodiff.tape import Mask
 from nbops.autodiff.tensor import Tensor, api
 from nbops.autodiff.traits import GradientError
 from nbops.dtypes import is_float
-from nbops.ir import REGISTRY, Op, Spec, TraceError, trees
-from nbops.ir.op import register
+from nbops.ir import Op, Spec, TraceError, trees
+from nbops.ir.op import is_reserved, register
 from nbops.ir.values import is_dynamic, resolve
 from nbops.runtime.devices import CPU, Array, Device
 from nbops.runtime.devices.storage import read_only
@@ -56,6 +56,7 @@ class UserOp:
                 decomposition=self._decompose if decomposition else None,
                 multiple=True,
                 builtin=False,
+                runs_decomposition=forward is None,
             )
         )
 
@@ -229,7 +230,7 @@ def custom_vjp(function: Callable[..., Any]) -> UserOp:
     name = re.sub(r"\W", "", getattr(function, "__name__", "")) or "function"
     if name.endswith("_grad"):
         name += "_op"
-    if name in REGISTRY and REGISTRY[name].builtin:
+    if is_reserved(name):
         name = f"custom_{name}"
     op = UserOp(name, decomposition=function)
     op.__doc__ = function.__doc__

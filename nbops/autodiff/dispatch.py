@@ -213,7 +213,7 @@ def _prepare(
 ) -> tuple[list[Tensor], Device, Borrowed]:
     """The operands as Tensors on one device, and the arrays among them that the caller owns."""
     items = [item if type(item) is Tensor else _plain(item) for item in operands]
-    device = device or _common_device(op, items)
+    device = device or common_device(op.name, items)
     start = len(items) if op.promote_from is None else op.promote_from
     common = _common_dtype(items[start:], op.floating) if items[start:] else None
 
@@ -299,7 +299,7 @@ def _common_dtype(items: Sequence[Any], floating: bool) -> np.dtype:
     return dtypes.floating(common) if floating else common
 
 
-def _common_device(op: Op, items: Sequence[Any]) -> Device:
+def common_device(name: str, items: Sequence[Any]) -> Device:
     """NumPy arrays, numbers and cpu Tensors of no dimensions go where the others are."""
     found = None
     for item in items:
@@ -311,7 +311,7 @@ def _common_device(op: Op, items: Sequence[Any]) -> Device:
             continue
         if found is not None and device is not found:
             raise ValueError(
-                f"{op.name}: the operands are on {found.name} and {device.name}; "
+                f"{name}: the operands are on {found.name} and {device.name}; "
                 "move one with .to(device)"
             )
         found = device

@@ -169,9 +169,7 @@ def traced_specs(
     """The result Specs from a trace of the decomposition, and the Tensors that it captures."""
     values = [Value(x.shape, x.dtype, _device(inputs)) for x in inputs]
     tracer, results, _ = record(lambda *x: decomposition(*x, arguments=arguments), values)
-    for relation, left, right, reason in tracer.constraints.values():
-        dims.require(left, relation, right, reason)
-    return [Spec.of(y) for y in results], [tensor for tensor, _ in tracer.captured.values()]
+    return [Spec.of(y) for y in results], tracer.finish_nested(results)[1]
 
 
 def _made_up(like: Any, sizes: dims.Sizes) -> np.ndarray:

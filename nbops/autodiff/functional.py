@@ -1,7 +1,6 @@
-"""Taking derivatives: ``grad``, ``vjp``, ``jacobian``, ``hessian`` and ``Tensor.backward``."""
+"""Taking derivatives: ``grad``, ``vjp`` and ``Tensor.backward``."""
 
 import functools
-import math
 import operator
 import threading
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from nbops.dtypes import is_float
 from nbops.ir import Op, TraceError, dims, trees
 from nbops.ir.execution import unscalar
 from nbops.ir.values import describe, is_dynamic
+from nbops.runtime.devices import Device
 
 Argnums = int | Sequence[int]
 
@@ -45,18 +45,31 @@ def _as_input(argument: Tensor, level: frozenset[Level]) -> Tensor:
     return Tensor(data, argument._device, GradInput(levels, parents, data, argument._device))
 
 
-def _as_cotangent(given: Any, result: Any, name: str) -> Tensor:
-    """The caller's upstream gradient, checked against the result that it belongs to."""
-    cotangent = as_tensor(given, result._device)
+def as_direction(given: Any, like: Any, device: Device, reason: str) -> Tensor:
+    """The caller's cotangent or tangent, checked against the array that it belongs to."""
+    direction = as_tensor(given, device)
+    dims.unify_shapes(direction.shape, like.shape, reason)
+    if direction.dtype != like.dtype:
+        direction = direction.astype(like.dtype)
+    return direction if direction._device is device else direction.to(device)
+
+
+def _as_cotangent(given: Any, result: Tensor, name: str) -> Tensor:
     reason = f"{name} should have the shape of the result"
-    dims.unify_shapes(cotangent.shape, result.shape, reason)
-    if cotangent.dtype != result.dtype:
-        cotangent = cotangent.astype(result.dtype)
-    return cotangent if cotangent._device is result._device else cotangent.to(result._device)
+    return as_direction(given, result, result._device, reason)
 
 
-def _is_number_or_array(leaf: Any) -> bool:
+def is_number_or_array(leaf: Any) -> bool:
     return is_dynamic(leaf) or isinstance(leaf, int)
+
+
+def gives_arrays(arguments: Sequence[Any], results: Sequence[Tensor]) -> bool:
+    """An outermost transform that was given arrays returns arrays."""
+    return (
+        Tensor not in map(type, arguments)
+        and MODE.get().tracer is None
+        and not any(result._levels() for result in results)
+    )
 
 
 class Linearization:
@@ -76,17 +89,12 @@ class Linearization:
             result, self.aux = function(*self.in_tree.build(inputs))
         finally:
             self.level.open = False
-        results, self.out_tree = trees.flatten(result, _is_number_or_array)
+        results, self.out_tree = trees.flatten(result, is_number_or_array)
         self.results = [as_tensor(leaf)._alias() for leaf in results]
-        # An outermost call that was given arrays returns arrays.
-        self.gives_arrays = (
-            Tensor not in map(type, leaves)
-            and MODE.get().tracer is None
-            and not any(result._levels() for result in self.results)
-        )
+        self.gives_arrays = gives_arrays(leaves, self.results)
 
     def _checked(self, leaf: Any, position: int, names: Sequence[int]) -> Tensor:
-        argument = as_tensor(leaf) if _is_number_or_array(leaf) else None
+        argument = as_tensor(leaf) if is_number_or_array(leaf) else None
         if argument is not None and is_float(argument.dtype):
             return argument
         index, _, rest = self.in_tree.paths()[position][1:].partition("]")
@@ -178,7 +186,7 @@ def chosen_positions(argnums: Argnums, count: int) -> list[int]:
     return positions
 
 
-def _by_argnums(run: Linearization, leaves: list[Any], argnums: Argnums) -> Any:
+def by_argnums(run: Linearization, leaves: list[Any], argnums: Argnums) -> Any:
     gradients = run.in_tree.build(leaves)
     return gradients if isinstance(argnums, Sequence) else gradients[0]
 
@@ -194,7 +202,7 @@ def _gradient(run: Linearization, argnums: Argnums) -> Any:
             "sum it, or use vjp or jacobian"
         )
     seed = as_tensor(np.ones(result.shape, result.dtype), result._device)
-    return _by_argnums(run, run.export(run.pull_back([seed], keep=False)), argnums)
+    return by_argnums(run, run.export(run.pull_back([seed], keep=False)), argnums)
 
 
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -242,43 +250,6 @@ def vjp(f: Function, *args: Any) -> tuple[Any, Function]:
         return run.in_tree.build(run.export(gradients, Tensor not in map(type, given)))
 
     return run.result(), pullback
-
-
-def _jacobian_blocks(run: Linearization, index: int) -> list[Tensor]:
-    """The derivative of one result by each input, from one backward pass for each element."""
-    result = run.results[index]
-    size = operator.index(math.prod(result.shape))
-    rows = []
-    for element in range(size):
-        basis = np.zeros(size, result.dtype)
-        basis[element] = 1
-        seeds: list[Tensor | None] = [None] * len(run.results)
-        seeds[index] = as_tensor(basis.reshape(result.shape), result._device)
-        rows.append(run.pull_back(seeds, keep=True))
-    return [
-        api.stack([row[position] for row in rows]).reshape(result.shape + source.shape)
-        if rows
-        else api.zeros(result.shape + source.shape, source.dtype, device=source.device)
-        for position, source in enumerate(run.sources)
-    ]
-
-
-def jacobian(f: Function, argnums: Argnums = 0) -> Function:
-    """The Jacobian, of shape ``result.shape + argument.shape``. Nests go result first."""
-
-    @functools.wraps(f, updated=())
-    def matrix(*args: Any, **kwargs: Any) -> Any:
-        run = linearize(f, args, kwargs, argnums)
-        blocks = [run.export(_jacobian_blocks(run, index)) for index in range(len(run.results))]
-        run.level.finished = True
-        return run.out_tree.build(_by_argnums(run, leaves, argnums) for leaves in blocks)
-
-    return matrix
-
-
-def hessian(f: Function, argnums: Argnums = 0) -> Function:
-    """The Hessian: the second derivatives, as the Jacobian of the Jacobian."""
-    return jacobian(jacobian(f, argnums), argnums)
 
 
 def decomposition_vjp(op: Op, g: Any, y: Any, /, *inputs: Any, wanted: Mask, **attrs: Any) -> Any:

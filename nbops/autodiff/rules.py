@@ -73,6 +73,7 @@ class Rule:
             decomposition=self._decompose if vjp is not None else None,
             multiple=True,
             builtin=op.builtin,
+            runs_decomposition=kernel is None,
             gradient_of=op,
             hidden=("given", "inputs"),  # they only say how the operands are packed
         )

@@ -44,6 +44,15 @@ def _method(name: str) -> _Method:
     return method
 
 
+def _numpy_method(name: str) -> Callable[..., Any]:
+    def method(self: "Tensor", *args: Any, **kwargs: Any) -> Any:
+        return getattr(np, name)(self, *args, **kwargs)
+
+    method.__name__ = name
+    method.__doc__ = f"See ``numpy.{name}``."
+    return method
+
+
 def _operators(name: str) -> tuple[_Method, _Method, _Method]:
     """An operator, its reflection and its in-place form."""
 
@@ -99,6 +108,14 @@ class Tensor:
     @property
     def size(self) -> Dim:
         return math.prod(self._data.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.itemsize
 
     @property
     def device(self) -> str:
@@ -201,7 +218,8 @@ class Tensor:
         return read_only(self._device.to_numpy(array))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        array = self._device.to_numpy(self._unfollowed("conversion to a NumPy array"))
+        use = "conversion to a NumPy array (to join Tensors, use numpy.stack for numpy.array)"
+        array = self._device.to_numpy(self._unfollowed(use))
         return np.array(read_only(array), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -215,6 +233,12 @@ class Tensor:
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
+
+    def tobytes(self) -> bytes:
+        return self.numpy().tobytes()
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._concrete("round()").item(), digits)
 
     def __float__(self) -> float:
         return float(self._unfollowed("float()", allow=frozenset([USER])).item())
@@ -339,7 +363,11 @@ class Tensor:
     max, min, any, all = _method("max"), _method("min"), _method("any"), _method("all")
     argmax, argmin = _method("argmax"), _method("argmin")
     squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
-    ravel = _method("ravel")
+    ravel, cumprod = _method("ravel"), _method("cumprod")
+    round, repeat, take = _numpy_method("round"), _numpy_method("repeat"), _numpy_method("take")
+    trace, diagonal = _numpy_method("trace"), _numpy_method("diagonal")
+    argsort, nonzero = _numpy_method("argsort"), _numpy_method("nonzero")
+    conj, real = _numpy_method("conjugate"), property(_numpy_method("real"))
 
 
 def tensor(

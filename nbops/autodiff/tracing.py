@@ -17,8 +17,8 @@ from nbops.autodiff.rules import Rule
 from nbops.autodiff.state import MODE, Mode, in_mode, tick
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT64
-from nbops.ir import REGISTRY, Node, Op, Program, Spec, Value, dims, trees
-from nbops.ir.execution import input_array, resolve_attrs, to_array
+from nbops.ir import REGISTRY, Node, Op, Program, Spec, TraceError, Value, dims, trees
+from nbops.ir.execution import device_of_node, input_array, resolve_attrs, to_array
 from nbops.ir.op import Attrs
 from nbops.ir.values import is_dynamic
 from nbops.runtime.devices import CPU, Array, Device, device_of
@@ -79,10 +79,18 @@ class Tracer:
         self._external.add(value)
         return Tensor(value, device)
 
+    def knows(self, tensor: Tensor) -> bool:
+        return type(tensor._data) is Value and tensor._data in self._known
+
     def is_intermediate(self, tensor: Tensor) -> bool:
         """Whether the traced function made this Tensor, so that nobody outside can see it."""
-        data = tensor._data
-        return type(data) is Value and data in self._known and data not in self._external
+        return self.knows(tensor) and tensor._data not in self._external
+
+    def update_state(self, state: Tensor, value: Tensor, refusal: str) -> None:
+        """A program cannot change what is outside it."""
+        if not self.knows(state):
+            raise TraceError.at_user_line(refusal)
+        state._become(value)
 
     def lift(self, tensor: Tensor, borrowed: Borrowed = NOTHING_BORROWED) -> Value:
         """The value that stands for a Tensor."""
@@ -169,12 +177,27 @@ class Tracer:
             assume(_unchanged(tensor))
         self.captured = {}
 
+    def finish_nested(self, outputs: Iterable[Value]) -> tuple[Program, list[Tensor]]:
+        """A program to ``evaluate`` at once, and the Tensors that are its last inputs."""
+        for relation, left, right, reason in self.constraints.values():
+            dims.require(left, relation, right, reason)  # the sizes are an enclosing trace's
+        return self.finish(outputs).pruned(), [tensor for tensor, _ in self.captured.values()]
+
     def finish(self, outputs: Iterable[Value], **fields: Any) -> Program:
         """The program. Tensors that are still ``captured`` are its last inputs."""
         inputs = self.inputs + tuple(value for _, value in self.captured.values())
         constraints = tuple(self.constraints.values())
         nodes = tuple(self.nodes)
         return Program(inputs, nodes, tuple(outputs), self.constants, constraints, **fields)
+
+
+def update_state(state: Tensor, value: Tensor, refusal: str) -> None:
+    """Give a layer's buffer its next value. ``refusal`` is the error if a trace cannot follow."""
+    tracer = MODE.get().tracer
+    if tracer is None:
+        state._become(value)
+    else:
+        tracer.update_state(state, value, refusal)
 
 
 def _still_holds(array: Array, contents: Array) -> Assumption:
@@ -249,17 +272,30 @@ def replay(program: Program, arguments: Sequence[Any]) -> list[Tensor]:
     tracer = MODE.get().tracer
     if program.source is not None and (tracer or any(tensor._levels() for tensor in tensors)):
         program = program.source
-    sizes = program.signature.bind(tensors)
+    return evaluate(program, tensors, program.signature.bind(tensors))
 
-    held = dict(zip(program.inputs, tensors, strict=True))
+
+def _apply_node(node: Node, operands: list[Tensor], attrs: Attrs) -> Sequence[Tensor]:
+    results = apply(node.op, operands, attrs, device_of_node(node))
+    return results if node.op.multiple else [results]
+
+
+def evaluate(
+    program: Program,
+    inputs: Sequence[Tensor],
+    sizes: dims.Sizes,
+    run: Callable[[Node, list[Tensor], Attrs], Sequence[Tensor] | None] | None = None,
+) -> list[Tensor]:
+    """``replay`` with no checks. ``run`` may give a node's results in the place of its op."""
+    tracer = MODE.get().tracer
+    held = dict(zip(program.inputs, inputs, strict=True))
     for value, array in program.constants.items():
         data = array if tracer is None else tracer.constant(array, value.device)
         held[value] = Tensor(data, value.device)
     with np.errstate(all="ignore"):
-        for node, device, last_used in program.interpreter.steps:
-            operands = [held[value] for value in node.inputs]
-            results = apply(node.op, operands, resolve_attrs(node.attrs, sizes), device)
-            held.update(zip(node.outputs, results if node.op.multiple else [results], strict=True))
+        for node, _, last_used in program.interpreter.steps:
+            step = node, [held[value] for value in node.inputs], resolve_attrs(node.attrs, sizes)
+            held.update(zip(node.outputs, (run and run(*step)) or _apply_node(*step), strict=True))
             for value in last_used:
                 del held[value]
     return [held[value] for value in program.outputs]

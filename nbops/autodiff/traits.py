@@ -65,7 +65,7 @@ def rule_of(op: Op) -> Any:
     if op.gradient_of is not None:
         raise GradientError(
             f"{op.gradient_of.name} has only a grad_kernel, which cannot be differentiated again; "
-            "give define_op a vjp or a decomposition for higher orders"
+            "give define_op a vjp or a decomposition for higher orders and for jvp"
         )
     raise GradientError(
         f"{op.name} has no gradient rule; give it one with defvjp, or with define_op's vjp, "

@@ -25,7 +25,10 @@ from nbops.ir.op import Attrs
 
 _OUTDATED = "it was written through a view that held the values from before an earlier write"
 _UNRECORDED = "it was written through a view that was taken under no_grad()"
-_UNKNOWN = "a trace cannot follow a write across a reshape that may copy, or a traced index"
+_UNKNOWN = (
+    "a write cannot be followed across a diagonal, nor in a trace across a reshape that may copy "
+    "or a traced index"
+)
 
 
 class StaleError(NbopsError, RuntimeError):
@@ -52,7 +55,7 @@ class Sharing(enum.Enum):
 
     WRITABLE = enum.auto()
     READ_ONLY = enum.auto()  # a broadcast: a write makes it a Tensor of its own
-    UNKNOWN = enum.auto()  # traced, and it depends on the strides or an index what is shared
+    UNKNOWN = enum.auto()  # a diagonal, or traced and it depends on the strides or an index
 
 
 class Earlier(NamedTuple):
@@ -224,12 +227,8 @@ def _route(view: Tensor, base: Tensor) -> list[tuple[Op, Attrs]] | None:
 
 def set_items(target: Tensor, index: Any, value: Any) -> None:
     """``target[index] = value``."""
-    if MODE.get().tracer is not None:
-        raise TraceError.at_user_line(
-            "a traced value cannot be mutated; build the new one with ops.where"
-        )
     if type(value) is not Tensor or not _ends_augmented_assignment(target, index, value):
-        write(target, api.with_items(target, index, value))
+        write(target, api.index_put(target, index, value))
 
 
 def _ends_augmented_assignment(base: Tensor, index: Any, value: Tensor) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbops import flags
 from nbops.dtypes import BOOL
-from nbops.flags import did_you_mean
 from nbops.ir.values import Spec, Value
 
 Attrs = Mapping[str, Any]
@@ -46,6 +46,8 @@ class Op:
     #: Whether that dtype must be a float.
     floating: bool = False
     builtin: bool = True
+    #: Whether ``forward`` does nothing but run the decomposition of a user's op.
+    runs_decomposition: bool = False
     #: For ``<name>_grad``, the op ``<name>``.
     gradient_of: "Op | None" = None
     #: The op's gradient rule, an ``autodiff.rules.Rule``. See ``autodiff.traits``.
@@ -88,19 +90,40 @@ class Node(NamedTuple):
 
 REGISTRY: dict[str, Op] = {}
 
+# Passes find these ops by name. The list must not grow: a user's op may have any other name, that
+# of a later built-in op too, so code that matches such a name also checks ``builtin``.
+_RESERVED = """
+    abs add arange argmax argmin avg_pool2d avg_unpool2d batch_norm batch_norm_scale bitwise_and
+    bitwise_or bitwise_xor broadcast_to cast clip concatenate conv2d conv2d_dgrad conv2d_wgrad
+    cos cross_entropy cumprod cumsum divide dropout elementwise_pow elu embedding equal erf exp
+    expm1 floor floor_divide full gather gelu greater greater_equal group_norm hardswish
+    identity index_add invert layer_norm leaky_relu less less_equal linear log log1p log_softmax
+    logsumexp matmul max max_pick2d max_pool2d max_unpool2d maximum mean min minimum mse_loss
+    multiply negative norm not_equal pad pow prod recurrence relu remainder reshape rms_norm
+    rsqrt running_statistics scatter_add sigmoid sign silu sin slice softmax softplus split sqrt
+    stack stop_gradient subtract sum sum_to take_along_axis tanh to_device transpose uniform
+    unslice var where
+"""
+
+
+def is_reserved(name: str) -> bool:
+    return name in _RESERVED.split()
+
 
 def register(op: Op) -> Op:
     """Add an op. A user's op may be defined again, as a notebook does; ours may not."""
-    taken = REGISTRY.get(op.name)
-    if taken is not None and taken.builtin:
+    if op.builtin:
+        clashes = REGISTRY.setdefault(op.name, op).builtin and REGISTRY[op.name] is not op
+    elif not (clashes := is_reserved(op.name)):
+        REGISTRY[op.name] = op
+    if clashes:
         raise ValueError(f"{op.name!r} is the name of a built-in op")
-    REGISTRY[op.name] = op
     return op
 
 
 def find(name: str) -> Op:
     """The op called ``name``, with or without Paddle's ``pd_op.`` prefix."""
     bare = name.removeprefix("pd_op.")
-    if bare not in REGISTRY:
-        raise ValueError(f"there is no op {name!r}{did_you_mean(bare, REGISTRY)}")
+    if bare not in REGISTRY and bare not in flags.known_ops():  # which loads the rest of them
+        raise ValueError(f"there is no op {name!r}{flags.did_you_mean(bare, REGISTRY)}")
     return REGISTRY[bare]

@@ -110,3 +110,11 @@ def resolve(attribute: Any, sizes: dims.Sizes) -> Any:
         changed = any(new is not old for new, old in zip(parts, attribute, strict=True))
         return getattr(attribute, "_make", tuple)(parts) if changed else attribute
     return attribute
+
+
+def symbolic_parts(attribute: Any) -> list[dims.Sym]:
+    """The symbolic sizes that ``resolve`` would replace."""
+    if isinstance(attribute, dims.Sym):
+        return [attribute]
+    parts = attribute.shape if isinstance(attribute, Spec) else attribute
+    return [x for part in parts for x in symbolic_parts(part)] if isinstance(parts, tuple) else []

@@ -37,7 +37,7 @@ def functional_call(
     substitutes |= {id(module): copy.copy(module) for module in modules}
     for module in modules:
         attributes = {name: substitutes.get(id(x), x) for name, x in vars(module).items()}
-        vars(substitutes[id(module)]).update(attributes, _is_stand_in=True)
+        vars(substitutes[id(module)]).update(attributes)
     if MODE.get().tracer is not None:  # so that eval(), for one, makes a program trace again
         settings = _settings(modules)
         tracing.assume(lambda: _settings(modules) == settings)

@@ -5,21 +5,21 @@ So float16 or bfloat16 images give mixed precision, with float32 master weights 
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nbops import ops
 from nbops.autodiff.dispatch import apply, operand
-from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
+from nbops.autodiff.tracing import update_state
 from nbops.dtypes import FLOAT32, is_float
-from nbops.ir import TraceError
 from nbops.kernels.geometry import as_pair
 from nbops.nn.checkpoints import stored
+from nbops.nn.containers import Sequential as Sequential  # where older pickles look for it
 from nbops.nn.module import Module
-from nbops.ops.common import narrow
+from nbops.ops.common import as_shape, narrow
 from nbops.ops.layers.batch_norm import RUNNING_STATISTICS
 from nbops.ops.layers.normalization import epsilon
 from nbops.runtime.devices import CPU
@@ -45,6 +45,13 @@ def _input(x: Any, layer: Module) -> Any:
     if not is_float(x.dtype):
         raise TypeError(f"{type(layer).__name__} takes floating-point input, got {x.dtype}")
     return x
+
+
+def _refusal(layer: str, state: str) -> str:
+    return (
+        f"a traced {layer} cannot update its {state}; run the model with nn.staged or "
+        "nn.functional_call, or call eval()"
+    )
 
 
 class Conv2d(Module):
@@ -120,17 +127,106 @@ class BatchNorm(Module):
         x, running = _input(x, self), (self.running_mean, self.running_var)
         if not self.training:
             return ops.batch_norm(x, self.weight, self.bias, *running, eps=self.eps)
-        if MODE.get().tracer is not None and not self._is_stand_in:
-            raise TraceError.at_user_line(
-                "a traced BatchNorm cannot update its running statistics; run the model with "
-                "nn.staged or nn.functional_call, or call eval()"
-            )
         y, *batch = ops.batch_norm(x, self.weight, self.bias, eps=self.eps, return_stats=True)
         attrs = {"count": math.prod(x.shape[:-1]), "momentum": self.momentum}
         updated = apply(RUNNING_STATISTICS, (*batch, *running), attrs)
         for buffer, value in zip(running, updated, strict=True):
-            buffer._become(value)
+            update_state(buffer, value, _refusal("BatchNorm", "running statistics"))
         return y
+
+
+class _Normalisation(Module):
+    def __init__(self, shape: tuple[int, ...], eps: float, affine: bool, bias: bool) -> None:
+        self.weight = _tensor(np.ones(shape)) if affine else None
+        self.bias = _tensor(np.zeros(shape)) if affine and bias else None
+        self.eps = epsilon(eps)
+
+
+class LayerNorm(_Normalisation):
+    """Layer norm over the trailing axes, of ``normalized_shape``."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        shape = tuple(_size(size, "normalized_shape") for size in as_shape(normalized_shape))
+        super().__init__(shape, eps, elementwise_affine, bias)
+        self.normalized_shape = shape
+
+    def forward(self, x: Any) -> Tensor:
+        x = _input(x, self)
+        return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class GroupNorm(_Normalisation):
+    """Group norm of ``[N, ..., C]``."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        if _size(num_channels, "num_channels") % _size(num_groups, "num_groups"):
+            raise ValueError(f"num_groups must divide {num_channels} channels, got {num_groups}")
+        super().__init__((num_channels,), eps, affine, bias=True)
+        self.num_groups = num_groups
+
+    def forward(self, x: Any) -> Tensor:
+        return ops.group_norm(_input(x, self), self.num_groups, self.weight, self.bias, self.eps)
+
+
+class Embedding(Module):
+    """A table of vectors, which start standard normal. Row ``padding_idx`` starts and stays 0."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        rng: Rng = None,
+    ) -> None:
+        shape = _size(num_embeddings, "num_embeddings"), _size(embedding_dim, "embedding_dim")
+        weight = np.random.default_rng(rng).standard_normal(shape, np.float32)
+        if padding_idx is not None:
+            if not -num_embeddings <= operator.index(padding_idx) < num_embeddings:
+                raise ValueError(f"padding_idx must be one of {shape[0]} rows, got {padding_idx}")
+            weight[padding_idx := padding_idx % num_embeddings] = 0
+        self.weight, self.padding_idx = _tensor(weight), padding_idx
+
+    def forward(self, indices: Any) -> Tensor:
+        y = ops.embedding(indices, self.weight)
+        if self.padding_idx is None:
+            return y
+        return ops.where(operand(indices)[..., None] == self.padding_idx, y.detach(), y)
+
+
+class Dropout(Module):
+    """Dropout in training. Its seed is a buffer, which moves on at each call."""
+
+    buffer_names = _unsaved_names = ("seed",)
+
+    def __init__(self, p: float = 0.5, *, rng: Rng = None) -> None:
+        if not 0 <= p <= 1:
+            raise ValueError(f"p must be between 0 and 1, got {p}")
+        self.p = float(p)
+        self.seed = Tensor(np.asarray(np.random.default_rng(rng).integers(2**62)), CPU)
+
+    def forward(self, x: Any) -> Tensor:
+        is_active = self.training and self.p > 0
+        y = ops.dropout(_input(x, self), self.p, is_active, seed=self.seed)
+        if is_active:
+            update_state(self.seed, self.seed + 1, _refusal("Dropout", "seed"))
+        return y
+
+
+class GELU(Module):
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Any) -> Tensor:
+        return ops.gelu(x, self.approximate)
 
 
 class ReLU(Module):
@@ -163,24 +259,3 @@ class GlobalAvgPool2d(Module):
 
     def forward(self, x: Any) -> Tensor:
         return ops.mean(x, (1, 2))
-
-
-class Sequential(Module):
-    """Modules applied in turn, named 0, 1 and so on."""
-
-    def __init__(self, *modules: Module) -> None:
-        for index, module in enumerate(modules):
-            if not isinstance(module, Module):
-                raise TypeError(f"Sequential takes modules, got {type(module).__name__}")
-            setattr(self, str(index), module)
-
-    def __iter__(self) -> Iterator[Module]:
-        return (module for name, module in vars(self).items() if name.isdecimal())
-
-    def __getitem__(self, index: int) -> Module:
-        return list(self)[index]
-
-    def forward(self, x: Any) -> Any:
-        for module in self:
-            x = module(x)
-        return x

@@ -20,8 +20,9 @@ class Module:
 
     #: The Tensor attributes that are state, and not parameters.
     buffer_names: ClassVar[tuple[str, ...]] = ()
+    #: The buffers that checkpoints leave out, as PyTorch's layer has no such state.
+    _unsaved_names: ClassVar[tuple[str, ...]] = ()
     training = True
-    _is_stand_in = False  # a copy made by functional_call, whose buffers may change in a trace
 
     def __setattr__(self, name: str, value: Any) -> None:
         held = value.values() if isinstance(value, dict) else value
@@ -30,7 +31,7 @@ class Module:
         ):
             raise TypeError(
                 f"{name}: modules and Tensors in a {type(value).__name__} would not be trained or "
-                "saved; use nn.Sequential, or give each an attribute"
+                "saved; use nn.ModuleList or nn.Sequential, or give each an attribute"
             )
         super().__setattr__(name, value)
 
@@ -65,8 +66,13 @@ class Module:
         return self._tensors(buffers=False)
 
     def buffers(self) -> dict[str, Tensor]:
-        """The running statistics, by name."""
+        """The running statistics and dropout's seeds, by name."""
         return self._tensors(buffers=True)
+
+    def _saved(self) -> dict[str, Tensor]:
+        unsaved = {prefix + name for prefix, x in self._modules() for name in x._unsaved_names}
+        tensors = self.parameters() | self.buffers()
+        return {name: tensor for name, tensor in tensors.items() if name not in unsaved}
 
     def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The present ``params`` and ``state`` for ``functional_call``, off the tape."""
@@ -74,7 +80,7 @@ class Module:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The present parameters and buffers together. Training does not change them."""
-        return _detached(self.parameters() | self.buffers())
+        return _detached(self._saved())
 
     def load_state_dict(self, arrays: Mapping[str, Any], *, ignore: Iterable[str] = ()) -> Self:
         """Copy arrays in by name. If any does not fit, all are listed and nothing changes.
@@ -97,7 +103,7 @@ class Module:
                 if not f"{name}.".startswith(prefixes) and not name.endswith("num_batches_tracked")
             }
 
-        tensors = kept(self.parameters() | self.buffers())
+        tensors = kept(self._saved())
         tied = self._by_own_names(kept(checkpoint.tied))
         arrays = {name: array for name, array in tied.items() if name in tensors}
         arrays |= kept(self._by_own_names(kept(checkpoint.arrays)))

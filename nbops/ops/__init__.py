@@ -5,6 +5,7 @@ Names and arguments are NumPy's, or else those of ``torch.nn.functional``. Chann
 
 from nbops.autodiff import functional, tensor, tracing, views
 from nbops.ops import creation, numpy_protocols
+from nbops.ops.contractions import einsum
 from nbops.ops.creation import (
     arange,
     cast,
@@ -75,13 +76,15 @@ from nbops.ops.layers.dropout import dropout
 from nbops.ops.layers.losses import cross_entropy, mse_loss
 from nbops.ops.layers.normalization import group_norm, layer_norm, rms_norm
 from nbops.ops.layers.pooling import avg_pool2d, max_pool2d
-from nbops.ops.linalg import dot, linear, matmul
+from nbops.ops.layers.resizing import interpolate
+from nbops.ops.products import dot, linear, matmul
 from nbops.ops.reductions import primitives
 from nbops.ops.reductions.primitives import all, any, argmax, argmin, max, min, prod, sum
 from nbops.ops.reductions.scans import cumprod, cumsum
 from nbops.ops.reductions.softmax import log_softmax, logsumexp, softmax
 from nbops.ops.reductions.statistics import mean, norm, std, var
 from nbops.ops.shapes import indexing, slicing
+from nbops.ops.shapes.assignment import index_put
 from nbops.ops.shapes.gathering import embedding, gather, index_add, scatter_add, take_along_axis
 from nbops.ops.shapes.layout import (
     broadcast_to,
@@ -96,7 +99,9 @@ from nbops.ops.shapes.layout import (
     transpose,
     unstack,
 )
-from nbops.ops.shapes.slicing import flip, pad, slice
+from nbops.ops.shapes.padding import pad
+from nbops.ops.shapes.slicing import flip, slice
+from nbops.ops.shapes.sorting import argsort, sort, topk
 
 __all__ = [
     "abs",
@@ -106,6 +111,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "avg_pool2d",
     "batch_norm",
     "bitwise_and",
@@ -125,6 +131,7 @@ __all__ = [
     "divide",
     "dot",
     "dropout",
+    "einsum",
     "elu",
     "embedding",
     "equal",
@@ -144,6 +151,8 @@ __all__ = [
     "group_norm",
     "hardswish",
     "index_add",
+    "index_put",
+    "interpolate",
     "invert",
     "layer_norm",
     "leaky_relu",
@@ -186,6 +195,7 @@ __all__ = [
     "slice",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -198,6 +208,7 @@ __all__ = [
     "swapaxes",
     "take_along_axis",
     "tanh",
+    "topk",
     "transpose",
     "unstack",
     "var",
@@ -219,7 +230,6 @@ vars(tensor.api).update(
     set_items=views.set_items,
     to_device=creation.to_device,
     unbroadcast=primitives.unbroadcast,
-    with_items=indexing.with_items,
     with_slice=slicing.with_slice,
     write=views.write,
 )

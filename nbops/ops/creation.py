@@ -39,13 +39,17 @@ CAST = define(
 STOP_GRADIENT = define(
     "stop_gradient", same_as_first, lambda device, x: x, kind=Kind.LAYOUT, differentiable=False
 )
-IDENTITY = define(
-    "identity",
-    same_as_first,
-    lambda device, x: x,
-    kind=Kind.LAYOUT,
-    vjp=[lambda g, y, x: g],
-    reads="",
+#: No pass sees through ``barrier``, so what is computed from it is not merged with earlier work.
+IDENTITY, BARRIER = (
+    define(
+        name,
+        same_as_first,
+        lambda device, x: x,
+        kind=Kind.LAYOUT,
+        vjp=[lambda g, y, x: g],
+        reads="",
+    )
+    for name in ("identity", "barrier")
 )
 
 

@@ -1,34 +1,32 @@
-"""NumPy's own functions on Tensors: ``__array_ufunc__`` and ``__array_function__``.
+"""NumPy's and SciPy's own functions on Tensors: ``__array_ufunc__`` and ``__array_function__``.
 
-Those listed here become ops. Any other runs in NumPy, unless that would lose a gradient.
+Those listed here or in ``numpy_functions`` become ops. Any other runs in NumPy, unless that would
+lose a gradient.
 """
 
 import functools
 import inspect
-import math
-import operator
+import sys
 from typing import Any
 
 import numpy as np
 
 from nbops.autodiff import views
-from nbops.autodiff.dispatch import operand
+from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor, api
+from nbops.dtypes import NO_COMPLEX, is_float
 from nbops.ir import trees
 from nbops.ops import creation
-from nbops.ops.common import Function, float_operand, narrow, some_axes, widen
-from nbops.ops.elementwise import elementary, logic
-from nbops.ops.reductions import softmax
-from nbops.ops.shapes import gathering, layout
+from nbops.ops.common import Function
 from nbops.runtime.devices.storage import read_only
 
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative square maximum minimum matmul
     exp expm1 log log1p sqrt sin cos tanh sign floor equal not_equal less less_equal greater
     greater_equal bitwise_and bitwise_or bitwise_xor invert where clip dot sum prod max min any all
-    argmax argmin cumsum cumprod mean var std norm reshape ravel transpose swapaxes squeeze
+    argmax argmin cumsum cumprod mean var std reshape ravel transpose swapaxes squeeze
     expand_dims broadcast_to concatenate stack unstack split flip pad take_along_axis
-    zeros_like ones_like full_like erf
+    zeros_like ones_like full_like einsum
 """
 _RENAMED = {
     "absolute": "abs",
@@ -38,102 +36,41 @@ _RENAMED = {
     "empty_like": "zeros_like",
     "amax": "max",
     "amin": "min",
-    "expit": "sigmoid",
 }
-
-
-def _logical(operation: Function) -> Function:
-    return lambda a, b: operation(logic.as_bool(a), logic.as_bool(b))
-
-
-def _at_least(ndim: int, x: Any) -> Any:
-    """With leading axes of size 1. An array stays one, so it goes to the device of the others."""
-    x = operand(x)
-    return x if x.ndim >= ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
-
-
-def _take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
-    return gathering.gather(
-        layout.ravel(x) if axis is None else _at_least(1, x), indices, axis or 0
-    )
-
-
-def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
-    order = np.moveaxis(np.empty(range(x.ndim)), source, destination).shape
-    return layout.transpose(x, order)
-
-
-def _hstack(parts: Any) -> Tensor:
-    parts = [_at_least(1, part) for part in parts]
-    return layout.concatenate(parts, 0 if parts[0].ndim == 1 else 1)
-
-
-def _tan(x: Tensor) -> Tensor:
-    x = float_operand(x)
-    wide = widen(x)
-    return narrow(elementary.sin(wide) / elementary.cos(wide), x.dtype)
-
-
-def _diff(x: Tensor, n: int = 1, axis: int = -1) -> Tensor:
-    for _ in range(n):
-        x = api.slice(x, 1, axis=axis) - api.slice(x, None, -1, axis=axis)
-    return x
-
-
-def _size(x: Tensor, axis: int | None = None) -> Any:
-    return math.prod(x.shape[position] for position in some_axes(axis, x.ndim))
-
-
-_COMPOSED: dict[str, Function] = {
-    "copy": operator.pos,
-    "positive": operator.pos,
-    "reciprocal": lambda x: x**-1,
-    "ceil": lambda x: -elementary.floor(-x),
-    "tan": _tan,
-    "sinh": elementary.sinh,
-    "cosh": elementary.cosh,
-    "exp2": lambda x: 2.0**x,
-    "log2": elementary.log2,
-    "log10": elementary.log10,
-    "isnan": lambda x: x != x,
-    "isinf": lambda x: abs(x) == math.inf,
-    "isfinite": lambda x: abs(x) < math.inf,
-    "logical_not": lambda x: logic.invert(logic.as_bool(x)),
-    "logical_and": _logical(logic.bitwise_and),
-    "logical_or": _logical(logic.bitwise_or),
-    "logical_xor": _logical(logic.bitwise_xor),
-    "outer": lambda a, b: api.multiply(operand(a).reshape(-1, 1), operand(b).reshape(-1)),
-    "matrix_transpose": lambda x: x.mT,
-    "hstack": _hstack,
-    "vstack": lambda parts: layout.concatenate([_at_least(2, part) for part in parts]),
-    "logaddexp": softmax.logaddexp,
-    "take": _take,
-    "moveaxis": _moveaxis,
-    "diff": _diff,
-    "shape": lambda x: x.shape,
-    "ndim": lambda x: x.ndim,
-    "size": _size,
-}
+#: The names in ``nbops.ops`` of NumPy's functions.
+IN_OPS = {f"numpy.{name}": _RENAMED.get(name, name) for name in (*_SAME_NAME.split(), *_RENAMED)}
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
-# Their results hold no gradient, so they may look at a Tensor that has one.
-_QUERIES = """
-    allclose isclose array_equal argsort nonzero argwhere flatnonzero count_nonzero searchsorted
-    signbit result_type iscomplexobj isrealobj
+#: Their results hold no gradient, so they may look at a Tensor that has one, and give arrays.
+QUERIES = """
+    allclose isclose array_equal argsort argpartition nonzero argwhere flatnonzero count_nonzero
+    searchsorted signbit result_type iscomplex isreal iscomplexobj isrealobj
 """
+_WITH_A_DTYPE = (Tensor, np.ndarray, np.generic, complex)
+_MAKE_COMPLEX = ("numpy.fft.", "numpy.linalg.eig", "numpy.lib.scimath.")
+
+
+@functools.cache
+def _full_name(function: Any) -> str:
+    """As a user would write it. A ufunc may not know its module."""
+    name = function.__name__
+    if not isinstance(function, np.ufunc):
+        return f"{function.__module__}.{name}"
+    homes = [
+        x for x in ("numpy", "scipy.special") if getattr(sys.modules.get(x), name, 0) is function
+    ]
+    return f"{homes[0]}.{name}" if homes else f"the ufunc {name}"
 
 
 @functools.cache
 def _translation(function: Any) -> tuple[Function, inspect.Signature] | None:
-    name, module = function.__name__, getattr(function, "__module__", None) or "numpy"
-    if module not in ("numpy", "numpy.linalg") and not isinstance(function, np.ufunc):
-        return None
-    if name in _COMPOSED:
-        found = _COMPOSED[name]
-    elif name in _RENAMED or name in _SAME_NAME.split():
-        found = getattr(api, _RENAMED.get(name, name))
+    name = _full_name(function)
+    if name in IN_OPS:
+        found = getattr(api, IN_OPS[name])
     else:
-        return None
-    return found, inspect.signature(found)
+        from nbops.ops.numpy_functions import table  # late, to keep start-up short
+
+        found = table.FUNCTIONS.get(name)
+    return found and (found, inspect.signature(found))
 
 
 @functools.cache
@@ -153,46 +90,66 @@ _KEYWORDS = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 
 
 def numpy_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = _full_name(function)
+    if function is np.argsort and MODE.get().tracer is None:  # only a trace needs the op
+        return _in_numpy(function, name, args, kwargs)
     given = {
-        _KEYWORDS.get(name, name): value
-        for name, value in kwargs.items()
-        if not (name in ("out", "dtype") and value is None)
+        _KEYWORDS.get(key, key): value
+        for key, value in kwargs.items()
+        if not (key in ("out", "dtype") and value is None)
     }
     out = given.get("out")
     out = out[0] if type(out) is tuple and len(out) == 1 else out
     if type(out) is Tensor:
         del given["out"]
     op = _accepts(function, len(args), tuple(given))
-    if op is not None and type(out) is Tensor:
+    if op is None:
+        if _translation(function) is not None:
+            name += f" with {'these arguments' if not given else ', '.join(given)}"
+        return _in_numpy(function, name, args, kwargs)
+    try:
         result = op(*args, **given)
-        spreads = isinstance(function, np.ufunc) and result.shape != out.shape
-        return views.write(
-            out, creation.full_like(out, result, result.dtype) if spreads else result
-        )
-    if op is not None:
-        return op(*args, **given)
-    use = f"numpy.{function.__name__}"
-    if _translation(function) is not None:
-        use += f" with {'these arguments' if not given else ', '.join(given)}"
-    return _in_numpy(function, use, args, kwargs)
+    except TypeError as error:
+        return _with_other_dtypes(error, function, args, kwargs)
+    if type(out) is not Tensor:
+        return result
+    spreads = isinstance(function, np.ufunc) and result.shape != out.shape
+    return views.write(out, creation.full_like(out, result, result.dtype) if spreads else result)
 
 
 def numpy_ufunc(ufunc: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if method == "__call__":
         op = None if kwargs else _accepts(ufunc, len(args), ())
-        return op(*args) if op else numpy_function(ufunc, args, kwargs)
+        try:
+            return op(*args) if op else numpy_function(ufunc, args, kwargs)
+        except TypeError as error:
+            return _with_other_dtypes(error, ufunc, args, kwargs)
+    name = f"{_full_name(ufunc)}.{method}"
     plain = kwargs.keys() <= {"axis", "keepdims"}
     if method == "reduce" and ufunc.__name__ in _REDUCTIONS and plain:
         return getattr(api, _REDUCTIONS[ufunc.__name__])(*args, **{"axis": 0, **kwargs})
     if method == "at" and type(args[0]) is Tensor:  # it would write even to a read-only array
-        raise TypeError(f"numpy.{ufunc.__name__}.at cannot write to a Tensor; use ops.index_add")
-    return _in_numpy(getattr(ufunc, method), f"numpy.{ufunc.__name__}.{method}", args, kwargs)
+        if ufunc is not np.add:
+            raise TypeError(f"{name} cannot write to a Tensor; use numpy.add.at or ops.index_put")
+        views.write(args[0], api.index_put(*args, accumulate=True))
+        return None
+    return _in_numpy(getattr(ufunc, method), name, args, kwargs)
+
+
+def _with_other_dtypes(error: TypeError, function: Any, args: Any, kwargs: Any) -> Any:
+    """NumPy can still join a Tensor with complex numbers, where no gradient is at stake."""
+    leaves, _ = trees.flatten((args, kwargs), lambda leaf: isinstance(leaf, _WITH_A_DTYPE))
+    dtypes = [np.result_type(leaf) for leaf in leaves if type(leaf) is not Tensor]
+    is_followed = MODE.get().tracer or any(x._levels() for x in leaves if type(x) is Tensor)
+    if is_followed or all(dtype.kind in "biu" or is_float(dtype) for dtype in dtypes):
+        raise error
+    return _in_numpy(function, _full_name(function), args, kwargs)
 
 
 def _in_numpy(function: Any, use: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors, tree = trees.flatten((args, kwargs), lambda leaf: type(leaf) is Tensor)
-    read = Tensor._concrete if function.__name__ in _QUERIES.split() else Tensor._unfollowed
-    use += ", which is not an nbops op,"
+    read = Tensor._concrete if function.__name__ in QUERIES.split() else Tensor._unfollowed
+    use += ", which is not an nbops op" + f" ({NO_COMPLEX})" * use.startswith(_MAKE_COMPLEX) + ","
     arrays = [read_only(tensor._device.to_numpy(read(tensor, use))) for tensor in tensors]
     args, kwargs = tree.build(arrays)
     return function(*args, **kwargs)

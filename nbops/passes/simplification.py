@@ -13,6 +13,7 @@ import numpy as np
 
 from nbops.ir import REGISTRY, Kind, Node, Program, Value, dims
 from nbops.ir.execution import device_of_node, run_op
+from nbops.ir.values import symbolic_parts
 from nbops.ops.shapes.slicing import WHOLE
 
 _LARGEST_FOLDED = 1 << 12  # elements; more would trade a cheap op for memory held for good
@@ -140,7 +141,9 @@ class _Simplifier:
         return operand if does_nothing else None
 
     def _can_fold(self, node: Node) -> bool:
-        if any(value not in self.constants for value in node.inputs) or _is_symbolic(node.attrs):
+        if any(value not in self.constants for value in node.inputs):
+            return False
+        if symbolic_parts(tuple(node.attrs.values())):
             return False
         shapes = [value.shape for value in node.outputs]
         if node.name in ("full", "broadcast_to"):  # free inside a kernel, unlike a stored array
@@ -153,10 +156,3 @@ class _Simplifier:
             results = run_op(node.op, device_of_node(node), arrays, node.attrs)
         for value, array in zip(node.outputs, results, strict=True):
             self._add_constant(value, array)
-
-
-def _is_symbolic(attribute: Any) -> bool:
-    if isinstance(attribute, dict):
-        attribute = tuple(attribute.values())
-    parts = attribute if isinstance(attribute, tuple) else getattr(attribute, "shape", ())
-    return isinstance(attribute, dims.Sym) or any(map(_is_symbolic, parts))

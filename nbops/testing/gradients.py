@@ -14,6 +14,7 @@ from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import FLOAT64, element_type, is_float
 from nbops.ir import trees
 from nbops.ir.values import is_dynamic
+from nbops.transforms.derivatives import jvp
 
 Flat = Callable[..., list[Tensor]]  # from float Tensors to float Tensors
 
@@ -44,6 +45,12 @@ def _float64(tensor: Tensor) -> np.ndarray:
 
 def _like(tensor: Tensor, array: np.ndarray, dtype: np.dtype) -> Tensor:
     return as_tensor(np.asarray(array, dtype), tensor._device)
+
+
+def _typical(array: np.ndarray) -> float:
+    """The root mean square of the finite elements."""
+    finite = array[np.isfinite(array)]
+    return float(np.sqrt(np.mean(finite**2))) if finite.size else 0.0
 
 
 def _float_results(result: Any) -> list[Tensor]:
@@ -128,7 +135,8 @@ class _Differences:
         largest = max(np.max(size, initial=0, where=np.isfinite(size)) for size in sizes)
         self.noise = 4 * float(np.finfo(coarsest).eps) * largest / self.eps
 
-    def along(self, index: int, direction: np.ndarray) -> float:
+    def changes(self, index: int, direction: np.ndarray) -> list[np.ndarray]:
+        """Of each result, from one step back to one step forward."""
         x, sides = self.inputs[index], []
         for step in (self.eps, -self.eps):
             inputs = list(self.inputs)
@@ -136,9 +144,11 @@ class _Differences:
             with no_grad():
                 sides.append([_float64(y) for y in self.reference(*inputs)])
         with np.errstate(invalid="ignore"):
-            changes = [np.where(a == b, 0, a - b) for a, b in zip(*sides, strict=True)]
-        weighted = sum(np.sum(d * g) for d, g in zip(changes, self.weights, strict=True))
-        return float(weighted) / (2 * self.eps)
+            return [np.where(a == b, 0, a - b) for a, b in zip(*sides, strict=True)]
+
+    def along(self, index: int, direction: np.ndarray) -> float:
+        pairs = zip(self.changes(index, direction), self.weights, strict=True)
+        return float(sum(np.sum(d * g) for d, g in pairs)) / (2 * self.eps)
 
 
 class _InputCheck:
@@ -149,9 +159,7 @@ class _InputCheck:
     ) -> None:
         self.differences, self.index, self.rtol = differences, index, rtol
         self.gradient = _float64(gradient).ravel()
-        finite = self.gradient[np.isfinite(self.gradient)]
-        typical = float(np.sqrt(np.mean(finite**2))) if finite.size else 0.0
-        self.atol = differences.noise + rtol * typical if atol is None else atol
+        self.atol = differences.noise + rtol * _typical(self.gradient) if atol is None else atol
 
     def compare(self, positions: np.ndarray, signs: Any = 1.0) -> _Comparison:
         direction = np.zeros(self.gradient.size)
@@ -176,6 +184,40 @@ class _InputCheck:
         return [*found, self.compare(rest)] if rest.size else found
 
 
+def _tolerance(rtol: float | None, tensors: list[Tensor]) -> float:
+    default = max(element_type(x.dtype).tolerance.finite_differences for x in tensors)
+    return default if rtol is None else rtol
+
+
+def _check_forward(
+    problem: _Problem, rng: np.random.Generator, eps: Any, rtol: float | None, atol: float | None
+) -> None:
+    """Check every element of the results' tangents, for a random tangent of each input in turn."""
+    results = problem.function(*problem.inputs)
+    differences = _Differences(problem, [np.ones_like(y) for y in results], eps)
+    rtol = _tolerance(rtol, [*problem.inputs, *results])
+    for index, (name, x) in enumerate(zip(problem.names, problem.inputs, strict=True)):
+
+        def of_one(x: Tensor, index: int = index) -> list[Tensor]:
+            return problem.function(*problem.inputs[:index], x, *problem.inputs[index + 1 :])
+
+        direction = _like(x, rng.uniform(-1, 1, x.shape), x.dtype)
+        tangents = map(_float64, jvp(of_one, [x], [direction])[1])
+        changes = differences.changes(index, _float64(direction))
+        for output, (analytic, change) in enumerate(zip(tangents, changes, strict=True)):
+            numeric = change / (2 * differences.eps)
+            floor = differences.noise + rtol * _typical(numeric) if atol is None else atol
+            error = np.nan_to_num(abs(analytic - numeric), nan=np.inf, posinf=np.inf)
+            if (is_wrong := ~(error <= floor + rtol * abs(numeric))).any():
+                where = tuple(map(int, np.unravel_index(np.argmax(error), error.shape)))
+                raise AssertionError(
+                    f"the forward-mode {problem.subject} for {name} is wrong at {is_wrong.sum()} "
+                    f"of {error.size} elements of output {output}. The worst is at index {where}: "
+                    f"jvp gives {analytic[where]:.8g} and finite differences give "
+                    f"{numeric[where]:.8g} (rtol={rtol:g}, atol={floor:.2g})"
+                )
+
+
 def _check(
     problem: _Problem, rng: np.random.Generator, eps: Any, rtol: float | None, atol: float | None
 ) -> list[Tensor]:
@@ -184,10 +226,7 @@ def _check(
     upstream = [_like(y, rng.standard_normal(y.shape), y.dtype) for y in results]
     gradients = pullback(upstream)
     differences = _Differences(problem, upstream, eps)
-    if rtol is None:
-        rtol = max(
-            element_type(x.dtype).tolerance.finite_differences for x in (*problem.inputs, *results)
-        )
+    rtol = _tolerance(rtol, [*problem.inputs, *results])
     for index, (name, gradient) in enumerate(zip(problem.names, gradients, strict=True)):
         check = _InputCheck(differences, index, gradient, rtol, atol)
         compared = check.elements(rng)
@@ -216,12 +255,14 @@ def gradcheck(
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
+    forward: bool = False,
 ) -> bool:
     """Check the gradients of ``f`` at ``args``, up to ``order``, with a random upstream gradient.
 
     The backward pass runs in the arguments' own dtype. The differences are taken in float64, of
     ``reference`` if ``f`` cannot run in it. By default every float array is checked. Returns True,
     or raises an ``AssertionError`` that names the input, the worst index and both values.
+    With ``forward``, ``nbops.jvp`` is checked too.
     """
     if order < 1:
         raise ValueError(f"gradcheck: order must be 1 or more, got {order}")
@@ -231,5 +272,7 @@ def gradcheck(
     problem = _first_problem(f, reference or f, args, argnums)
     for reached in range(1, order + 1):
         upstream = _check(problem, rng, eps, rtol, atol)
+        if forward:
+            _check_forward(problem, rng, eps, rtol, atol)
         problem = _next_problem(problem, upstream, reached + 1)
     return True

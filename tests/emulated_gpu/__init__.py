@@ -5,6 +5,7 @@ children. Its events count launches, not time, so nothing under it has a speed.
 """
 
 import functools
+import inspect
 import math
 import types
 
@@ -31,6 +32,8 @@ def install(arch):
     cupy.cuda.compiler._use_ptx = True
     # CUB and Thrust come as machine code, each with a copy of the runtime of its own.
     cupy.cuda.thrust.argsort = functools.partial(_argsort, machine)
+    for name in ("solve", "pinv", "det", "slogdet", "cholesky", "eigh", "svd"):  # so does cuSOLVER
+        setattr(cupy.linalg, name, _in_numpy(getattr(cupy.linalg, name)))
     cupy._core.set_routine_accelerators([])
     cupy._core.set_reduction_accelerators([])
     return machine
@@ -47,6 +50,32 @@ def _argsort(machine, dtype, indices, data, keys, shape):
         for address, kind in ((data, dtype), (indices, np.intp))
     )
     order[:] = np.argsort(values.reshape(shape), kind="stable").ravel()
+
+
+def _in_numpy(function):
+    """NumPy's ``linalg``, held to CuPy's signature. It fails silently unless asked, as CuPy does."""
+    import cupy
+    import cupyx
+    import numpy as np
+
+    def stand_in(*args):
+        inspect.signature(function).bind(*args)
+        arrays = [x for x in args if isinstance(x, cupy.ndarray)]
+        assert len({x.shape[:-1] for x in arrays}) == 1, "CuPy does not broadcast stacks"
+        on_host = [x.get() if isinstance(x, cupy.ndarray) else x for x in args]
+        try:
+            results = getattr(np.linalg, function.__name__)(*on_host)
+        except np.linalg.LinAlgError:
+            if cupyx.geterr()["linalg"] == "raise":
+                raise
+            return cupy.zeros_like(arrays[-1])
+        return (
+            tuple(map(cupy.asarray, results))
+            if isinstance(results, tuple)
+            else cupy.asarray(results)
+        )
+
+    return stand_in
 
 
 def _keep_ptx(driver):

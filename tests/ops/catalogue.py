@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.special
 import torch
 import torch.nn.functional as F
 
@@ -339,4 +340,200 @@ case(
         + ops.arange(x.shape[1], device=getattr(x, "device", None)).astype(x.dtype) / x.shape[0]
     ),
     lambda x: x * 2 + torch.arange(x.shape[1]).double() / x.shape[0],
+)
+
+# NumPy's and SciPy's own names
+
+for name in ("arctan", "arcsinh", "sinc", "deg2rad", "rad2deg"):
+    case(name, getattr(np, name), getattr(torch, name))
+for name in ("arcsin", "arccos", "arctanh"):
+    case(name, lambda x, f=getattr(np, name): f(x / 2), lambda x, f=getattr(torch, name): f(x / 2))
+case("arccosh", lambda x: np.arccosh(x + 1), lambda x: torch.arccosh(x + 1), positive=True)
+case("sinc-small", lambda x: np.sinc(x / 8), lambda x: torch.sinc(x / 8))
+case("cbrt", np.cbrt, lambda x: x.sign() * x.abs() ** (1 / 3))
+for name in ("arctan2", "hypot", "fmax", "fmin", "logaddexp2"):
+    case(name, getattr(np, name), getattr(torch, name), MATRIX, ("m",))
+case(
+    "round",
+    lambda x: x * (np.round(x) + np.trunc(x) * np.ceil(x)),
+    lambda x: x * (x.round() + x.trunc() * x.ceil()),
+)
+case(
+    "select",
+    lambda x: np.select([x > 1, x > 0], [x * x, -x], 2),
+    lambda x: torch.where(x > 1, x * x, torch.where(x > 0, -x, 2)),
+)
+
+SPECIAL = torch.special
+for name in ("erfc", "erfcx", "ndtr", "log_ndtr"):
+    case(name, getattr(scipy.special, name), getattr(SPECIAL, name))
+case("log_expit", scipy.special.log_expit, F.logsigmoid)
+case("gammaln", scipy.special.gammaln, SPECIAL.gammaln, positive=True)
+# PyTorch's own trigamma has only nine digits, and so has the gradient of its digamma.
+case(
+    "digamma",
+    scipy.special.digamma,
+    lambda x: SPECIAL.digamma(x + 64) - sum(1 / (x + k) for k in range(64)),
+    positive=True,
+)
+case(
+    "gamma",
+    lambda x: scipy.special.gamma(x) * scipy.special.gammasgn(x),
+    lambda x: x.lgamma().exp(),
+    positive=True,
+)
+for name, theirs in (
+    ("logit", SPECIAL.logit),
+    ("ndtri", SPECIAL.ndtri),
+    ("erfinv", SPECIAL.erfinv),
+    ("erfcinv", lambda x: SPECIAL.erfinv(1 - x)),
+):
+    ours = getattr(scipy.special, name)
+    case(name, lambda x, f=ours: f(x / 2), lambda x, f=theirs: f(x / 2), positive=True)
+for name, theirs in (
+    ("betaln", lambda a, b: a.lgamma() + b.lgamma() - (a + b).lgamma()),
+    ("beta", lambda a, b: (a.lgamma() + b.lgamma() - (a + b).lgamma()).exp()),
+    ("xlogy", SPECIAL.xlogy),
+    ("xlog1py", SPECIAL.xlog1py),
+):
+    case(name, getattr(scipy.special, name), theirs, MATRIX, ("m",), positive=True)
+
+for label, subscripts, *shapes in (
+    ("attention", "bqd,bkd->bqk", CUBE, ("n", 3, "m")),
+    ("chain", "ij,jk,k->i", MATRIX, ("m", 2), (2,)),
+    ("diagonal", "iij,...j", ("n", "n", "m"), (2, "m")),
+    ("outer", "i,jk->ji", ("n",), (2, "m")),
+):
+    case(
+        f"einsum-{label}",
+        lambda *x, subscripts=subscripts: np.einsum(subscripts, *x),
+        lambda *x, subscripts=subscripts: torch.einsum(subscripts, *x),
+        *shapes,
+    )
+case(
+    "tensordot",
+    lambda a, b: np.tensordot(a, b, ([2, 0], [0, 1])),
+    lambda a, b: torch.tensordot(a, b, ([2, 0], [0, 1])),
+    CUBE,
+    ("m", "n", 2),
+)
+case("inner", np.inner, torch.inner, MATRIX, (2, "m"))
+case("kron", np.kron, torch.kron, MATRIX, (2,))
+case("cross", np.cross, lambda a, b: torch.linalg.cross(a, b[None]), ("n", 3), (3,))
+case("repeat", lambda x: np.repeat(x, 2, 1), lambda x: x.repeat_interleave(2, 1))
+case(
+    "repeat-each",
+    lambda x: np.repeat(x, [2, 0, 1], 1),
+    lambda x: x.repeat_interleave(torch.tensor([2, 0, 1]), 1),
+    ("n", 3),
+)
+case("tile", lambda x: np.tile(x, (2, 1, 2)), lambda x: x.tile((2, 1, 2)))
+case("roll", lambda x: np.roll(x, (1, -5), (0, 1)), lambda x: x.roll((1, -5), (0, 1)))
+case("triangles", lambda x: np.tril(x, -1) - np.triu(x, 1), lambda x: x.tril(-1) - x.triu(1), CUBE)
+case("diag", lambda v: np.diag(v, 1) + np.diag(v, -1), lambda v: v.diag(1) + v.diag(-1), ("n",))
+case("diagonal", lambda x: np.diagonal(x, 1, 0, 2), lambda x: x.diagonal(1, 0, 2), CUBE)
+case("trace", np.trace, torch.trace)
+case("stacks", lambda x: np.dstack([x, x * x]), lambda x: torch.dstack([x, x * x]))
+case("array_split", lambda x: np.array_split(x, 3, 1)[1], lambda x: x.tensor_split(3, 1)[1])
+case("gradient", lambda x: np.gradient(x, axis=1), lambda x: torch.gradient(x, dim=1)[0])
+case(
+    "linspace",
+    lambda a, b: np.linspace(a, b, 4),
+    lambda a, b: torch.stack([a + (b - a) * k / 3 for k in range(4)]),
+    ("n",),
+    (),
+)
+for mode, theirs in (("reflect", "reflect"), ("edge", "replicate"), ("wrap", "circular")):
+    case(
+        f"pad-{mode}",
+        lambda x, mode=mode: np.pad(x, ((1, 0), (2, 3)), mode),
+        lambda x, mode=theirs: F.pad(x[None], (2, 3, 1, 0), mode)[0],
+    )
+case("sort", lambda x: np.sort(x, 0), lambda x: x.sort(0).values)
+case("topk", lambda x: ops.topk(x, 2).values, lambda x: x.topk(2).values)
+case("median", lambda x: np.median(x, 1), lambda x: x.quantile(0.5, 1))
+
+
+def _assigned(index):
+    def assign(x, values):
+        y = x * 2
+        y[index(x)] = values
+        return y
+
+    return assign
+
+
+case("setitem", _assigned(lambda x: np.s_[1:, None, ::2]), None, MATRIX, ())
+case("setitem-mask", _assigned(lambda x: x[:, 0] > 0), None, MATRIX, ("m",))
+case("setitem-positions", _assigned(lambda x: np.s_[:, [2, 0]]), None, MATRIX, ("n", 2))
+case(
+    "index_put-accumulate",
+    lambda x, u: ops.index_put(x, PICKS[0], u, accumulate=True),
+    lambda x, u: x.index_put((t(PICKS[0]),), u, accumulate=True),
+    MATRIX,
+    (3, "m"),
+)
+for label, options in (
+    ("nearest", {"scale_factor": (1.5, 2)}),
+    ("bilinear", {"size": (7, 3), "mode": "bilinear"}),
+    ("corners", {"scale_factor": 2, "mode": "bilinear", "align_corners": True}),
+):
+    case(
+        f"interpolate-{label}",
+        lambda x, options=options: ops.interpolate(x, **options),
+        nchw(lambda x, options=options: F.interpolate(x, **options)),
+        ("n", "h", 2, 1),
+    )
+
+SQUARES = (2, "n", "n")
+
+
+def linalg_case(name, function, *shapes):
+    """``function(linalg, a, ...)``, where each ``a`` has distinct, well separated singular values."""
+
+    def conditioned(a, arange):
+        rows, columns = (arange(size) for size in a.shape[-2:])
+        on_diagonal = (rows[:, None] == columns) * (columns + 1)
+        return a / 4 + (on_diagonal.astype(a.dtype) if hasattr(a, "astype") else on_diagonal)
+
+    def ours(a, *others):
+        a = ops.cast(a, a.dtype)
+        return function(
+            np.linalg, conditioned(a, lambda n: ops.arange(n, device=a.device)), *others
+        )
+
+    def theirs(a, *others):
+        return function(torch.linalg, conditioned(a, torch.arange), *others)
+
+    case(f"linalg-{name}", ours, theirs, *(shapes or [SQUARES]))
+
+
+def _from_eigenvectors(linalg, a):
+    w, v = linalg.eigh((a + a.mT) / 2)
+    return v * v * w[..., None, :]
+
+
+def _from_singular_vectors(linalg, a):
+    u, s, vh = linalg.svd(a, full_matrices=False)
+    return (u * u * s[..., None, :]) @ (vh * vh) + u @ vh
+
+
+linalg_case("solve", lambda linalg, a, b: linalg.solve(a, b[None]), SQUARES, ("n", 2))
+linalg_case("solve-vector", lambda linalg, a, b: linalg.solve(a, b), ("n", "n"), ("n",))
+linalg_case("inv", lambda linalg, a: linalg.inv(a))
+linalg_case("det", lambda linalg, a: linalg.det(a))
+linalg_case("slogdet", lambda linalg, a: math.prod(linalg.slogdet(-a)))
+linalg_case("cholesky", lambda linalg, a: linalg.cholesky((a + a.mT) / 2))
+linalg_case("eigh", _from_eigenvectors)
+linalg_case("eigvalsh", lambda linalg, a: linalg.eigvalsh((a + a.mT) / 2, "U"))
+linalg_case("matrix_power", lambda linalg, a: linalg.matrix_power(a, -3), ("n", "n"))
+for label, shape in (("wide", MATRIX), ("tall", (2, "m", 2))):
+    linalg_case(f"svd-{label}", _from_singular_vectors, shape)
+    linalg_case(f"pinv-{label}", lambda linalg, a: linalg.pinv(a), shape)
+for order in (1, -1, 2, -2, math.inf, "nuc"):
+    linalg_case(f"norm-{order}", lambda linalg, a, order=order: linalg.norm(a, order), MATRIX)
+case(
+    "norm-negative",
+    lambda x: np.linalg.norm(x, -2, 1) + np.linalg.norm(x, -math.inf, 1),
+    lambda x: x.norm(-2, 1) + x.norm(-math.inf, 1),
 )

@@ -8,6 +8,7 @@ import torch
 import nbops
 from nbops import ops, passes
 from nbops.ir import REGISTRY
+from nbops.transforms.batching_rules import rule_for
 from tests.ops.catalogue import CASES
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -51,7 +52,7 @@ def test_value_and_gradients_match_pytorch(case):
 
 @each_case
 def test_finite_differences_to_second_order(case):
-    assert nbops.testing.gradcheck(case.function, *case.arrays(), order=2)
+    assert nbops.testing.gradcheck(case.function, *case.arrays(), order=2, forward=True)
 
 
 @each_case
@@ -97,8 +98,54 @@ def test_each_input_alone_and_left_untouched(case):
             np.testing.assert_array_equal(tensor.numpy(), array)
 
 
+@each_case
+def test_vmap_batches_the_value_and_the_gradients_with_any_input_shared(case):
+    examples = [[x * scale for x in case.arrays()] for scale in (1, 0.97, 1.02)]
+    g = expected(case, examples[0])[0]
+    examples = [[g * (k + 1), *arrays] for k, arrays in enumerate(examples)]
+    count = len(examples[0])
+    for mapped in [range(count), *([position] for position in range(count))]:
+        rows = [
+            [(row if at in mapped else examples[0])[at] for at in range(count)] for row in examples
+        ]
+        results = [expected(case, arrays, g)[1] for g, *arrays in rows]
+        axes = tuple(-1 if at in mapped else None for at in range(count))
+        inputs = [
+            np.stack(column, -1) if at in mapped else column[0]
+            for at, column in enumerate(zip(*rows, strict=True))
+        ]
+        batched = nbops.vmap(with_gradients(case.function), axes)
+        assert_all_close(batched(*inputs), map(np.stack, zip(*results, strict=True)))
+
+
+@each_case
+def test_vmap_is_differentiated_in_a_program_of_built_in_ops_for_any_batch(case):
+    examples = [[x * scale for x in case.arrays()] for scale in (1, 0.97)]
+    results = [expected(case, arrays) for arrays in examples]
+    inputs = [
+        np.stack(column) for column in ([g for g, _ in results], *zip(*examples, strict=True))
+    ]
+    specs = [nbops.Spec(("batch", *x.shape[1:]), x.dtype) for x in inputs]
+    program = nbops.trace(with_gradients(nbops.vmap(case.function)), *specs)
+    assert all(node.op.builtin for node in program.nodes)  # a loop would be an op of its own
+    wanted = zip(*[parts for _, parts in results], strict=True)
+    assert_all_close(program(*inputs), map(np.stack, wanted))
+
+
+def test_every_primitive_has_a_batching_rule():
+    np.linalg.det(nbops.tensor([[1.0]]))  # loads the last of them
+    unbatched = {
+        name
+        for name, op in REGISTRY.items()
+        if op.is_primitive and not (rule_for(op) or name.startswith("fused_") or op.gradient_of)
+    }
+    made_by_passes = {"batch_statistics", "cast_each"}
+    assert unbatched - made_by_passes == {"arange"}  # which has no operand
+
+
 def uses_kernels(case):
-    return case.name.startswith(("matmul", "dot", "linear", "conv"))
+    products = ("matmul", "dot", "linear", "conv", "einsum", "tensordot", "inner", "linalg")
+    return case.name.startswith(products)
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if not uses_kernels(c)], ids=lambda c: c.name)
@@ -123,5 +170,6 @@ def test_the_catalogue_reaches_every_op():
     of_resnets = {"batch_norm_scale", "batch_statistics", "running_statistics", "sgd_step"}
     of_resnets |= {"sgd_step_each", "unscale_each", "cast_each", "check_labels"}  # on GPUs alone
     unreached = {name for name in forward - reached - of_resnets if not name.startswith("fused_")}
-    assert unreached == {"identity", "sum_to", "to_device"}  # all these are tested on their own
+    tested_on_their_own = {"barrier", "check_cutoff", "sum_to", "to_device"}
+    assert unreached == tested_on_their_own
     assert all(getattr(ops, name).__doc__ for name in ops.__all__)

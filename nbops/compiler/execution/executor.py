@@ -21,7 +21,11 @@ from nbops.runtime.graphs import Replayer
 
 _PLANS_KEPT = 256  # for each segment
 # These read an index on the host or move data, which waits for the GPU and cannot be captured.
+_WAITING: tuple[str, ...]
 _WAITING = ("gather", "index_add", "take_along_axis", "scatter_add", "check_labels", "to_device")
+# So do Thrust and cuSOLVER.
+_WAITING += ("argsort", "last_writes", "solve", "pinv", "check_cutoff", "cholesky", "eigh", "svd")
+_WAITING += ("det", "slogdet", "cofactors")
 
 Run = Callable[[Sequence[Array], dims.Sizes], Sequence[Array]]
 

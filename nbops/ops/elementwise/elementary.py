@@ -12,7 +12,7 @@ from nbops.ops.creation import filled
 from nbops.runtime.devices import Array, Device
 
 
-def _function(name: str, partial: Function, reads: str, forward: Function | None = None) -> Op:
+def function(name: str, partial: Function, reads: str, forward: Function | None = None) -> Op:
     implementation = name if forward is None else in_float32(forward)
     return elementwise(name, implementation, floating=True, vjp=[partial], reads=reads)
 
@@ -21,7 +21,7 @@ def _logarithm(base: int) -> Op:
     """``log(x) / log(base)`` misses the powers of the base, and so does NumPy's float32 log10."""
     name = f"log{base}"
     forward = in_float64(lambda device, x: getattr(device.math, name)(x))
-    return _function(name, lambda g, y, x: widen(g) / math.log(base) / widen(x), "x0", forward)
+    return function(name, lambda g, y, x: widen(g) / math.log(base) / widen(x), "x0", forward)
 
 
 def _sigmoid(device: Device, x: Array) -> Array:
@@ -29,7 +29,7 @@ def _sigmoid(device: Device, x: Array) -> Array:
         return device.math.divide(1, 1 + device.xp.exp(-x))
 
 
-def _flat(g: Any, y: Any, x: Any) -> Any:
+def flat(g: Any, y: Any, x: Any) -> Any:
     return filled(g, g.shape, 0)
 
 
@@ -37,29 +37,29 @@ def _floor(device: Device, x: Array) -> Array:
     return x if x.dtype.kind in "biu" else device.math.floor(x)
 
 
-EXP = _function("exp", lambda g, y, x: g * y, "y0")
-EXPM1 = _function("expm1", lambda g, y, x: g * np.exp(x), "x0")
-LOG = _function("log", lambda g, y, x: g / x, "x0")
-LOG1P = _function("log1p", lambda g, y, x: g / (1 + x), "x0")
+EXP = function("exp", lambda g, y, x: g * y, "y0")
+EXPM1 = function("expm1", lambda g, y, x: g * np.exp(x), "x0")
+LOG = function("log", lambda g, y, x: g / x, "x0")
+LOG1P = function("log1p", lambda g, y, x: g / (1 + x), "x0")
 LOG2, LOG10 = _logarithm(2), _logarithm(10)
-SQRT = _function("sqrt", lambda g, y, x: g / (y + y), "y0")
-RSQRT = _function(
+SQRT = function("sqrt", lambda g, y, x: g / (y + y), "y0")
+RSQRT = function(
     "rsqrt", lambda g, y, x: g * -0.5 * y * y * y, "y0", lambda device, x: 1 / device.math.sqrt(x)
 )
-SIN = _function("sin", lambda g, y, x: g * np.cos(x), "x0")
-COS = _function("cos", lambda g, y, x: -g * np.sin(x), "x0")
-SINH = _function("sinh", lambda g, y, x: g * np.cosh(x), "x0")
-COSH = _function("cosh", lambda g, y, x: g * np.sinh(x), "x0")
-TANH = _function("tanh", lambda g, y, x: g * (1.0 - y * y), "y0")
-SIGMOID = _function("sigmoid", lambda g, y, x: g * (y * (1.0 - y)), "y0", _sigmoid)
-ERF = _function(
+SIN = function("sin", lambda g, y, x: g * np.cos(x), "x0")
+COS = function("cos", lambda g, y, x: -g * np.sin(x), "x0")
+SINH = function("sinh", lambda g, y, x: g * np.cosh(x), "x0")
+COSH = function("cosh", lambda g, y, x: g * np.sinh(x), "x0")
+TANH = function("tanh", lambda g, y, x: g * (1.0 - y * y), "y0")
+SIGMOID = function("sigmoid", lambda g, y, x: g * (y * (1.0 - y)), "y0", _sigmoid)
+ERF = function(
     "erf",
     lambda g, y, x: g * (np.exp(-x * x) * (2 / math.sqrt(math.pi))),
     "x0",
     lambda device, x: device.special.erf(x),
 )
-SIGN = elementwise("sign", "sign", vjp=[_flat], reads="")
-FLOOR = elementwise("floor", in_float32(_floor), vjp=[_flat], reads="")
+SIGN = elementwise("sign", "sign", vjp=[flat], reads="")
+FLOOR = elementwise("floor", in_float32(_floor), vjp=[flat], reads="")
 ABS = elementwise("abs", "absolute", vjp=[lambda g, y, x: g * call(SIGN, x)], reads="x0")
 
 exp = unary(EXP, "The exponential.")

@@ -13,7 +13,7 @@ from nbops.ir import Spec, dims
 from nbops.ir.dims import Shape
 from nbops.ops.common import Function, spec
 from nbops.ops.layers import windows
-from nbops.ops.shapes.slicing import pad
+from nbops.ops.shapes.padding import pad
 from nbops.runtime.devices import Array, Device
 
 

@@ -27,17 +27,20 @@ def _mix(state: Array) -> Array:
     return state
 
 
-def _uniform(device: Device, seed: Array, *, shape: Shape) -> Array:
-    state = device.xp.arange(1, math.prod(shape) + 1, dtype=np.uint64)
-    state *= _GOLDEN_GAMMA
-    state += _mix(seed.astype(np.uint64).reshape(1))  # so that near seeds start far apart
-    top_bits = _mix(state) >> np.uint64(40)
-    return (top_bits.astype(FLOAT32) * 2.0**-24).reshape(shape)
+def _uniform(device: Device, seeds: Array, *, shape: Shape) -> Array:
+    steps = device.xp.arange(1, math.prod(shape) + 1, dtype=np.uint64)
+    steps *= _GOLDEN_GAMMA
+    starts = _mix(seeds.astype(np.uint64).reshape(-1, 1))  # so that near seeds start far apart
+    top_bits = _mix(starts + steps) >> np.uint64(40)
+    return (top_bits.astype(FLOAT32) * 2.0**-24).reshape(seeds.shape + shape)
 
 
-#: float32 in [0, 1), the same on every device.
+#: For each seed, float32 in [0, 1), the same on every device.
 UNIFORM = define(
-    "uniform", lambda seed, *, shape: spec(shape, FLOAT32), _uniform, differentiable=False
+    "uniform",
+    lambda seeds, *, shape: spec(seeds.shape + shape, FLOAT32),
+    _uniform,
+    differentiable=False,
 )
 
 

@@ -149,9 +149,13 @@ def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> 
     elif isinstance(ord, str) or not ord > 0 or len(some_axes(axis, x.ndim)) != min(x.ndim, 1):
         raise ValueError(
             f"norm: ord={ord!r} is not supported over axis={axis} of {x.shape}; it must be above "
-            "0, along one axis"
+            "0, along one axis. numpy.linalg.norm has the others"
         )
-    if ord == math.inf:
-        largest = supremum(elementary.abs(x), some_axes(axis, x.ndim), bool(keepdims))
+    return vector_norm(x, float(ord), some_axes(axis, x.ndim), keepdims)
+
+
+def vector_norm(x: Any, order: float, axes: Axes, keepdims: bool) -> Tensor:
+    if order == math.inf:
+        largest = supremum(elementary.abs(x), axes, bool(keepdims))
         return where(largest < 0, 0, largest)  # of no elements
-    return reduce(NORM, x, axis, keepdims, order=float(ord))
+    return reduce(NORM, x, axes, keepdims, order=order)

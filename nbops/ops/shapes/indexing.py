@@ -1,26 +1,24 @@
-"""NumPy's indexing and item assignment, in terms of slice, reshape, transpose and gather."""
+"""NumPy's indexing, in terms of slice, reshape, transpose and gather."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from nbops.autodiff import ownership, views
-from nbops.autodiff.dispatch import apply, apply_unary, as_tensor
+from nbops.autodiff import views
+from nbops.autodiff.dispatch import apply, apply_unary
 from nbops.autodiff.state import MODE
 from nbops.autodiff.tensor import Tensor
 from nbops.dtypes import BOOL
 from nbops.ir import dims
-from nbops.ops.common import index_operand, narrow, view
-from nbops.ops.elementwise.logic import where
+from nbops.ops.common import index_operand, view
 from nbops.ops.shapes.gathering import GATHER
 from nbops.ops.shapes.layout import expand_dims, transpose, unstack
 from nbops.ops.shapes.slicing import SLICE, WHOLE, span
-from nbops.runtime.devices import CPU, Array, device_of
+from nbops.runtime.devices import device_of
 
 
-def _entry(given: Any) -> Any:
+def entry_of(given: Any) -> Any:
     """None, an ellipsis, a position, a span, or an array of integers or bools."""
     if given is None or given is Ellipsis or type(given) is int:
         return given
@@ -39,20 +37,20 @@ def _is_position(entry: Any) -> bool:
     return type(entry) is Tensor and not entry.ndim and entry.dtype != BOOL
 
 
-def _is_array(entry: Any) -> bool:
+def is_array(entry: Any) -> bool:
     return hasattr(entry, "dtype")
 
 
-def _width(entry: Any) -> int:
+def width(entry: Any) -> int:
     """How many axes an entry addresses."""
     if entry is None or entry is Ellipsis:
         return 0
-    return entry.ndim if _is_array(entry) and entry.dtype == BOOL else 1
+    return entry.ndim if is_array(entry) and entry.dtype == BOOL else 1
 
 
-def _one_for_each_axis(entries: list[Any], shape: dims.Shape) -> list[Any]:
+def one_for_each_axis(entries: list[Any], shape: dims.Shape) -> list[Any]:
     """With the ellipsis filled in, and masks turned into positions."""
-    spare = len(shape) - sum(map(_width, entries))
+    spare = len(shape) - sum(map(width, entries))
     ellipses = sum(entry is Ellipsis for entry in entries)
     if spare < 0:
         raise IndexError(f"too many indices for shape {shape}")
@@ -64,11 +62,11 @@ def _one_for_each_axis(entries: list[Any], shape: dims.Shape) -> list[Any]:
         if entry is Ellipsis:
             expanded += [WHOLE] * spare
             axis += spare
-        elif _is_array(entry) and entry.dtype == BOOL:
+        elif is_array(entry) and entry.dtype == BOOL:
             expanded += _positions(entry, shape[axis : axis + entry.ndim])
         else:
             expanded.append(entry)
-        axis += _width(entry)
+        axis += width(entry)
     return expanded
 
 
@@ -84,17 +82,17 @@ def _positions(mask: Any, shape: dims.Shape) -> Any:
 
 def _with_axes_for_scalar_masks(x: Tensor, entries: list[Any]) -> tuple[Tensor, list[Any]]:
     """A mask of no dimensions indexes a new axis of size 1."""
-    spare, axis = x.ndim - sum(map(_width, entries)), 0
+    spare, axis = x.ndim - sum(map(width, entries)), 0
     for place, entry in enumerate(entries):
-        if _is_array(entry) and not _width(entry) and spare >= 0:
+        if is_array(entry) and not width(entry) and spare >= 0:
             x, entries[place] = expand_dims(x, axis), entry.reshape(1)
-        axis += spare if entry is Ellipsis else _width(entries[place])
+        axis += spare if entry is Ellipsis else width(entries[place])
     return x, entries
 
 
 def getitem(x: Tensor, index: Any) -> Tensor:
-    entries = [_entry(given) for given in (index if type(index) is tuple else (index,))]
-    has_arrays = any(map(_is_array, entries))
+    entries = [entry_of(given) for given in (index if type(index) is tuple else (index,))]
+    has_arrays = any(map(is_array, entries))
     if has_arrays:
         x, entries = _with_axes_for_scalar_masks(x, entries)
 
@@ -106,7 +104,7 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     is_element = len(entries) == x.ndim and all(
         type(entry) in (int, dims.Sym) or _is_position(entry) for entry in entries
     )
-    entries = _one_for_each_axis(entries, x.shape)
+    entries = one_for_each_axis(entries, x.shape)
     spans = tuple(
         [WHOLE if is_gathered(entry) else entry for entry in entries if entry is not None]
     )
@@ -127,7 +125,7 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         axes = [0]
     attrs = {"axis": axes[0]}
     y = apply(GATHER, (x, *indices), attrs)
-    if is_element or not all(map(_is_position, filter(_is_array, indices))):
+    if is_element or not all(map(_is_position, filter(is_array, indices))):
         return y
     return views.link(y, x, GATHER, attrs, views.Sharing.UNKNOWN)
 
@@ -143,40 +141,3 @@ def rows(x: Tensor) -> Iterator[Tensor]:
         return x[position]
 
     return map(row, range(len(waiting)))
-
-
-def with_items(x: Tensor, index: Any, value: Any) -> Tensor:
-    """What ``x`` holds after ``x[index] = value``."""
-    device = x._device
-    value = narrow(as_tensor(value, device).to(device), x.dtype)
-    given = index if type(index) is tuple else (index,)
-    has_arrays = any(_is_array(entry) or isinstance(entry, list | tuple) for entry in given)
-    index = tuple(
-        device.asarray(as_tensor(entry)._data) if _is_array(entry) else entry for entry in given
-    )
-    assign = _assign_in_order if has_arrays and device is not CPU else operator.setitem
-    with device.activate():
-        if not (x._levels() or value._levels()):
-            array = ownership.copy(x._data)
-            assign(array, index, value._data)
-            return Tensor(array, device)
-        # For each element, which element of ``value`` lands on it, if any.
-        source = device.xp.full(x.shape, -1)
-        assign(source, index, device.xp.arange(value.size).reshape(value.shape))
-        landed = source >= 0
-    return where(landed, value.ravel()[source], x) if value.size else x
-
-
-def _assign_in_order(array: Array, index: tuple[Any, ...], value: Array) -> None:
-    """``array[index] = value``. CuPy would wrap a bad index, and let repeated ones race."""
-    device = device_of(array)
-    xp = device.xp
-    places = Tensor(xp.arange(array.size).reshape(array.shape), device)
-    targets = getitem(places, index)._data
-    values = xp.empty(targets.shape, array.dtype)
-    values[...] = value
-    if targets.size:
-        last = xp.zeros(array.size, np.uint64)  # one more than the last turn to write there
-        xp.maximum.at(last, targets.ravel(), xp.arange(1, targets.size + 1, dtype=np.uint64))
-        turn = last.reshape(array.shape).astype(np.int64) - 1
-        array[...] = device.math.where(turn >= 0, values.ravel()[turn], array)

@@ -1,14 +1,11 @@
-"""Strided slices, their gradient, flipping and padding.
+"""Strided slices, their gradient, flipping, and padding with a constant.
 
 An ``index`` attribute has one entry for each axis: a position, which drops the axis, or
 ``(start, stop, step)`` with Python's meaning.
 """
 
 import builtins
-from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from nbops.autodiff import ownership
 from nbops.autodiff.definition import define
@@ -168,22 +165,3 @@ PAD = define(
     vjp=[lambda g, y, x, *, widths, value: call(SLICE, g, index=_interior(widths))],
     reads="",
 )
-
-
-def pad(
-    x: Any, pad_width: int | Sequence[Any], mode: str = "constant", *, constant_values: float = 0
-) -> Tensor:
-    """Pad ``x`` with a constant. ``pad_width`` is as in NumPy."""
-    if mode != "constant":
-        raise ValueError(f"pad: only mode='constant' is supported, got {mode!r}")
-    x, given = operand(x), np.asarray(pad_width)
-    sizes = zip(given.shape[::-1], (2, x.ndim), strict=False)
-    fits = given.ndim <= 2 and all(size in (1, target) for size, target in sizes)
-    if given.dtype.kind not in "iu" or not fits or (given < 0).any():
-        raise ValueError(
-            f"pad: pad_width must be whole numbers, 0 or more, that broadcast to ({x.ndim}, 2); "
-            f"got {pad_width!r}"
-        )
-    widths = tuple(map(tuple, np.broadcast_to(given, (x.ndim, 2)).tolist()))
-    value = np.asarray(constant_values).item()
-    return apply_unary(PAD, x, {"widths": widths, "value": value})

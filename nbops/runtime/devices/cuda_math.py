@@ -50,11 +50,15 @@ _COMPARISONS = {
     "greater": ">",
     "greater_equal": ">=",
 }
-_LIKE_C = "exp expm1 log log1p log2 log10 sqrt sin cos sinh cosh tanh erf floor"
+_LIKE_C = "exp expm1 log log1p log2 log10 sqrt sin cos sinh cosh tanh erf floor rint cbrt"
+_TRIGONOMETRIC = "sin cos tan sinh cosh tanh"
 #: C for each function, of ``a`` and ``b``.
 _FORMULAS = {
     **{name: f"a {symbol} b" for name, symbol in (_OPERATORS | _COMPARISONS).items()},
     **{name: f"{name}(a)" for name in _LIKE_C.split()},
+    **{f"arc{name}": f"a{name}(a)" for name in _TRIGONOMETRIC.split()},
+    "arctan2": "atan2(a, b)",
+    "hypot": "hypot(a, b)",
     "negative": "-a",
     "absolute": "fabs(a)",
     "sign": "a > 0 ? 1 : a < 0 ? -1 : a == 0 ? 0 : a",
@@ -95,6 +99,21 @@ class _Ufunc:
             return _reduction_kernel(self.name)(x, axis=axis, keepdims=keepdims)
         options = {} if dtype is None else {"dtype": dtype}
         return getattr(x, _REDUCTIONS[self.name][0])(axis, keepdims=keepdims, **options)
+
+
+class _Linalg:
+    """CuPy's, but raising ``LinAlgError`` as NumPy does. Left alone, it would return rubbish."""
+
+    def __getattr__(self, name: str) -> Any:
+        def checked(*args: Any) -> Any:
+            on_failure = "ignore" if name in ("det", "slogdet") else "raise"  # they may well be 0
+            with import_extra("cupyx", "cu13").errstate(linalg=on_failure):
+                return getattr(cupy.linalg, name)(*args)
+
+        return checked
+
+
+linalg = _Linalg()
 
 
 def __getattr__(name: str) -> Any:

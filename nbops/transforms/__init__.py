@@ -1,0 +1,1 @@
+"""Functions of functions, built on the engine: ``vmap``, ``jvp``, ``jacobian``, ``checkpoint``."""
