@@ -6,10 +6,12 @@ setting for arrays this small. Scaling is per forward op of a gradient.
 
 import gc
 import math
+import os
 import subprocess
 import sys
 import tracemalloc
 from functools import partial
+from itertools import pairwise
 
 import autograd
 import autograd.numpy as anp
@@ -89,6 +91,35 @@ def gradient_functions(step, length):
     }
 
 
+def per_example_gradients(settings):
+    """Compiled per-example gradients of a float32 network, on all cores"""
+
+    def loss(tanh, cross_entropy, layers, x, label):
+        for weight, bias in layers[:-1]:
+            x = tanh(x @ weight + bias)
+        return cross_entropy(x @ layers[-1][0] + layers[-1][1], label)
+
+    def run(widths, batch):
+        torch.set_num_threads(os.cpu_count())
+        draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+        layers = [(draw(shape) / shape[0] ** 0.5, draw(shape[1])) for shape in pairwise(widths)]
+        args = layers, draw((batch, widths[0])), np.arange(batch) % widths[-1]
+        one = nbops.grad(partial(loss, np.tanh, ops.cross_entropy))
+        ours = nbops.compile(nbops.vmap(one, (None, 0, 0)))
+        one = torch.func.grad(partial(loss, torch.tanh, torch.nn.functional.cross_entropy))
+        theirs = torch.func.vmap(one, (None, 0, 0))
+        tensors = torch.utils._pytree.tree_map(torch.from_numpy, args)
+        calls = {OURS: [partial(ours, *args)], "PyTorch": [partial(theirs, *tensors)]}
+        np.testing.assert_allclose(ours(*args)[0][0], theirs(*tensors)[0][0], atol=1e-5)
+        return Row(
+            timings=settings.measure(calls, 41), facts={"ops": len(ours.program(*args).nodes)}
+        )
+
+    sizes = [((32, 64, 64, 10), 8), ((32, 64, 64, 10), 64), ((32, 64, 64, 10), 512)]
+    for widths, batch in sizes[: 1 if settings.quick else 3]:
+        yield Case(f"{'-'.join(map(str, widths))}, batch {batch}", partial(run, widths, batch))
+
+
 def scaling(settings):
     """Time and peak memory per op, as a program grows tenfold"""
     sizes = (12, 120) if settings.quick else (10_000, 100_000)
@@ -137,12 +168,16 @@ def peak_bytes(function):
     return peak
 
 
-def goals(start_up, chains, stages):
+def goals(start_up, chains, per_example, stages):
     share = 1 / start_up[0].speedup("PyTorch")
     yield f"start-up in under a quarter of PyTorch's time: {share:.2f}", share < 0.25
     for peer, most in (("PyTorch", 1.5), ("autograd", 1)):
         worst = max(1 / row.speedup(peer) for row in chains)
         yield f"an op costs at most {most}x {peer}'s: at worst {worst:.2f}x", worst <= most
+    least = min(row.speedup("PyTorch") for row in per_example)
+    yield f"per-example gradients as fast as torch.func's: at least {least:.2f}x", least >= 1
+    sizes = sorted({row.facts["ops"] for row in per_example})
+    yield f"their program does not grow with the batch: {sizes} ops", len(sizes) == 1
     for what in ("time", "memory"):
         growth = max(row.facts[f"{what} growth"] for row in stages)
         figure = f"{growth:.2f}x at worst (n^{1 + math.log10(growth):.2f})"
@@ -150,7 +185,12 @@ def goals(start_up, chains, stages):
 
 
 PAGE = Page(
-    {"first gradient": start_up, "op cost": cost_per_op, "op scaling": scaling},
+    {
+        "first gradient": start_up,
+        "op cost": cost_per_op,
+        "per-example": per_example_gradients,
+        "op scaling": scaling,
+    },
     goals,
     Settings("cpu", dtype_name="float64"),
 )

@@ -61,7 +61,7 @@ def adamw_update(
     checkpoints.check_fit(likes, state, "state does not fit params")
     lr, condition = step_scalars(lr, where)
 
-    new_params, new_state = {}, {}
+    new_params, new_state = dict[str, Tensor](), dict[str, Tensor]()
     for name, param in params.items():
         dtype, device = wide(param.dtype), param._device
         old = [as_tensor(state[f"{part}.{name}"], device) for part in _PARTS]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import nbops.ops  # noqa: F401  (registers the ops that Tensors use)
+from nbops import ops
 from nbops.autodiff.dispatch import as_tensor
 from nbops.autodiff.functional import chosen_positions, vjp
 from nbops.autodiff.state import no_grad
@@ -194,7 +194,7 @@ def _check_forward(
 ) -> None:
     """Check every element of the results' tangents, for a random tangent of each input in turn."""
     results = problem.function(*problem.inputs)
-    differences = _Differences(problem, [np.ones_like(y) for y in results], eps)
+    differences = _Differences(problem, list(map(ops.ones_like, results)), eps)
     rtol = _tolerance(rtol, [*problem.inputs, *results])
     for index, (name, x) in enumerate(zip(problem.names, problem.inputs, strict=True)):
 

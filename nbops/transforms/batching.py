@@ -7,11 +7,12 @@ from typing import Any
 
 from nbops import ops
 from nbops.autodiff import foreign, ownership, tracing
-from nbops.autodiff.dispatch import apply, as_tensor
+from nbops.autodiff.dispatch import apply, as_tensor, operand
 from nbops.autodiff.functional import gives_arrays, is_number_or_array
 from nbops.autodiff.rules import Function, Operands, Rule, run_decomposition, spread, untraced
 from nbops.autodiff.tape import Mask
 from nbops.autodiff.tensor import Tensor
+from nbops.dtypes import is_float
 from nbops.ir import Node, Op, Program, Spec, TraceError, Value, dims, trees
 from nbops.ir.dims import Dim
 from nbops.ir.op import Attrs
@@ -156,6 +157,12 @@ def _batch_first(leaf: Any, axis: int, name: str) -> Tensor:
     return moved(x, axis % x.ndim, 0)
 
 
+def _shared(leaf: Any) -> Any:
+    """A table must be a Tensor for an example to index it. A mask must not, to keep its size."""
+    is_table = getattr(leaf, "ndim", 0) and is_float(operand(leaf).dtype)
+    return as_tensor(leaf) if is_table else leaf
+
+
 def _common_size(mapped: dict[str, Tensor]) -> Dim:
     if not mapped:
         raise ValueError("vmap: in_axes must map at least one array")
@@ -196,11 +203,15 @@ def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
             for leaf, axis, name in zip(leaves, axes, names, strict=True)
             if axis is not None
         }
+        shared = [
+            leaf if axis is not None else _shared(leaf)
+            for leaf, axis in zip(leaves, axes, strict=True)
+        ]
         size, out_trees = _common_size(mapped), []
 
         def on_one_example(*example: Tensor) -> list[Tensor]:
             given = dict(zip(mapped, example, strict=True))
-            positional, keywords = tree.build(map(given.get, names, leaves))
+            positional, keywords = tree.build(map(given.get, names, shared))
             results, out_tree = trees.flatten(f(*positional, **keywords), is_number_or_array)
             out_trees.append(out_tree)
             return list(map(as_tensor, results))

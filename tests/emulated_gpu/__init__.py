@@ -53,7 +53,7 @@ def _argsort(machine, dtype, indices, data, keys, shape):
 
 
 def _in_numpy(function):
-    """NumPy's ``linalg``, held to CuPy's signature. It fails silently unless asked, as CuPy does."""
+    """NumPy's ``linalg``, with CuPy's signature. As CuPy does, it fails silently unless asked."""
     import cupy
     import cupyx
     import numpy as np

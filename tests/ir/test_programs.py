@@ -75,7 +75,7 @@ def test_mutation_and_leaks_are_refused():
         x += 1
         return x
 
-    for f in (add_in_place, lambda x: add_in_place(captured), lambda x: (x + 1).__setitem__(0, 1)):
+    for f in (add_in_place, lambda x: add_in_place(captured), lambda x: x.__setitem__(0, 1)):
         with pytest.raises(TypeError, match="mutate"):
             trace(f, X)
     assert_array_equal(trace(lambda x: add_in_place(x * 2), X)(X), 2 * X + 1)

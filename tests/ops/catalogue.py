@@ -347,7 +347,8 @@ case(
 for name in ("arctan", "arcsinh", "sinc", "deg2rad", "rad2deg"):
     case(name, getattr(np, name), getattr(torch, name))
 for name in ("arcsin", "arccos", "arctanh"):
-    case(name, lambda x, f=getattr(np, name): f(x / 2), lambda x, f=getattr(torch, name): f(x / 2))
+    ours, theirs = getattr(np, name), getattr(torch, name)
+    case(name, lambda x, f=ours: f(x / 2), lambda x, f=theirs: f(x / 2))
 case("arccosh", lambda x: np.arccosh(x + 1), lambda x: torch.arccosh(x + 1), positive=True)
 case("sinc-small", lambda x: np.sinc(x / 8), lambda x: torch.sinc(x / 8))
 case("cbrt", np.cbrt, lambda x: x.sign() * x.abs() ** (1 / 3))
@@ -489,7 +490,7 @@ SQUARES = (2, "n", "n")
 
 
 def linalg_case(name, function, *shapes):
-    """``function(linalg, a, ...)``, where each ``a`` has distinct, well separated singular values."""
+    """``function(linalg, a, ...)``, on matrices whose singular values are well apart."""
 
     def conditioned(a, arange):
         rows, columns = (arange(size) for size in a.shape[-2:])

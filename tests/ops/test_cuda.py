@@ -6,6 +6,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbops
@@ -24,6 +25,15 @@ UNARY = {
     negative relu rsqrt sigmoid sign silu sin softplus sqrt square tanh""".split()  # noqa: SIM905
 }
 UNARY |= {name: getattr(np, name) for name in ("log2", "log10", "sinh", "cosh", "ceil", "isnan")}
+UNARY |= {
+    name: getattr(np, name)
+    for name in "arcsin arccos arctan arcsinh arccosh arctanh cbrt rint trunc nan_to_num".split()  # noqa: SIM905
+}
+UNARY |= {
+    name: getattr(scipy.special, name)
+    for name in ("erfc", "logit", "ndtr", "log_ndtr", "gammaln", "digamma")
+}
+UNARY |= {"sort": ops.sort}
 UNARY |= {f"**{power}": lambda x, power=power: x**power for power in (-1, 0, 0.5, 3, 1.5)}
 UNARY |= {
     "*-0.0": lambda x: x * -0.0,
@@ -39,6 +49,7 @@ BINARY = {
     not_equal less less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor""".split()  # noqa: SIM905
 }
 BINARY |= {"where": lambda a, b: ops.where(a, a, b), "logaddexp": np.logaddexp}
+BINARY |= {name: getattr(np, name) for name in ("arctan2", "hypot", "fmax")}
 ALONG_AN_AXIS = {
     name: getattr(ops, name)
     for name in """sum prod max min argmax argmin any all mean cumsum cumprod softmax log_softmax

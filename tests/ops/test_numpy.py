@@ -68,9 +68,9 @@ def test_numpy_functions_are_differentiated(f):
 @pytest.mark.parametrize(
     "f",
     [
-        np.sort,
+        np.unwrap,
         np.asarray,
-        np.arctan,
+        np.spacing,
         lambda x: np.array([x[0, 0], 1.0]),
         lambda x: np.exp(x, out=np.empty((3, 4))),
         lambda x: np.sum(x, where=X > 1),

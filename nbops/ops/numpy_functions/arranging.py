@@ -109,14 +109,14 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
     x = as_tensor(a)
     if axis is None:
         return _roll(x.reshape(x.size), shift, 0).reshape(x.shape).copy()
-    shifts = list(shift) if isinstance(shift, Sequence) or getattr(shift, "ndim", 0) else [shift]
+    shifts = list(shift) if isinstance(shift, Sequence) or np.ndim(shift) else [shift]
     axes = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     for which, along in np.broadcast(np.arange(len(shifts)), axes):
         x = _rolled(x, shifts[which], int(along))
     return x.copy()
 
 
-def _moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
+def moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
     return a.transpose(np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
 
@@ -126,7 +126,7 @@ def _rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
 
 def _rot90(m: Tensor, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
     first, second = normalize_axis_tuple(tuple(axes), m.ndim)
-    flipped = slicing.flip(m, [(), second, (first, second), first][k % 4])
+    flipped = slicing.flip(m, ([], [second], [first, second], [first])[k % 4])
     return flipped.swapaxes(first, second) if k % 2 else flipped
 
 
@@ -202,7 +202,7 @@ FUNCTIONS: dict[str, Function] = {
     "tile": _tile,
     "roll": _roll,
     "meshgrid": _meshgrid,
-    "moveaxis": _moveaxis,
+    "moveaxis": moveaxis,
     "rollaxis": _rollaxis,
     "matrix_transpose": lambda x: x.mT,
     "flipud": lambda m: m[::-1, ...],

@@ -14,6 +14,7 @@ from nbops.ir import Op, dims
 from nbops.ops.common import Axis, Function, float_operand, narrow, some_axes, widen
 from nbops.ops.contractions import of_one_type
 from nbops.ops.numpy_functions import factorisations, sums
+from nbops.ops.numpy_functions.arranging import moveaxis
 from nbops.ops.numpy_functions.factorisations import identity_like, symmetric, thin_svd
 from nbops.ops.products import matmul
 from nbops.ops.reductions import statistics
@@ -143,7 +144,7 @@ def _norm(x: Tensor, ord: Any = None, axis: Axis = None, keepdims: bool = False)
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if len(axes) != 2:
         raise ValueError(f"norm: ord={ord!r} needs one axis or two, got axis={axis} of {x.shape}")
-    y = matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord=ord)
+    y = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
     return y.reshape(reduced_shape(x.shape, axes, keepdims)).copy()
 
 

@@ -14,6 +14,7 @@ from nbops.ops.contractions import Term, contract, einsum, of_one_type
 from nbops.ops.creation import arange, filled
 from nbops.ops.elementwise.arithmetic import multiply
 from nbops.ops.elementwise.logic import where
+from nbops.ops.numpy_functions.arranging import moveaxis
 from nbops.ops.reductions.primitives import reduced_shape
 from nbops.ops.shapes import layout, slicing
 from nbops.ops.shapes.diagonals import diagonal
@@ -37,7 +38,7 @@ def _inner(a: Any, b: Any) -> Tensor:
 
 
 def vecdot(a: Any, b: Any, *, axis: int = -1) -> Tensor:
-    a, b = (np.moveaxis(x, axis, -1) for x in of_one_type([a, b], "vecdot"))
+    a, b = (moveaxis(x, axis, -1) for x in of_one_type([a, b], "vecdot"))
     dims.require(a.shape[-1], "equals", b.shape[-1], "vecdot: the vectors should be as long")
     return einsum("...i,...i", a, b)
 
@@ -107,7 +108,7 @@ def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Te
 def _median(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
     x, axes = float_operand(a), some_axes(axis, a.ndim)
     count, shape = count_along(x.shape, axes), reduced_shape(x.shape, axes, False)
-    rows = sort(np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*shape, count))
+    rows = sort(moveaxis(x, axes, range(-len(axes), 0)).reshape(*shape, count))
     middle = rows[..., dims.larger(count - 1, 0) // 2 : count // 2 + 1].mean(-1)
     y = where((rows != rows).any(-1), math.nan, middle)
     return y.reshape(reduced_shape(x.shape, axes, keepdims)).copy()

@@ -89,7 +89,7 @@ def _put_by_mask(x: Tensor, entries: list[Any], values: Tensor, accumulate: bool
     reason = "a mask should have the shape of the axes it indexes"
     dims.unify_shapes(region.shape[axis : axis + mask.ndim], mask.shape, reason)
     values = _fitted(values, region.shape)
-    chosen = mask.reshape(*mask.shape, *[1] * after)
+    chosen = mask.reshape(mask.shape + (1,) * after)
     return with_slice(
         x, tuple(index), where(chosen, region + values if accumulate else values, region)
     )

@@ -16,7 +16,7 @@ from nbops.ops.shapes.layout import ravel
 from nbops.runtime.devices import Array, Device
 
 
-def _argsort(device: Device, x: Array, *, axis: int, kind: str) -> Array:
+def _argsort(device: Device, x: Array, *, axis: int, kind: Any) -> Array:
     if device.xp is np:
         return narrow(np.argsort(widen(x) if x.dtype.kind == "V" else x, axis, kind), INT64)
     if not x.size:
