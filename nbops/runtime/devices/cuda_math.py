@@ -52,6 +52,10 @@ _COMPARISONS = {
 }
 _LIKE_C = "exp expm1 log log1p log2 log10 sqrt sin cos sinh cosh tanh erf floor rint cbrt"
 _TRIGONOMETRIC = "sin cos tan sinh cosh tanh"
+_SPECIAL = """
+    beta betaln digamma erfc erfcinv erfcx erfinv gamma gammaln gammasgn log_ndtr logit ndtr
+    ndtri zeta
+"""
 #: C for each function, of ``a`` and ``b``.
 _FORMULAS = {
     **{name: f"a {symbol} b" for name, symbol in (_OPERATORS | _COMPARISONS).items()},
@@ -117,6 +121,8 @@ linalg = _Linalg()
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SPECIAL.split():
+        return getattr(import_extra("cupyx.scipy.special", "cu13"), name)
     return _Ufunc(name) if name in _FORMULAS else getattr(cupy, name)
 
 
