@@ -43,6 +43,7 @@ class ElementType:
 
 
 _EXACT = Tolerance(0, 0, 0, 0, 0)
+_FLOAT8_SUMS = Tolerance(2e-3, 2**-9, 3e-3, 0, 0)  # tensor cores keep some 14 bits of them
 
 # fmt: off
 TABLE = {row.name: row for row in (
@@ -55,9 +56,13 @@ TABLE = {row.name: row for row in (
                 difference_step=1e-6),
     ElementType("int8",     1, "s8",   "int32",   "s8",   _EXACT),
     ElementType("int32",    4, "s32",  "int32",   None,   _EXACT),
+    ElementType("float8_e4m3fn", 1, "e4m3", "float32", "e4m3", _FLOAT8_SUMS, package="ml_dtypes"),
+    ElementType("float8_e5m2",   1, "e5m2", "float32", "e5m2", _FLOAT8_SUMS, package="ml_dtypes"),
 )}
 # fmt: on
-FLOATS = tuple(name for name, row in TABLE.items() if row.is_float)
+FLOATS = tuple(name for name, row in TABLE.items() if row.is_float and row.size > 1)
+#: Only GEMM takes these, and nothing gives them.
+FLOAT8S = tuple(name for name, row in TABLE.items() if row.is_float and row.size == 1)
 
 BOOL = np.dtype(np.bool_)
 INT8 = np.dtype(np.int8)
@@ -90,7 +95,23 @@ def name_of(given: Any) -> str:
     return str(given).removeprefix("torch.")
 
 
-_text = functools.cache(str)  # which takes NumPy microseconds
+@functools.cache  # as str takes NumPy microseconds
+def _text(dtype: np.dtype) -> str:
+    return next((name for name in FLOAT8S if dtype.names == (name,)), str(dtype))
+
+
+@functools.cache
+def for_cupy(dtype: np.dtype) -> np.dtype:
+    """CuPy has no 8-bit floats. There one is a record of one byte, which bears the type's name."""
+    return np.dtype([(dtype.name, UINT8)]) if dtype.name in FLOAT8S else dtype
+
+
+def from_cupy(dtype: np.dtype) -> np.dtype:
+    return TABLE[_text(dtype)].dtype if _text(dtype) in FLOAT8S else dtype
+
+
+def is_float8(dtype: np.dtype) -> bool:
+    return _text(dtype) in FLOAT8S
 
 
 def as_dtype(given: Any) -> np.dtype:

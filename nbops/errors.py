@@ -44,3 +44,7 @@ def quoted(source: tuple[str, int]) -> str:
     """A file and line for a message, with the line's text where Python has it."""
     text = linecache.getline(*source).strip()
     return f"{source[0]}:{source[1]}" + (f": {text}" if text else "")
+
+
+class TileError(CompileError):
+    """A tile of the wrong shape or type. Unlike Numba's own errors, it ends type inference."""

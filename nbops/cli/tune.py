@@ -14,7 +14,7 @@ from typing import Any
 
 from nbops import flags
 from nbops.benchmark.resnet50_layers import layers
-from nbops.dtypes import FLOATS
+from nbops.dtypes import FLOAT8S, FLOATS
 from nbops.kernels.search import offline
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, m_values
 from nbops.kernels.search.tuner import Tuned, Tuner
@@ -38,13 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     gemm.add_argument(
         "--layout",
         choices=("nn", "nt", "tn", "tt"),
-        help="of A and B: n is row-major, t its transpose (default: nn; nt for int8 and tf32)",
+        help="of A and B: n is row-major, t its transpose (default: nn; nt for 8 bits and tf32)",
     )
     gemm.add_argument("-o", "--output", type=Path, help="the offline file to create or update")
     resnet = subjects.add_parser("resnet50", help="the layers of a ResNet-50 training step")
     resnet.add_argument("--batch", type=_positive, help="default: 256 on a GPU, 16 on cpu")
     resnet.add_argument("--layers", default="", metavar="PREFIX", help="only these, as in layer3")
-    for subject, dtypes in ((gemm, (*FLOATS, "tf32", "int8")), (resnet, FLOATS)):
+    for subject, dtypes in ((gemm, (*FLOATS, "tf32", "int8", *FLOAT8S)), (resnet, FLOATS)):
         subject.add_argument("--dtype", choices=dtypes, help="default: float16; float32 on cpu")
         place = subject.add_mutually_exclusive_group()
         place.add_argument("--device", help="where to time: cuda (the default), cuda:N or cpu")

@@ -13,6 +13,7 @@ _SHARED_BYTE = re.compile(
     r"(at )?byte (-?\d+) of the shared array ([\w$]+)(, which has \d+ bytes)?"
 )
 _MANGLED = re.compile(r"(?<=the shared array )_Z[\w$]+")
+_REFUSAL = re.compile(r"/\* refused: (.*?) \*/")  # see kernels.isa.for_users.checked
 _SHARED_SYMBOL = re.compile(r"_cudapy_smem_\d+")
 
 
@@ -34,8 +35,14 @@ def reworded(fault: KernelFault, kernel: str, ptx: str) -> KernelFault:
     message = _SHARED_SYMBOL.sub(lambda found: arrays.get(found[0], [found[0]])[0], message)
     message = _PLACE.sub(lambda found: quoted((found[1], int(found[2]))), message)
     message = _MANGLED.sub(lambda found: _last_name(found[0]), message)
+    if fault.kind == "trap" and (refusal := _REFUSAL.search(_line(ptx, fault.ptx_line))):
+        message = message.replace("the kernel stopped itself", refusal[1])
     message += f"\n  of kernel {kernel}"
     return KernelFault(fault.kind, message, fault.ptx_line, fault.source)
+
+
+def _line(ptx: str, number: int | None) -> str:
+    return ptx.split("\n")[number - 1] if number else ""
 
 
 def _last_name(mangled: str) -> str:

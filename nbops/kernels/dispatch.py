@@ -60,7 +60,10 @@ def _run_empty(call: Call, sent: Arrays, plan: Callable[..., tuple[Planned, Any]
         planned, inputs = plan(problem, stand_ins)
         return planned(stand_ins, inputs)
 
-    special, zeros = call.operation.if_empty, call.device.xp.zeros
+    def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        return call.device.xp.zeros(shape, call.device.held_as(dtype))
+
+    special = call.operation.if_empty
     if special is None:
         return zeros(call.result_shape, call.problem.dtype)
     return special(call.problem, sent, zeros, compute)
@@ -142,6 +145,8 @@ def _layout(value: Any, device: Device | None, inputs: list[Array]) -> tuple[Any
         return value.shape, value.strides, value.dtype, value.data.ptr % CHUNK, value.device.id
     if hasattr(value, "_fields"):
         return value._make([_layout(member, device, inputs) for member in value])
+    if type(value) is tuple:
+        return tuple([_layout(member, device, inputs) for member in value])
     raise TypeError("neither a NumPy nor a CuPy array")
 
 

@@ -3,7 +3,7 @@
 Each hands its arguments, by name, to its entry in the table of operations.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbops import flags
@@ -20,6 +20,8 @@ def gemm(
     activation: str | Callable[[Any], Any] | None = None,
     scale_a: Any = None,
     scale_b: Any = None,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
     out: Any = None,
     out_dtype: Any = None,
     tf32: bool | None = None,
@@ -29,11 +31,18 @@ def gemm(
     """``activation(a @ b * scale_a[:, None] * scale_b + bias)``, rounded once.
 
     ``a`` is ``[..., M, K]`` and ``b`` is ``[..., K, N]``; their batch axes broadcast.
-    ``activation`` is ``"relu"``, ``"gelu"`` or a Python function of one number. int8 operands
-    give exact int32 or, with a scale, bias or activation, float32. ``tf32`` lets a GPU round
-    float32 operands for its tensor cores, and defaults to ``FLAGS_allow_tf32``.
+    ``activation`` is ``"relu"``, ``"gelu"`` or a Python function of one number. A scale may be one
+    number. int8 operands give exact int32 or, with anything further, float32, as 8-bit floats do.
+    ``tf32`` lets a GPU round float32 operands for its tensor cores, and defaults to
+    ``FLAGS_allow_tf32``.
+
+    ``epilogue(x, row, column, *elements)`` has the last word on each element ``x``. It gets the
+    element in that place of each of ``operands``, float arrays that broadcast to the result.
     """
     tf32 = flags.value("allow_tf32") if tf32 is None else tf32
+    if not isinstance(operands, tuple | list):
+        raise TypeError(f"operands must be a tuple of arrays, got {type(operands).__name__}")
+    operands = tuple(operands) or None  # type: ignore[assignment]
     return run(table.GEMM, locals())
 
 

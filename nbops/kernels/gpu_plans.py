@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from nbops.dtypes import from_cupy
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.host.plan import Chooser, CompiledPlan, Plan, Step
 from nbops.kernels.cuda.host.product import Product
@@ -48,7 +49,7 @@ def planned(
     def declare(name: str, _: Any, layout: tuple[Any, ...]) -> View:
         shape, strides, dtype, offset, _ = layout
         in_elements = tuple(stride // dtype.itemsize for stride in strides)
-        return plan.input(name, shape, dtype, in_elements, aligned=offset == 0)
+        return plan.input(name, shape, from_cupy(dtype), in_elements, aligned=offset == 0)
 
     return plan, operation.planner(plan, problem, **operation.map(declare, layouts))
 

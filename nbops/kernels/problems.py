@@ -29,6 +29,7 @@ class GemmProblem:
     out_dtype: np.dtype
     activation: str | Callable[[Any], Any] | None = None  # "relu", "gelu" or a scalar function
     tf32: bool = False
+    epilogue: Callable[..., Any] | None = None  # of an element, its row and column, and operands
 
     @property
     def sizes(self) -> Sizes:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbops.dtypes import as_dtype, is_bfloat16
+from nbops.dtypes import FLOAT8S, TABLE, as_dtype, is_bfloat16, is_float8, name_of
 from nbops.errors import import_extra
 from nbops.runtime.devices import CPU, Array, Device, device_of, get_device, is_cupy
 from nbops.runtime.devices.base import ACTIVE_EMULATOR
@@ -140,6 +140,9 @@ def _from_torch(tensor: Any, name: str) -> Array:
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype == torch.bfloat16:  # NumPy's DLPack cannot name it
         return _from_torch(tensor.view(torch.int16), name).view(as_dtype("bfloat16"))
+    if (float8 := name_of(tensor.dtype)) in FLOAT8S:
+        bits = _from_torch(tensor.view(torch.uint8), name)
+        return bits.view(device_of(bits).held_as(TABLE[float8].dtype))
     return tensor.numpy() if tensor.is_cpu else _from_dlpack(tensor, name)
 
 
@@ -147,6 +150,8 @@ def _to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
     if is_bfloat16(array.dtype):
         return _to_torch(array.view(np.int16)).view(torch.bfloat16)
+    if is_float8(array.dtype):
+        return _to_torch(array.view(np.uint8)).view(getattr(torch, name_of(array.dtype)))
     if not is_cupy(array):
         return torch.from_numpy(array)
     with array.device:

@@ -11,7 +11,8 @@ from nbops.emulation import runs
 from nbops.runtime.arrays import as_array, home_of
 from nbops.runtime.devices import Array, Device, device_of, is_cupy
 from nbops.runtime.devices.gpu import Address, Argument
-from nbops.runtime.devices.storage import is_writable
+from nbops.runtime.devices.gpu_specs import CHUNK
+from nbops.runtime.devices.storage import address_of, is_writable
 
 _PYTHON_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
@@ -109,7 +110,31 @@ class TypedArgument(NamedTuple):
         return self.passed.parameters()
 
 
-Description = ArrayArgument | ScalarArgument | TupleArgument | TypedArgument
+class MappedArgument(NamedTuple):
+    """An array for TMA. Its tensor maps follow the kernel's other parameters."""
+
+    array: ArrayArgument
+
+    @property
+    def kind(self) -> Any:
+        return "tensor map", self.array.position, *self.array.kind[:2]
+
+    def numba_type(self) -> Any:
+        from nbops.kernels.isa.types import TensorMapType  # it loads Numba
+
+        return TensorMapType(self.array.position, self.array.dtype, len(self.array.shape))
+
+    def parameters(self) -> Iterator[Argument]:
+        yield from self.array.shape
+
+
+Description = ArrayArgument | ScalarArgument | TupleArgument | TypedArgument | MappedArgument
+
+
+class Mapped(NamedTuple):
+    """Wraps an array that is to be passed as tensor maps."""
+
+    array: Any
 
 
 class Pointer(NamedTuple):
@@ -141,6 +166,11 @@ class Arguments:
             return ScalarArgument(name, number.dtype, number.tobytes())
         if isinstance(value, Pointer):
             return self._describe_array(_unwrapped(value.array), name)._replace(is_pointer=True)
+        if isinstance(value, Mapped):
+            described = self._describe_array(_unwrapped(value.array), name)
+            if self.arrays[-1].size and address_of(self.arrays[-1]) % CHUNK:
+                raise ValueError(f"{name} must start on a multiple of {CHUNK} bytes for TMA")
+            return MappedArgument(described)
         if isinstance(value, Typed):
             members = getattr(value.type, "instance_class", None)
             kind = str(value.type), repr([*members] if isinstance(members, enum.EnumType) else "")
@@ -171,6 +201,8 @@ def arrays_among(described: Sequence[Description]) -> Iterator[ArrayArgument]:
             yield from arrays_among(argument.members)
         elif isinstance(argument, TypedArgument):
             yield from arrays_among([argument.passed])
+        elif isinstance(argument, MappedArgument):
+            yield argument.array
         elif isinstance(argument, ArrayArgument):
             yield argument
 

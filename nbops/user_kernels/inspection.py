@@ -88,6 +88,8 @@ def inspect_launch(
         findings += [*_conflict_lines(outcome), *_uncoalesced_lines(outcome)]
     else:
         notes.append(f"its accesses were not counted, as the emulator stopped at\n{outcome}")
+    if code.is_serialised:
+        notes.append(f"ptxas makes each wgmma wait for the last:\n{code.link_log}")
     resources, threads = code.resources, math.prod(launch.block)
     shared_bytes = resources.static_shared_bytes + launch.shared_bytes
     blocks = spec.blocks_per_sm(threads, resources.registers, shared_bytes)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from triton.experimental.gluon import language as gl
 
+from nbops.dtypes import FLOAT8S, accumulator
 from nbops.emulator import TensorMap, run
 from nbops.emulator.memory.tensor_map import Im2colMap
 from tests.emulator import triton_kernels as kernels
@@ -64,16 +65,16 @@ def descriptors(compiled, *arrays):
     return args
 
 
-def matmul(dtype, tile, ta=False, tb=False, warps=4, target=80, tma=False):
+def matmul(dtype, tile, ta=False, tb=False, warps=4, target=80, tma=False, b_dtype=None):
     m, n, k = 80, 112, 176
     if tma:
-        compiled = compile_tma_matmul(dtype, tile, ta, tb, 3, warps)
+        compiled = compile_tma_matmul(dtype, tile, ta, tb, 3, warps, b_dtype)
     else:
-        compiled = compile_matmul(dtype, tile, ta, tb, 3, warps, target)
+        compiled = compile_matmul(dtype, tile, ta, tb, 3, warps, target, b_dtype)
 
     def arguments():
-        a, b = integers((m, k), dtype, 0), integers((k, n), dtype, 1)
-        c = np.full((m, n), POISON, "int32" if dtype == "int8" else dtype)
+        a, b = integers((m, k), dtype, 0), integers((k, n), b_dtype or dtype, 1)
+        c = np.full((m, n), POISON, accumulator(a.dtype) if a.itemsize == 1 else dtype)
         expected = exact_product(a, b)
         a, b = a.T.copy() if ta else a, b.T.copy() if tb else b
         if tma:
@@ -226,6 +227,12 @@ CASES = {
     "mma-bf16-transposed": partial(matmul, "bfloat16", (64, 64, 32), ta=True, tb=True),
     "mma-s8": partial(matmul, "int8", (64, 64, 64), tb=True),
     "mma-tf32": partial(matmul, "float32", (64, 32, 16), tb=True),
+    **{
+        f"{loop}-{a}-{b}": partial(matmul, a, (64, 64, 64), tb=True, b_dtype=b, **options)
+        for loop, options in (("mma", {"target": 89}), ("wgmma", {"tma": True}))
+        for a in FLOAT8S
+        for b in FLOAT8S
+    },
     "mma-narrow": partial(matmul, "float16", (16, 32, 16)),
     "mma-narrow-transposed": partial(matmul, "float16", (16, 32, 16), tb=True),
     **{f"cp.async-{4 * width}": partial(copy_async, width) for width in (1, 2, 4)},

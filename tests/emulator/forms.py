@@ -49,6 +49,15 @@ def pinned_forms():
             "wgmma.mma_async.sync.aligned.m64nNk16.f32.bf16.bf16",
             "wgmma.mma_async.sync.aligned.m64nNk8.f32.tf32.tf32",
             "wgmma.mma_async.sync.aligned.m64nNk32.s32.s8.s8",
+            *(
+                f"{instruction}.f32.{a}.{b}{end}"
+                for instruction, end in (
+                    ("mma.sync.aligned.m16n8k32.row.col", ".f32"),
+                    ("wgmma.mma_async.sync.aligned.m64nNk32", ""),
+                )
+                for a in ("e4m3", "e5m2")
+                for b in ("e4m3", "e5m2")
+            ),
             "wgmma.fence.sync.aligned",
             "wgmma.commit_group.sync.aligned",
             "wgmma.wait_group.sync.aligned",

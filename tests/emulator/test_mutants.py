@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from nbops.dtypes import FLOAT8S
 from nbops.emulator import KernelFault
 from nbops.emulator.execution.kernel import load_kernel
 from nbops.emulator.instructions import (
@@ -26,6 +27,7 @@ K_MAJOR = [f"wgmma-k-major-{width}" for width in (32, 64, 128)]
 MN_MAJOR = [f"wgmma-mn-major-{width}" for width in (32, 64, 128)]
 IN_REGISTERS = [f"wgmma-registers-{dtype}" for dtype in ("float16", "bfloat16", "int8")]
 WGMMA = [f"wgmma-tma-{kind}" for kind in ("f16", "bf16", "s8", "tf32")]
+FLOAT8 = [f"{loop}-{a}-{b}" for loop in ("mma", "wgmma") for a in FLOAT8S for b in FLOAT8S]
 BOXES = [f"tma-{rank}d" for rank in (2, 3, 4, 5)]
 COPIES = [f"cp.async-{size}" for size in (4, 8, 16)]
 SPECIALIZED = ["warp-specialized"]
@@ -35,6 +37,9 @@ IM2COL = [f"im2col-{name}" for name in ("convolution", "padded", "offset", "next
 # The function, its text, the wrong text, and the kernels that must each notice.
 MUTANTS = [
     (matrix.a_fragment, "parts[half::2]", "parts[2 * half : 2 * half + 2]", MMA + IN_REGISTERS),
+    (matrix.elements, "TYPES[type_name]", "TYPES['e4m3']", FLOAT8[1:4] + FLOAT8[5:]),
+    (matrix.multiply, "in b], b_type", "in b], a_type", FLOAT8[1:3]),
+    (warpgroup.multiply, "right, b_type", "right, a_type", FLOAT8[5:7]),
     (matrix.b_fragment, "tiles(parts,", "tiles(parts[::-1],", MMA),
     (
         matrix.accumulator_parts,

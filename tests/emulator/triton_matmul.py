@@ -10,6 +10,8 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int8": "i8"}
 RESULT_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int8": "i32"}
+TRITON_TYPES |= {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
+RESULT_TYPES |= {"float8_e4m3fn": "fp32", "float8_e5m2": "fp32"}
 
 
 @triton.jit
@@ -73,27 +75,36 @@ def _constants(tile, ta, tb):
 
 @cache
 def compile_matmul(
-    dtype="float16", tile=(128, 128, 32), ta=False, tb=False, stages=4, warps=4, target=80
+    dtype="float16",
+    tile=(128, 128, 32),
+    ta=False,
+    tb=False,
+    stages=4,
+    warps=4,
+    target=80,
+    b_dtype=None,
 ):
     """C = A @ B, with A stored K x M if `ta` and B stored N x K if `tb`.
 
     Sizes and strides must be multiples of 16. The result has `.asm["ptx"]`, `.asm["cubin"]` and
     `.metadata.shared`.
     """
-    given = "*" + TRITON_TYPES[dtype]
-    signature = {"a": given, "b": given, "c": "*" + RESULT_TYPES[dtype]}
+    types = TRITON_TYPES[dtype], TRITON_TYPES[b_dtype or dtype], RESULT_TYPES[dtype]
+    signature = {name: f"*{kind}" for name, kind in zip("abc", types, strict=True)}
     signature |= dict.fromkeys(("m", "n", "k", "lda", "ldb", "ldc"), "i32")
     constants = _constants(tile, ta, tb)
     return compile_triton(matmul, signature, constants, target, num_warps=warps, num_stages=stages)
 
 
 @cache
-def compile_tma_matmul(dtype="float16", tile=(128, 128, 32), ta=False, tb=False, stages=4, warps=4):
+def compile_tma_matmul(
+    dtype="float16", tile=(128, 128, 32), ta=False, tb=False, stages=4, warps=4, b_dtype=None
+):
     """The same product on sm_90, with all three matrices behind tensor maps."""
     bm, bn, bk = tile
     signature = {
         "a": f"tensordesc<{TRITON_TYPES[dtype]}{[bk, bm] if ta else [bm, bk]}>",
-        "b": f"tensordesc<{TRITON_TYPES[dtype]}{[bn, bk] if tb else [bk, bn]}>",
+        "b": f"tensordesc<{TRITON_TYPES[b_dtype or dtype]}{[bn, bk] if tb else [bk, bn]}>",
         "c": f"tensordesc<{RESULT_TYPES[dtype]}{[bm, bn]}>",
         "k": "i32",
     }

@@ -97,7 +97,7 @@ def test_dropout_draws_the_same_masks_eagerly_checkpointed_and_staged(device):
             block.mlp[2].seed = nbops.tensor(100 * index)
     losses = []
     for call in (*models[:2], nn.staged(models[2], nbops.to_static)):
-        first, second = call(TOKENS), call(TOKENS)
+        first, second = (call(nbops.tensor(TOKENS, device=device)) for _ in range(2))
         second.backward()
         losses.append([first.item(), second.item()])
     assert losses[0][0] != losses[0][1]

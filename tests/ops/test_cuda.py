@@ -29,10 +29,6 @@ UNARY |= {
     name: getattr(np, name)
     for name in "arcsin arccos arctan arcsinh arccosh arctanh cbrt rint trunc nan_to_num".split()  # noqa: SIM905
 }
-UNARY |= {
-    name: getattr(scipy.special, name)
-    for name in ("erfc", "logit", "ndtr", "log_ndtr", "gammaln", "digamma")
-}
 UNARY |= {"sort": ops.sort}
 UNARY |= {f"**{power}": lambda x, power=power: x**power for power in (-1, 0, 0.5, 3, 1.5)}
 UNARY |= {
@@ -49,7 +45,12 @@ BINARY = {
     not_equal less less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor""".split()  # noqa: SIM905
 }
 BINARY |= {"where": lambda a, b: ops.where(a, a, b), "logaddexp": np.logaddexp}
-BINARY |= {name: getattr(np, name) for name in ("arctan2", "hypot", "fmax")}
+BINARY |= {name: getattr(np, name) for name in ("arctan2", "fmax")}
+# Two libraries, which overflow at different places within their last few bits.
+OF_LIBRARIES = {"hypot": lambda x: np.hypot(x, x[:, None])} | {
+    name: getattr(scipy.special, name)
+    for name in ("erfc", "logit", "ndtr", "log_ndtr", "gammaln", "digamma")
+}
 ALONG_AN_AXIS = {
     name: getattr(ops, name)
     for name in """sum prod max min argmax argmin any all mean cumsum cumprod softmax log_softmax
@@ -139,6 +140,16 @@ def test_functions_of_one_number(name, dtype):
     assert_agree(UNARY[name], special_values(dtype), **options)
 
 
+@each(OF_LIBRARIES, FLOATS, in_float32("gammaln"))
+def test_special_functions_short_of_the_ends_of_the_range(name, dtype):
+    x, info = special_values(dtype), ml_dtypes.finfo(dtype)
+    sizes = abs(x.astype(float))
+    is_at_an_end = (sizes == float(info.max)) | (
+        (sizes > 0) & (sizes < float(info.smallest_normal))
+    )
+    assert_agree(OF_LIBRARIES[name], x[~is_at_an_end], roundings=32)
+
+
 @each(
     BINARY,
     FLOATS + INTEGERS,
@@ -178,7 +189,8 @@ def test_the_catalogue(name, dtype):
     assert_agree(case.function, *arrays, roundings=32, of_largest=True, signed_zeros=False)
     for special in (np.nan, np.inf):
         arrays[0].flat[arrays[0].size // 2 :: 97] = special
-        assert_agree(case.function, *arrays, roundings=32, of_largest=True, signed_zeros=False)
+        options = {"signed_zeros": False, "may_raise": name.startswith("linalg")}  # no convergence
+        assert_agree(case.function, *arrays, roundings=32, of_largest=True, **options)
 
 
 @pytest.mark.parametrize(

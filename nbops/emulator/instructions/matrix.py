@@ -17,7 +17,8 @@ from nbops.emulator.lanes import WARP, Lanes, pack, spread
 from nbops.emulator.ptx.types import TYPES, UNITS, Array
 from nbops.emulator.state import Batch, Group
 
-ELEMENT_BYTES = {"f16": 2, "bf16": 2, "tf32": 4, "s8": 1, "u8": 1}
+ELEMENT_BYTES = {"f16": 2, "bf16": 2, "tf32": 4, "s8": 1, "u8": 1, "e4m3": 1, "e5m2": 1}
+FLOAT8S = ("e4m3", "e5m2")  # their sums are float32's here, though a GPU keeps fewer bits
 _REMEMBERED_FRAGMENTS = 64
 
 
@@ -91,7 +92,7 @@ def multiply(op: Decoder) -> Step:
     results = {"f16": ("f32", "f16"), "s8": ("s32",), "u8": ("s32",)}.get(a_type, ("f32",))
     if {a_type, b_type} - set(ELEMENT_BYTES) or result != c_type or result not in results:
         op.refuse()
-    op.needs(75 if (a_type, depth) == ("f16", 8) else 80)
+    op.needs(75 if (a_type, depth) == ("f16", 8) else 89 if a_type in FLOAT8S else 80)
     d = [op.target(item, "b32") for item in op.vector(op.operands[0])]
     a, b, c = ([op.source(item, "b32") for item in op.vector(x)] for x in op.operands[1:])
     count, outputs = depth * ELEMENT_BYTES[a_type] // 16, 2 if result == "f16" else 4

@@ -150,14 +150,14 @@ def multiply(op: Decoder) -> Step:
     shape = re.fullmatch(r"m64n(\d+)k(\d+)", op.modifiers.pop(0)) or op.refuse()
     columns, saturates = int(shape[1]), op.take("satfinite")
     result, a_type, b_type = (op.require("f32", "s32", *ELEMENT_BYTES) for _ in range(3))
-    size = ELEMENT_BYTES.get(a_type, 0)
+    size, is_integer = ELEMENT_BYTES.get(a_type, 0), a_type in ("s8", "u8")
     sums, left, right, scale, *immediates = op.operands
     d = [op.target(item, "b32") for item in op.vector(sums)]
     in_registers = isinstance(left, tuple)
     if (
-        (int(shape[2]) * size, result) != (32, "s32" if size == 1 else "f32")
+        (int(shape[2]) * size, result) != (32, "s32" if is_integer else "f32")
         or (len(d) * 2, columns % 8) != (columns, 0)
-        or len(immediates) != {1: 0, 2: 4 - in_registers, 4: 2}[size]
+        or len(immediates) != {1: 0 if is_integer else 2, 2: 4 - in_registers, 4: 2}[size]
     ):
         op.refuse()
     numbers = [op.integer(item) for item in immediates]

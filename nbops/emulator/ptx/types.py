@@ -14,6 +14,8 @@ TYPES: dict[str, DType] = {
     **{f"s{8 * size}": np.dtype(f"i{size}") for size in (1, 2, 4, 8)},
     **{f"f{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     "bf16": np.dtype(ml_dtypes.bfloat16),
+    "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "e5m2": np.dtype(ml_dtypes.float8_e5m2),
     "f16x2": np.dtype("u4"),
     "bf16x2": np.dtype("u4"),
     "tf32": np.dtype("u4"),

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from nbops.dtypes import FLOAT32, FLOAT64
 from nbops.kernels.cpu import blas_conv, blas_gemm, tiled_gemm
 from nbops.kernels.cpu import config as configs
+from nbops.kernels.cpu.activations import finish
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.native_conv import DirectConv, NativeConv
 from nbops.kernels.cpu.operands import (
@@ -37,13 +39,21 @@ def gemm(
     bias: Array | None,
     scale_a: Array | None,
     scale_b: Array | None,
+    operands: tuple[Array, ...] | None,
     out: Array | None,
 ) -> Array:
+    if problem.epilogue is not None:
+        wide = FLOAT64 if problem.dtype == FLOAT64 else FLOAT32
+        plain = dataclasses.replace(problem, epilogue=None, out_dtype=wide)
+        sums = gemm(plain, choose, a, b, bias, scale_a, scale_b, None, None)
+        if out is None:
+            out = sums if wide == problem.out_dtype else np.empty(sums.shape, problem.out_dtype)
+        return quietly(finish)(sums, problem.epilogue, operands or (), out)
     shares_b = problem.batch and b.ndim == 2 and scale_a is None
     if shares_b and out is None and a.flags.c_contiguous:  # one tall product is quicker
         a = a.reshape(-1, problem.k)
         tall = dataclasses.replace(problem, batch=(), m=len(a))
-        result = gemm(tall, choose, a, b, bias, None, scale_b, None)
+        result = gemm(tall, choose, a, b, bias, None, scale_b, None, None)
         return result.reshape(*problem.batch, problem.m, problem.n)
     config, flops = choose(problem), configs.flops(problem)
     if config.algorithm == "tiled":

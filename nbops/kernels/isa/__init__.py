@@ -8,6 +8,7 @@ from nbops.runtime.toolchain.compiler import require_toolchain
 require_toolchain()
 
 from nbops.kernels.isa.arithmetic import (
+    as_integer,
     erf,
     fast_reciprocal,
     fma,
@@ -25,6 +26,7 @@ from nbops.kernels.isa.arithmetic import (
     scalar,
     to_bits,
     to_float,
+    unset_registers,
     where,
     within,
     zeros,
@@ -76,7 +78,7 @@ from nbops.kernels.isa.memory import (
 )
 from nbops.kernels.isa.packing import pack, unpack
 from nbops.kernels.isa.structs import Buffer, Index, Struct, device_function, with_field
-from nbops.kernels.isa.tensor_cores import ldmatrix, mma, round_for_mma
+from nbops.kernels.isa.tensor_cores import ldmatrix, mma, mma_as_float16, round_for_mma
 from nbops.kernels.isa.threads import (
     barrier,
     block_count,

@@ -2,13 +2,14 @@
 
 import numpy as np
 from llvmlite import ir
-from numba.cuda import cgutils
+from numba.cuda import cgutils, types
 
 from nbops.dtypes import accumulator
 from nbops.kernels.isa.lowering import Value, asm, primitive
 from nbops.kernels.isa.operators import broadcast, register_at
 from nbops.kernels.isa.threads import since_sm80
 from nbops.llvm.instructions import Builder, assemble, call_per_lane, convert, split
+from nbops.llvm.primitives import Typed
 from nbops.llvm.scalars import DOUBLE, LONG, SINGLE, WORD, is_float, scalar_type, word
 
 
@@ -25,6 +26,12 @@ def registers(builder: Builder, count: int, initial: Value) -> ir.Value:
     for position in range(count):
         builder.store(initial, register_at(builder, storage, position))
     return storage
+
+
+@primitive
+def unset_registers(builder: Builder, count: int, like: ir.Value) -> ir.Value:
+    """``registers`` that an instruction will overwrite, so that none is spent on filling them."""
+    return registers(builder, count, like.type(ir.Undefined))
 
 
 @primitive
@@ -151,3 +158,9 @@ def like(builder: Builder, number: Value, vector: ir.Value) -> ir.Value:
     """Convert an ordinary Numba number to one lane of ``vector``'s type."""
     number = word(number)
     return assemble(builder, [convert(builder, number, vector.type.element)])
+
+
+@primitive
+def as_integer(builder: Builder, index: ir.Value) -> Typed:
+    """An index as an ordinary Numba number."""
+    return Typed(index, types.int32)

@@ -1,6 +1,8 @@
 """The instructions of sm_90a: clusters, mbarriers, the Tensor Memory Accelerator and wgmma."""
 
+import functools
 import re
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -10,7 +12,10 @@ from nbops.kernels.isa.lowering import SHORT, Value, asm, braces, primitive
 from nbops.kernels.isa.operators import register_at
 from nbops.kernels.isa.tensor_cores import product_types
 from nbops.llvm.instructions import Builder, assemble, split
-from nbops.llvm.scalars import LONG, WORD
+from nbops.llvm.scalars import LONG, WORD, word
+
+Lanes = list[ir.Value]
+Form = tuple[np.dtype, bool, int]  # an operand's type, whether it is K-major, and its swizzle
 
 MBARRIER_BYTES = 8
 _TENSOR_MAP = "nbops_tensor_map_"
@@ -99,7 +104,7 @@ def mbarrier_wait(builder: Builder, address: ir.Value, parity: ir.Value, patienc
     asm(builder, text, [address, parity])
 
 
-def _tensor_map(builder: Builder, slot: int) -> ir.Value:
+def _tensor_map(builder: Builder, slot: int | str) -> ir.Value:
     text = f"{{ .reg .b64 m; mov.b64 m, {_TENSOR_MAP}{slot}; cvta.param.u64 $0, m; }}"
     return asm(builder, text, results=[LONG], pure=True)[0]
 
@@ -152,7 +157,7 @@ def declare_hopper_features(ptx: str, cluster: int) -> str:
 
     The maps must be passed by value and never copied. Numba has no way to say either.
     """
-    names = sorted(set(re.findall(rf"{_TENSOR_MAP}\d+", ptx)))
+    names = sorted(set(re.findall(rf"{_TENSOR_MAP}\w+", ptx)))
     declarations = "".join(f",\n\t.param .align 64 .b8 {name}[128]" for name in names)
     directives = f"\n.explicitcluster\n.reqnctapercluster {cluster}, 1, 1" * (cluster > 1)
     return re.sub(r"(\.entry[^)]*?)\s*\)", rf"\1{declarations}\n){directives}", ptx, count=1)
@@ -182,42 +187,58 @@ def wgmma_wait(builder: Builder, pending: int) -> None:
 
 
 def _update(
-    builder: Builder, text: str, sums: ir.Value, first: Value, blocks: int, operands: list[Value]
+    builder: Builder, sums: ir.Value, first: Value, blocks: int, step: Callable[[Lanes], Lanes]
 ) -> None:
-    places = [register_at(builder, sums, builder.add(first, WORD(i))) for i in range(blocks)]
-    before = [lane for place in places for lane in split(builder, builder.load(place))]
-    after = asm(builder, text, operands, updated=before)
+    places = [register_at(builder, sums, builder.add(word(first), WORD(i))) for i in range(blocks)]
+    after = step([lane for place in places for lane in split(builder, builder.load(place))])
     for i, place in enumerate(places):
         builder.store(assemble(builder, after[4 * i : 4 * i + 4]), place)
 
 
+def pinned(builder: Builder, values: Lanes) -> Lanes:
+    """A compiler fence: it emits nothing, but no use of these registers moves across it."""
+    return asm(builder, "", updated=values)
+
+
 @primitive
 def pin(builder: Builder, sums: ir.Value) -> None:
-    """A compiler fence: it emits nothing, but no use of the accumulators moves across it."""
-    _update(builder, "", sums, WORD(0), sums.type.pointee.count, [])
+    _update(builder, sums, 0, sums.type.pointee.count, functools.partial(pinned, builder))
+
+
+def wgmma_on(
+    builder: Builder, sums: Lanes, operands: Sequence[ir.Value], forms: Sequence[Form], adds: bool
+) -> Lanes:
+    """Start a product of 64 rows, 32 bytes deep, which ``adds`` to the sums or replaces them.
+
+    An operand is the lower word of its descriptor. A may be four words in registers instead.
+    """
+    count, (dtypes, k_major, swizzles) = len(sums), zip(*forms, strict=True)
+    in_registers = isinstance(operands[0].type, ir.VectorType)
+    given = split(builder, operands[0]) if in_registers else []
+    for lower, width in list(zip(operands, swizzles, strict=True))[in_registers:]:
+        # The upper word has the distance between groups of 8 rows, in chunks, and the swizzle.
+        upper = LONG((8 * width >> 4 | _SWIZZLE_MODES[width] << 30) << 32)
+        given.append(builder.or_(builder.zext(lower, LONG), upper))
+    signs = [] if dtypes[0] == INT8 else [1, 1]
+    transposes = [int(not each) for each in k_major[in_registers:]] * (dtypes[0].itemsize == 2)
+    options = ", ".join(map(str, [int(adds), *signs, *transposes]))
+    depth, total, types = product_types(*dtypes)
+    form = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.{total}.{types}"
+    left = braces(count, 4) if in_registers else f"${count}"
+    text = f"{form} {braces(0, count)}, {left}, ${count + len(given) - 1}, {options};"
+    return asm(builder, text, given, updated=sums)
 
 
 @primitive
 def wgmma(
     builder: Builder,
     sums: ir.Value,
-    first: ir.Value,
+    first: Value,
     columns: int,
-    dtype: np.dtype,
     descriptors: tuple[ir.Value, ir.Value],
-    k_major: tuple[bool, bool],
-    swizzles: tuple[int, int],
+    forms: tuple[Form, Form],
+    adds: bool,
 ) -> None:
-    """Add a 64 x ``columns`` product, 32 bytes deep, to the blocks of sums from ``first`` on.
-
-    ``descriptors`` are the lower words of A's and B's, and ``swizzles`` their widths in bytes.
-    """
-    count = columns // 2
-    # The upper word has the distance between groups of 8 rows, in chunks, and the swizzle.
-    uppers = [LONG((8 * width >> 4 | _SWIZZLE_MODES[width] << 30) << 32) for width in swizzles]
-    wide = [builder.or_(builder.zext(d, LONG), u) for d, u in zip(descriptors, uppers, strict=True)]
-    options = "" if dtype == INT8 else f", 1, 1, {int(not k_major[0])}, {int(not k_major[1])}"
-    depth, total, operand = product_types(dtype)
-    form = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{total}.{operand}.{operand}"
-    text = f"{form} {braces(0, count)}, ${count}, ${count + 1}, 1{options};"
-    _update(builder, text, sums, first, columns // 8, wide)
+    """``wgmma_on`` the blocks of sums from ``first`` on."""
+    step = functools.partial(wgmma_on, builder, operands=descriptors, forms=forms, adds=adds)
+    _update(builder, sums, first, columns // 8, step)

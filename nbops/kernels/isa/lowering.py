@@ -44,7 +44,7 @@ class Pointer(Typed):
         return Pointer(builder.add(self.value, distance), self.kind)
 
 
-class _GpuPrimitives(Primitives):
+class GpuPrimitives(Primitives):
     def operand(self, builder: Builder, kind: types.Type, value: ir.Value) -> Value:
         if isinstance(kind, Constant):
             return kind.value
@@ -68,7 +68,7 @@ class _GpuPrimitives(Primitives):
         return super().result(builder, result)
 
 
-_PRIMITIVES = _GpuPrimitives("cuda")
+_PRIMITIVES = GpuPrimitives("cuda")
 primitive, overload, declare = _PRIMITIVES.define, _PRIMITIVES.overload, _PRIMITIVES.declare
 for _type in (IndexType, VectorType, PointerType, RegistersType):
     _PRIMITIVES.register(_type)

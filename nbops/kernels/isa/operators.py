@@ -52,29 +52,29 @@ def _spread(builder: Builder, value: Value, kind: ir.VectorType) -> ir.Value:
     return assemble(builder, [value] * kind.count)
 
 
-def _arithmetic(name: str, builder: Builder, left: Value, right: Value) -> Value:
+def arithmetic(name: str, builder: Builder, left: Value, right: Value) -> Value:
     if isinstance(left, Pointer) and name == "add":
         return left.moved(builder, right)
     left, right = broadcast(builder, left, right)
     return getattr(builder, _ARITHMETIC[name][is_float(left.type)])(left, right)
 
 
-def _compare(symbol: str, builder: Builder, left: Value, right: Value) -> ir.Value:
+def compare(symbol: str, builder: Builder, left: Value, right: Value) -> ir.Value:
     left, right = broadcast(builder, left, right)
-    compare = builder.fcmp_ordered if is_float(left.type) else builder.icmp_signed
-    return compare(symbol, left, right)
+    emit = builder.fcmp_ordered if is_float(left.type) else builder.icmp_signed
+    return emit(symbol, left, right)
 
 
 def _extreme(symbol: str, builder: Builder, left: Value, right: Value) -> ir.Value:
     left, right = broadcast(builder, left, right)
-    return builder.select(_compare(symbol, builder, left, right), left, right)
+    return builder.select(compare(symbol, builder, left, right), left, right)
 
 
 def _member(builder: Builder, members: tuple[Value, ...], position: ir.Value) -> Value:
     """A chain of selects, which folds away once the position is a constant."""
     chosen = members[0]
     for candidate, member in enumerate(members[1:], start=1):
-        chosen = _select(builder, _compare("==", builder, position, candidate), member, chosen)
+        chosen = _select(builder, compare("==", builder, position, candidate), member, chosen)
     return chosen
 
 
@@ -108,9 +108,9 @@ _BINARY += [pair for kind in _NUMBERS for pair in ((MachineType, kind), (kind, M
 
 for _name in _ARITHMETIC:
     for _spelling in (f"__{_name}__", f"__i{_name}__"):
-        overload(getattr(operator, _spelling), functools.partial(_arithmetic, _name), *_BINARY)
+        overload(getattr(operator, _spelling), functools.partial(arithmetic, _name), *_BINARY)
 for _name, _symbol in _COMPARISONS.items():
-    overload(getattr(operator, _name), functools.partial(_compare, _symbol), *_BINARY)
+    overload(getattr(operator, _name), functools.partial(compare, _symbol), *_BINARY)
 overload(min, functools.partial(_extreme, "<"), *_BINARY)
 overload(max, functools.partial(_extreme, ">"), *_BINARY)
 overload(operator.getitem, _member, (types.UniTuple, IndexType))

@@ -3,12 +3,13 @@
 import numpy as np
 from llvmlite import ir
 
-from nbops.dtypes import FLOAT16, FLOAT64, INT8, accumulator, element_type, is_bfloat16
+from nbops.dtypes import FLOAT16, FLOAT64, INT8, accumulator, element_type, is_bfloat16, is_float8
 from nbops.kernels.isa.lowering import asm, primitive
 from nbops.kernels.isa.threads import since_sm80
 from nbops.llvm.instructions import Builder, assemble, convert, split
 from nbops.llvm.scalars import DOUBLE, SINGLE, WORD, scalar_type
 
+_TWICE_256 = 0x5C005C00  # in float16
 _WIDEN_FLOAT16 = "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }"
 _NARROW_FLOAT16 = (
     "{ .reg .b16 l, h; cvt.rn.f16.f32 l, $1; cvt.rn.f16.f32 h, $2; mov.b32 $0, {l, h}; }"
@@ -41,12 +42,33 @@ def pack(builder: Builder, values: ir.Value, dtype: np.dtype) -> ir.Value:
     return assemble(builder, [builder.bitcast(lane, WORD) for lane in lanes])
 
 
+def as_float16(builder: Builder, word: ir.Value, dtype: np.dtype) -> list[ir.Value]:
+    """Four 8-bit floats as two words of float16, which holds them all exactly."""
+    text = "prmt.b32 $0, $1, 0, {};"  # two of the bytes, each at the top of a half
+    pairs = [
+        asm(builder, text.format(x), [word], [WORD], pure=True)[0] for x in ("0x1404", "0x3424")
+    ]
+    return pairs if element_type(dtype).ptx == "e5m2" else [_from_e4m3(builder, x) for x in pairs]
+
+
+def _from_e4m3(builder: Builder, pair: ir.Value) -> ir.Value:
+    """Its exponent has one bit fewer, and a bias 8 lower. Only its NaN has all other bits set."""
+    size = builder.and_(builder.lshr(pair, WORD(1)), WORD(0x3F803F80))
+    nan = builder.and_(builder.add(size, WORD(0x00800080)), WORD(0x40004000))
+    bits = builder.or_(builder.or_(size, nan), builder.and_(pair, WORD(0x80008000)))
+    return asm(builder, "mul.rn.f16x2 $0, $1, $2;", [bits, _TWICE_256], [WORD], pure=True)[0]
+
+
 def _widen(builder: Builder, part: ir.Value, dtype: np.dtype) -> list[ir.Value]:
     if dtype == FLOAT16:
         return asm(builder, _WIDEN_FLOAT16, [part], [SINGLE, SINGLE], pure=True)
     if is_bfloat16(dtype):
         halves = builder.shl(part, WORD(16)), builder.and_(part, WORD(-0x10000))
         return [builder.bitcast(half, SINGLE) for half in halves]
+    if is_float8(dtype):
+        return [
+            x for pair in as_float16(builder, part, dtype) for x in _widen(builder, pair, FLOAT16)
+        ]
     if dtype == INT8:
         return [builder.ashr(builder.shl(part, WORD(up)), WORD(24)) for up in (24, 16, 8, 0)]
     if dtype.itemsize != 4:

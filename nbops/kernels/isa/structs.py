@@ -56,16 +56,21 @@ class Struct:
 
 
 class DeviceFunction:
+    """Device code. As a method it can be called on the host too, if it is plain arithmetic."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         plain = getattr(function, "py_func", function)
         # Numba can call math.tanh, for one, but compiles only functions written in Python.
         self.function: Any = plain if inspect.isfunction(plain) else lambda x: plain(x)
         self.compiled: dict[Any, tuple[Any, Signature]] = {}
 
+    def __get__(self, owner: Any, kind: type | None = None) -> Any:
+        return self if owner is None else functools.partial(self.function, owner)
+
     @functools.cached_property
     def name(self) -> str:
         """A cache key: the same in every process, and different if the behaviour differs."""
-        if self._is_ours:
+        if self.is_ours:
             return f"{self.function.__module__}.{self.function.__qualname__}"
         return compiled_fingerprint(self.function)
 
@@ -74,7 +79,7 @@ class DeviceFunction:
         return _inlined(self.function)
 
     def dispatcher_for(self, kinds: Sequence[types.Type]) -> Any:
-        if self._is_ours or kinds != (types.float32,):
+        if self.is_ours or kinds[0] != types.float32:
             return self.dispatcher
         return self._narrow_dispatcher
 
@@ -83,7 +88,7 @@ class DeviceFunction:
         return _inlined(in_single_precision(self.function))
 
     @property
-    def _is_ours(self) -> bool:
+    def is_ours(self) -> bool:
         home = self.function.__globals__.get("__name__", "")
         return home.startswith("nbops.") and "<lambda>" not in self.function.__qualname__
 
@@ -135,7 +140,7 @@ class CallType(types.Callable):
         super().__init__(f"{function.name}_{owner}")
 
     def get_call_type(self, typing: Any, kinds: Any, keywords: Any) -> Signature:
-        kinds = [narrowed(kind) for kind in kinds]
+        kinds = list(map(narrowed if self.function.is_ours else types.unliteral, kinds))
         return signature(self._resolve(typing, kinds)[1].return_type, *kinds, recvr=self)
 
     def get_call_signatures(self) -> tuple[list[Signature], bool]:
@@ -247,7 +252,7 @@ def _from_leaves(context: Any, builder: ir.IRBuilder, kind: Any, leaves: Any) ->
     return context.get_dummy_value() if isinstance(kind, Constant) else next(leaves)
 
 
-class _Record(ir.BaseStructType):
+class Record(ir.BaseStructType):
     """A literal struct that Numba's debug info does not look into, which halves compile time."""
 
     null = "zeroinitializer"
@@ -259,7 +264,7 @@ class _Record(ir.BaseStructType):
         return self.structure_repr()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Record) and str(self) == str(other)
+        return isinstance(other, Record) and str(self) == str(other)
 
     def __hash__(self) -> int:
         return hash(str(self))
@@ -270,7 +275,7 @@ class _Record(ir.BaseStructType):
 class _AggregateModel(core_models.PrimitiveModel):
     def __init__(self, manager: Any, kind: StructType | CallType) -> None:
         members = [manager.lookup(member).get_value_type() for member in kind.members.values()]
-        super().__init__(manager, kind, _Record(members))
+        super().__init__(manager, kind, Record(members))
 
 
 typeof_impl.register(DeviceFunction)(lambda value, context: CallType(value))

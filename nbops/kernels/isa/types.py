@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.cuda import types
-from numba.cuda.extending import core_models, lower_cast, register_model
+from numba.cuda.extending import core_models, lower_cast, make_attribute_wrapper, register_model
 from numba.cuda.typeconv import Conversion
 
 from nbops.llvm.primitives import LlvmType
@@ -75,3 +75,20 @@ register_model(Constant)(core_models.OpaqueModel)
 @lower_cast(types.IntegerLiteral, IndexType)
 def _narrow(context: Any, builder: ir.IRBuilder, source: Any, target: Any, value: Any) -> ir.Value:
     return context.cast(builder, value, source, types.int32)
+
+
+class TensorMapType(types.Type):
+    """A user's array that TMA reaches. The kernel gets its shape, and a map for each box."""
+
+    def __init__(self, position: int, dtype: np.dtype, ndim: int) -> None:
+        super().__init__(f"tensor_map({dtype}, {ndim}d, array {position})")
+        self.position, self.element, self.ndim = position, dtype, ndim
+
+
+@register_model(TensorMapType)
+class _TensorMapModel(core_models.StructModel):
+    def __init__(self, manager: Any, kind: TensorMapType) -> None:
+        super().__init__(manager, kind, [("shape", types.UniTuple(types.int64, kind.ndim))])
+
+
+make_attribute_wrapper(TensorMapType, "shape", "shape")

@@ -3,17 +3,20 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from nbops.dtypes import FLOATS
+from nbops.dtypes import FLOAT8S, FLOATS, is_float8
 from nbops.kernels.operations.parsing import one_dtype_of
 from nbops.kernels.operations.schema import ArrayParameter, Arrays, Operation, vector_dtype
 from nbops.kernels.problems import INDEX_LIMIT, shape_of
 from nbops.runtime.arrays import as_array, as_kind_of, home_of, stream_of
-from nbops.runtime.devices import CPU, Array, Device
+from nbops.runtime.devices import CPU, Array, Device, device_of
 from nbops.runtime.devices.storage import aligned, assign, is_aligned, is_writable, may_overlap
+
+Shape = tuple[int, ...]
 
 _READ_BY_PLANNING = {"device", "config", "exhaustive_search"}
 
@@ -26,8 +29,13 @@ class Call:
         self._found: list[tuple[str, ArrayParameter, Any]] = []
         operation.map(lambda *each: self._found.append(each), given)
         self._kind = self._found[0][2]
+        numbers = {n: x for n, each, x in self._found if each.may_be_number and isinstance(x, Real)}
         with stream_of(self._kind):
-            self._arrays = arrays = {name: as_array(x, name) for name, _, x in self._found}
+            arrays = {name: as_array(x, name) for name, _, x in self._found if name not in numbers}
+            beside = device_of(arrays[operation.leader])
+            with beside.activate():
+                arrays |= {name: beside.asarray(np.float64(x)) for name, x in numbers.items()}
+        self._arrays = arrays
         self.views = given | operation.map(lambda name, *_: arrays[name], given)
         self._home = _common_home({name: home_of(x, arrays[name]) for name, _, x in self._found})
         self.device = device or self._home
@@ -86,7 +94,9 @@ class Call:
         array = array if self.shares_memory else self.device.asarray(array)
         array = array if self.device is CPU else aligned(array)  # or a GPU would fault on it
         if parameter.kind == "vector" and array.dtype != (wide := vector_dtype(self.problem.dtype)):
-            return array.astype(wide)
+            array = array.astype(wide)
+        if parameter.may_be_number and not array.ndim:
+            return self.device.xp.broadcast_to(array, shape_of(str(parameter.axes), self._sizes))
         return array
 
     def _missing(self, parameter: ArrayParameter) -> list[str]:
@@ -96,15 +106,17 @@ class Call:
         array, dtype = self._arrays[name], self.problem.dtype
         if parameter.needs and (missing := self._missing(parameter)):
             raise ValueError(f"{' and '.join(missing)} must be given with {name}")
-        if parameter.kind == "vector":
+        if parameter.kind in ("vector", "operands"):
             one_dtype_of(FLOATS, name, array.dtype)
         elif parameter.kind == "out":
             one_dtype_of((self.problem.out_dtype.name,), name, array.dtype)
+        elif parameter.kind == "data" and is_float8(dtype):
+            one_dtype_of(FLOAT8S, name, array.dtype)
         elif parameter.kind == "data" and array.dtype != dtype:
             leader = self.operation.leader
             raise TypeError(f"{name} must have the dtype of {leader}, {dtype}, got {array.dtype}")
         if parameter.axes and array.shape != (shape := shape_of(parameter.axes, self._sizes)):
-            raise ValueError(f"{name} must have the shape {shape}, got {array.shape}")
+            _check_broadcast(name, parameter, array.shape, shape)
         if parameter.kind == "out":
             _check_writable(array)
         if self.device is not CPU:
@@ -126,6 +138,15 @@ class Call:
                 f"{name} must span fewer than 2**31 elements on {self.device.name}, got {span}; "
                 "pass a contiguous copy"
             )
+
+
+def _check_broadcast(name: str, parameter: ArrayParameter, given: Shape, shape: Shape) -> None:
+    if parameter.kind == "operands":
+        pairs = zip(given[::-1], shape[::-1], strict=False)
+        if len(given) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+            raise ValueError(f"{name} must broadcast to the shape {shape}, got {given}")
+    elif given or not parameter.may_be_number:
+        raise ValueError(f"{name} must have the shape {shape}, got {given}")
 
 
 def is_free(out: Array, inputs: list[Array]) -> bool:

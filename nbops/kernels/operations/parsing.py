@@ -4,6 +4,7 @@ Each function takes the arrays that were given, by names such as ``bn.mean``, th
 the other arguments by keyword.
 """
 
+import inspect
 import math
 from dataclasses import replace
 from numbers import Real
@@ -21,7 +22,7 @@ _LONGEST_INT8_SUM = (2**31 - 1) // 128**2
 
 
 def gemm(
-    arrays: Arrays, dtype: np.dtype, activation: Any, out_dtype: Any, tf32: Any
+    arrays: Arrays, dtype: np.dtype, activation: Any, epilogue: Any, out_dtype: Any, tf32: Any
 ) -> GemmProblem:
     a, b = arrays["a"].shape, arrays["b"].shape
     if len(a) < 2:
@@ -42,19 +43,37 @@ def gemm(
         raise ValueError(
             f"activation must be 'relu', 'gelu' or a function of one number, got {activation!r}"
         )
+    _check_epilogue(epilogue, sum(name.startswith("operands[") for name in arrays))
     if not isinstance(tf32, bool | np.bool_):
         raise TypeError(f"tf32 must be True, False or None, got {tf32!r}")
 
-    is_exact = dtype == INT8 and activation is None and arrays.keys() <= {"a", "b", "out"}
+    is_exact = (
+        dtype == INT8 and activation is epilogue is None and arrays.keys() <= {"a", "b", "out"}
+    )
     allowed = (*FLOATS, "int32") if is_exact else FLOATS
     if out_dtype is not None:
         out_dtype = one_dtype_of(allowed, "out_dtype", out_dtype)
     elif "out" in arrays:
         out_dtype = one_dtype_of(allowed, "out", arrays["out"].dtype)
     else:
-        out_dtype = INT32 if is_exact else FLOAT32 if dtype == INT8 else dtype
+        out_dtype = INT32 if is_exact else FLOAT32 if dtype.itemsize == 1 else dtype
     tf32 = bool(tf32) and dtype == FLOAT32
-    return GemmProblem(batch, a[-2], b[-1], a[-1], dtype, out_dtype, activation, tf32)
+    return GemmProblem(batch, a[-2], b[-1], a[-1], dtype, out_dtype, activation, tf32, epilogue)
+
+
+def _check_epilogue(epilogue: Any, operands: int) -> None:
+    if epilogue is None and not operands:
+        return
+    if not callable(epilogue):
+        raise TypeError(f"epilogue must be a function, which reads any operands, got {epilogue!r}")
+    signature = inspect.signature(getattr(epilogue, "py_func", epilogue))
+    try:
+        signature.bind(*range(3 + operands))
+    except TypeError:
+        raise TypeError(
+            f"epilogue must take an element, its row, its column and {operands} more for the "
+            f"operands, got {signature}"
+        ) from None
 
 
 def convolution(

@@ -18,15 +18,17 @@ class ArrayParameter:
     """An array argument. ``data`` has the call's dtype; a ``vector`` is any float, and widened.
 
     ``bytes`` are one kernel's notes to another, such as a ReLU's mask, and pass as they are.
+    ``operands`` are a tuple of arrays of any floats, which broadcast to the axes.
     """
 
     axes: str | None  # a letter for each, from the problem's ``sizes``; None if that checks them
-    kind: Literal["data", "vector", "out", "bytes"] = "data"
+    kind: Literal["data", "vector", "out", "bytes", "operands"] = "data"
     record: Any = None  # a named tuple of parameters, which may be given in the array's place
     record_only: bool = False
     mode: str | None = None  # if it may be left out: what tuning results call its presence
     needs: tuple[str, ...] = ()  # other parameters, without which it means nothing
     zero_if_absent: bool = False
+    may_be_number: bool = False  # one value may stand for a whole vector
 
     def optional(self, mode: str, *needs: str, zero_if_absent: bool = False) -> "ArrayParameter":
         return replace(self, mode=mode, needs=needs, zero_if_absent=zero_if_absent)
@@ -34,6 +36,8 @@ class ArrayParameter:
     def map(self, visit: Visitor, name: str, value: Any) -> Any:
         if value is None and self.mode:
             return None
+        if self.kind == "operands":
+            return tuple(visit(f"{name}[{i}]", self, x) for i, x in enumerate(value))
         if self.record and isinstance(value, type(self.record)):
             members = zip(self.record._fields, self.record, value, strict=True)
             return self.record._make([visit(f"{name}.{f}", part, x) for f, part, x in members])

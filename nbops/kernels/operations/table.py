@@ -10,7 +10,7 @@ Ops call the entries too, with some arrays and options that no public function o
 from dataclasses import replace
 from functools import partial
 
-from nbops.dtypes import FLOATS
+from nbops.dtypes import FLOAT8S, FLOATS
 from nbops.kernels.cpu import operations as cpu
 from nbops.kernels.operations import empty, parsing
 from nbops.kernels.operations.schema import ArrayParameter, Operation
@@ -48,12 +48,13 @@ GEMM = Operation(
         "a": ArrayParameter(None),
         "b": ArrayParameter(None),
         "bias": ArrayParameter("n", "vector").optional("bias"),
-        "scale_a": ArrayParameter("m", "vector").optional("scale_a"),
-        "scale_b": ArrayParameter("n", "vector").optional("scale_b"),
+        "scale_a": ArrayParameter("m", "vector", may_be_number=True).optional("scale_a"),
+        "scale_b": ArrayParameter("n", "vector", may_be_number=True).optional("scale_b"),
+        "operands": ArrayParameter("*mn", "operands").optional("operands"),
         "out": ArrayParameter("*mn", "out").optional("out"),
     },
     leader="a",
-    dtypes=(*FLOATS, "int8"),
+    dtypes=(*FLOATS, "int8", *FLOAT8S),
     result="*mn",
     problem=parsing.gemm,
     cpu=cpu.gemm,

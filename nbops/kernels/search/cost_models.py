@@ -11,10 +11,12 @@ from nbops.dtypes import FLOAT64, accumulator
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.device.layouts import Matrix
 from nbops.kernels.cuda.device.loaders import WARPGROUP, TmaLoader
+from nbops.kernels.cuda.device.multipliers import WideningCores
 from nbops.kernels.cuda.device.shared_tile import WIDEST_SWIZZLE
 from nbops.kernels.cuda.device.warp_specialised import CONSUMERS, WarpSpecialisedKernel
 from nbops.kernels.cuda.host import space
 from nbops.kernels.cuda.host.product import Product
+from nbops.kernels.cuda.host.tiled import cores_for
 from nbops.kernels.isa import CHUNK
 from nbops.runtime.devices.gpu_specs import REGISTERS_PER_SM, GpuSpec
 
@@ -200,7 +202,9 @@ class MultistageModel(Model):
 
     def _flops(self) -> np.ndarray:
         spec = self.spec
-        share = _MMA_SHARE_ON_HOPPER if spec.capability == 90 else 1
+        share = _MMA_SHARE_ON_HOPPER if spec.capability == 90 else 1.0
+        if cores_for(self.product, "mma", spec) is WideningCores:
+            share /= 2
         plain = spec.float64_flops if self.product.dtype == FLOAT64 else spec.float32_flops
         rate = plain if self.is_scalar else share * spec.tensor_flops * 2 / self.itemsize
         return rate * np.minimum(self.warps * self.resident / _SCHEDULERS, 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbops.dtypes import INT8, INT32, TABLE
+from nbops.dtypes import FLOAT8S, TABLE, accumulator
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.operations.schema import ArrayParameter, Arrays, Operation, vector_dtype
 from nbops.kernels.operations.table import FILTER, OPERATIONS
@@ -16,9 +16,9 @@ from nbops.kernels.records import PendingGradient
 Make = Callable[[tuple[int, ...], np.dtype], Any]  # a dense array, or a stand-in for one
 
 # The offline file stores positions in these two tables, so they may only grow at the end.
-PRECISIONS = ("float16", "bfloat16", "int8", "float32", "tf32", "float64")
+PRECISIONS = ("float16", "bfloat16", "int8", "float32", "tf32", "float64", *FLOAT8S)
 LAYOUTS = ("nn", "nt", "tn", "tt")  # A, then B: row-major, or the transpose of that
-ALWAYS_K_MAJOR = ("int8", "tf32")  # on a GPU, which repacks them to "nt"
+ALWAYS_K_MAJOR = ("int8", "tf32", *FLOAT8S)  # on a GPU, which repacks them to "nt"
 
 # Paddle's: below each bound, M grows by that step.
 _M_STEPS = ((4, 1), (16, 4), (64, 16), (256, 32), (512, 64), (1024, 128), (8192, 1024))
@@ -76,7 +76,7 @@ class GemmRequest:
     @property
     def problem(self) -> GemmProblem:
         batch = (self.batches,) if self.batches > 1 else ()
-        out_dtype = INT32 if self.dtype == INT8 else self.dtype
+        out_dtype = accumulator(self.dtype) if self.dtype.itemsize == 1 else self.dtype
         tf32 = self.precision == "tf32"
         return GemmProblem(batch, self.m, self.n, self.k, self.dtype, out_dtype, tf32=tf32)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbops.dtypes import FLOAT32, FLOAT64, INT8, INT32, element_type
+from nbops.dtypes import FLOAT32, FLOAT64, INT8, INT32, element_type, from_cupy
 from nbops.kernels.cpu.config import BLAS, CpuConfig
 from nbops.kernels.operations.schema import ArrayParameter, Arrays
 from nbops.kernels.operations.table import OPERATIONS
@@ -56,20 +56,20 @@ class Scratch:
                 )
 
     def _make(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-        """Floats are sixty-fourths: exact in every type, so a ReLU's sign is never in doubt."""
+        """Floats are sixty-fourths: exact in 16 bits, so a ReLU's sign is never in doubt."""
         size = math.prod(shape)
         numbers = self._random.integers(-128, 128, min(size, _PERIOD))
         values = (numbers if dtype == INT8 else numbers // 2 / 64).astype(dtype)
         period = self.device.asarray(bits(values))
         repeated = self.device.xp.tile(period, -(-size // len(values)))[:size]
-        self.arrays.append(repeated.reshape(shape).view(dtype))
+        self.arrays.append(repeated.reshape(shape).view(self.device.held_as(dtype)))
         return self.arrays[-1]
 
     def _on_host(self, array: Array, sample: Sample) -> np.ndarray:
         taken = bits(array)
         for axis, positions in sample.items():
             taken = taken[(slice(None),) * (axis % array.ndim) + (self.device.asarray(positions),)]
-        return self.device.to_numpy(taken).view(array.dtype)
+        return self.device.to_numpy(taken).view(from_cupy(array.dtype))
 
     def _spread(self, size: int, count: int) -> np.ndarray:
         """One position from each of ``count`` equal stretches, and both ends."""

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nbops.dtypes import FLOAT8S
 from nbops.errors import CompileError, DeviceError, NbopsWarning
 from nbops.kernels.cuda.config import FEATURES, TileConfig
 from nbops.kernels.cuda.device.layouts import GroupedPatches, Matrix, MatrixStack, Patches
@@ -48,9 +49,9 @@ _STEM = replace(_STRIDED, n=4, c=3, r=7, s=7, padding=((3, 3), (3, 3)))
 # With channels in whole panels, which TMA needs. The corners of each side differ.
 _BY_TMA = replace(_STRIDED, c=64, k=64, s=2, padding=((1, 2), (0, 1)), dilation=(1, 2))
 _OTHER_PRECISIONS = {
-    "wgmma": ("bfloat16", "int8"),
-    "mma": ("bfloat16", "int8", "tf32"),
-    "fma": ("float32", "float64", "bfloat16", "int8", "tf32"),
+    "wgmma": ("bfloat16", "int8", *FLOAT8S),
+    "mma": ("bfloat16", "int8", "tf32", *FLOAT8S),
+    "fma": ("float32", "float64", "bfloat16", "int8", "tf32", *FLOAT8S),
 }
 
 
@@ -119,7 +120,7 @@ def checks(loop: str) -> Iterator[Check]:
 
 def mechanisms(product: Product, kernel: Any) -> set[str]:
     """What a tiled kernel relies on the hardware for."""
-    found = {precision_of(product.dtype, product.tf32)}
+    found = {precision_of(x.data[0].dtype, product.tf32) for x in (product.a, product.b)}
     for name, operand, loader in (("A", product.a, kernel.a), ("B", product.b, kernel.b)):
         major = "K-major" if operand.k_major else "MN-major"
         by_tma = isinstance(loader, TmaLoader)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nbops.dtypes import for_cupy, from_cupy
 from nbops.runtime.devices.storage import Array, aligned, in_same_order, is_cupy
 
 _NOTHING_TO_ACTIVATE = contextlib.nullcontext()
@@ -44,11 +45,16 @@ class Device:
         if not is_cupy(array):
             return np.asarray(array)
         with array.device:  # whose current stream orders the copy after its work
-            return in_same_order(lambda ordered: aligned(ordered).get(), array)
+            copy = in_same_order(lambda ordered: aligned(ordered).get(), array)
+        return copy.view(from_cupy(copy.dtype)) if copy.dtype.names else copy
+
+    def held_as(self, dtype: Any) -> np.dtype:
+        """The dtype under which ``xp`` holds elements of this one."""
+        return np.dtype(dtype) if self.xp is np else for_cupy(np.dtype(dtype))
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Dense storage for a kernel to fill."""
-        return self.xp.empty(shape, dtype)
+        return self.xp.empty(shape, self.held_as(dtype))
 
     def synchronize(self) -> None:
         """Wait for the work queued on the caller's stream."""

@@ -105,6 +105,7 @@ class CudaDevice(GpuDevice):
             return aligned(array)
         if not is_cupy(array):
             array = np.asarray(array)
+            array = array.view(self.held_as(array.dtype))
         with self.activate():
             if not (array.ndim or is_cupy(array)):
                 return self.math.full((), array, array.dtype)

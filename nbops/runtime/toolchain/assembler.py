@@ -12,6 +12,7 @@ TOOLS = (
     "nvidia-cuda-nvrtc",
     "nvidia-cuda-nvrtc-cu12",
 )
+TILES_NOTE = "// nbops tiles"  # starts the PTX of a user's kernel that has tiles
 _TOO_NEW = re.compile(r"Unsupported \.version \S+ current version is '([\d.]+)'")
 _HEADER = re.compile(r"^\.(version|target|address_size).*\n", re.MULTILINE)
 
@@ -25,7 +26,7 @@ def assemble(name: str, ptx: str, arch: str) -> tuple[bytes, str]:
         "no_cache": True,
     }  # a cached build has no report
     try:
-        if "setmaxnreg" in ptx:
+        if "setmaxnreg" in ptx or ptx.startswith(TILES_NOTE):
             log = io.StringIO()
             program = core.Program(_as_cuda_source(ptx), "c++", core.ProgramOptions(**options))
             return bytes(program.compile("cubin", logs=log).code), log.getvalue()
@@ -42,7 +43,8 @@ def assemble(name: str, ptx: str, arch: str) -> tuple[bytes, str]:
 
 
 def _as_cuda_source(ptx: str) -> str:
-    """nvJitLink always assembles relocatable code, in which ptxas ignores ``setmaxnreg``.
+    """nvJitLink always assembles relocatable code, in which ptxas ignores ``setmaxnreg``, and
+    spills a tile's registers around the library calls that it keeps for a divergent shuffle.
 
     NVRTC assembles whole programs but takes only C++, so the module rides through it as inline
     assembly that closes one empty kernel and opens another.

@@ -37,6 +37,7 @@ class Code:
     name: str
     arch: str
     ptx: str = field(repr=False)
+    may_be_slow: bool = False  # a user's kernel runs even if ptxas serialises it
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:
@@ -49,7 +50,7 @@ class Code:
     @property
     def cubin(self) -> bytes:
         """Machine code. The driver never sees PTX, which may be newer than it can compile."""
-        if self.is_serialised:
+        if self.is_serialised and not self.may_be_slow:
             raise CompileError(f"ptxas slowed kernel {self.name} down:\n{self.link_log}")
         return base64.b64decode(self._linked["cubin"])
 

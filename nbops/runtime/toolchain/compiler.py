@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nbops.errors import CompileError, MissingExtra, quoted
+from nbops.errors import CompileError, MissingExtra, TileError, quoted
 
 SUPPORTED_NUMBA_CUDA = ("0.30.4", "0.31")  # from, and up to
 _NVVM_WHEELS = ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
@@ -121,6 +121,8 @@ def compiling(name: str, arch: str) -> Iterator[tuple[Any, ...]]:
             if isinstance(error, KeyError) and isinstance(ufunc := error.args[0], np.ufunc):
                 lacked = f"numba.cuda lacks np.{ufunc.__name__}; use the math module"
                 raise CompileError(f"{failure}\n{lacked}") from error
+            if isinstance(error, TileError):
+                raise CompileError(f"{failure}\n{error}") from None
             from_bindings = type(error).__module__.endswith("nvvm")
             if not (from_bindings or isinstance(error, NumbaError | CudaError | NvvmError)):
                 if place:

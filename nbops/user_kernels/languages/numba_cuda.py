@@ -16,6 +16,7 @@ from nbops.runtime.devices.gpu import Launch
 from nbops.runtime.toolchain.code import Code, cached_code
 from nbops.runtime.toolchain.compiler import require_supported_numba
 from nbops.user_kernels.arguments import Arguments, Description, Pointer, Typed, as_typed
+from nbops.user_kernels.languages import tiled_launch
 from nbops.user_kernels.languages.source import Call, LaunchShape, Source, Variant, parameters_of
 
 
@@ -72,11 +73,22 @@ class NumbaSource(Source):
     def launch(self, variant: Variant, arch: str, checked: bool = False) -> Launch:
         shape, described, _ = variant
         key = arch, checked, *(argument.kind for argument in described)
-        if key not in self._codes:
-            self._codes[key] = self._compile(described, arch, checked)
-        return Launch(self._codes[key], *shape, parameters_of(described))
+        for block in (None, shape.block):  # only code with tiles is compiled for each block
+            if (key, block) not in self._codes:
+                target = tiled_launch.Target(shape.block, arch)
+                self._codes[key, block] = self._compile(described, target, checked, block)
+            if tiled_launch.suits(code := self._codes[key, block], shape.block):
+                break
+        return tiled_launch.completed(Launch(code, *shape, parameters_of(described)), described)
 
-    def _compile(self, arguments: Sequence[Description], arch: str, checked: bool) -> Code:
+    def _compile(
+        self,
+        arguments: Sequence[Description],
+        target: tiled_launch.Target,
+        checked: bool,
+        block: tuple[int, ...] | None,
+    ) -> Code:
+        arch = target.arch
         name = re.sub(r"\W", "_", self.name, flags=re.ASCII).lstrip("_0123456789").rstrip("_")
         name = name or "kernel"
 
@@ -86,7 +98,8 @@ class NumbaSource(Source):
             from nbops.runtime.toolchain.user_compiler import compile_user_kernel
 
             signature = [argument.numba_type() for argument in arguments]
-            return compile_user_kernel(name, self._plain, signature, arch, self._options, checked)
+            given = name, self._plain, signature, arch, self._options, checked
+            return tiled_launch.compiled_for(target, lambda: compile_user_kernel(*given))
 
         # No key covers the headers that linked source includes, or an extension's types.
         if self._options.get("link") or self._extensions:
@@ -96,6 +109,7 @@ class NumbaSource(Source):
             repr([argument.kind for argument in arguments]),
             {name: value for name, value in os.environ.items() if name.startswith("NUMBA_")},
             checked,
+            block,
         ]
         return cached_code(name, arch, identity, generate)
 

@@ -192,7 +192,7 @@ class DirectConvolution(DirectKernel):
         pixel = (corner.image * image.y.output_size + y) * image.x.output_size + x
         valid = has_row & has_column & (corner.channel < channels)
         column = min(corner.channel, channels - image.lanes)
-        return Place(0, column, pixel * channels + corner.channel, valid)
+        return Place(0, column, pixel * channels + corner.channel, valid, 0)
 
     @device_function
     def fetch(self, i: Index, places: tuple[Place, ...]) -> Any:

@@ -41,6 +41,7 @@ class Place(Struct):
     column: Index
     offset: Index
     valid: bool
+    batch: Index
 
 
 class Epilogue(Struct):

@@ -15,11 +15,13 @@ from nbops.kernels.isa import (
     ldmatrix,
     load_shared,
     mma,
+    mma_as_float16,
     portion,
     round_for_mma,
     static_range,
     tabulate,
     thread_index,
+    zeros,
 )
 
 Fragments = tuple[tuple[Vector, ...], tuple[Vector, ...]]
@@ -109,10 +111,8 @@ class TensorCores(Multiplier):
     @device_function
     def load(self, a_stage: Index, b_stage: Index, k: Index) -> Fragments:
         row, column = self.warps.corner(thread_index() // 32)
-        matrix = thread_index() % 32 // 8
-        # mma.sync wants A's four matrices with rows changing first, and B's with K changing first.
-        a_origin = _lane_origin(self.a, row + matrix % 2 * 8, matrix // 2)
-        b_origin = _lane_origin(self.b, column + matrix // 2 * 8, matrix % 2)
+        lane = thread_index() % 32
+        a_origin, b_origin = self.a.left_origin(row, lane), self.b.right_origin(column, lane)
         pitch = self.warps.strip_pitch
         return (
             tabulate(self.warps.strips, _load_matrices, self.a, a_stage, a_origin, pitch, k),
@@ -128,14 +128,27 @@ class TensorCores(Multiplier):
                 # Zigzag, so that consecutive instructions always share an operand's registers.
                 j = step if strip % 2 == 0 else across - 1 - step
                 block, columns = strip * across + j, portion(b[j // 2], j % 2 * 2, 2)
-                sums[block] = mma(a[strip], columns, sums[block], self.a.dtype)
+                sums[block] = self.add_product(a[strip], columns, sums[block])
+
+    @device_function
+    def add_product(self, a: Vector, b: Vector, sums: Vector) -> Vector:
+        return mma(a, b, sums, (self.a.dtype, self.b.dtype))
 
 
-@device_function
-def _lane_origin(tile: SharedTile, outer: Index, k_half: Index) -> Index:
-    """Each lane names one stored row of an 8x8 matrix."""
-    row, k = thread_index() % 8, k_half * tile.lanes
-    return tile.at(outer + row, k) if tile.k_major else tile.at(outer, k + row)
+class Float8Cores(TensorCores):
+    """They keep fewer bits of a sum than float32 does, so each product is added outside them."""
+
+    @device_function
+    def add_product(self, a: Vector, b: Vector, sums: Vector) -> Vector:
+        return sums + mma(a, b, zeros(self.warps.dtype, 4), (self.a.dtype, self.b.dtype))
+
+
+class WideningCores(TensorCores):
+    """Widens 8-bit floats in registers, where mma.sync cannot take them."""
+
+    @device_function
+    def add_product(self, a: Vector, b: Vector, sums: Vector) -> Vector:
+        return mma_as_float16(a, b, sums, (self.a.dtype, self.b.dtype))
 
 
 @device_function

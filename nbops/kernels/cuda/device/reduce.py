@@ -64,7 +64,7 @@ class Pixels(Rows):
     @device_function
     def fetch(self, row: Index, position: Index, valid: bool) -> Any:
         offset, channel = row * self.size + position, self.channels.divide(position)[1]
-        place = Place(row, channel, offset, valid & within(offset, self.elements))
+        place = Place(row, channel, offset, valid & within(offset, self.elements), 0)
         words = load_words(self.source + offset, self.monoid.lanes, place.valid)
         return words, self.epilogue.fetch(place), place
 

@@ -80,6 +80,28 @@ class SharedTile(Struct):
         swizzled = distance & (self.swizzle - CHUNK)
         return (offset ^ swizzled) + (distance - swizzled)
 
+    @device_function
+    def left_origin(self, row: Index, lane: Index) -> Index:
+        """What a lane gives ldmatrix for 16 rows of A. mma.sync wants the rows to change first."""
+        return self.matrix_row(row + lane // 8 % 2 * 8, lane // 16, lane)
+
+    @device_function
+    def right_origin(self, column: Index, lane: Index) -> Index:
+        """The same for 16 columns of B, where K changes first."""
+        return self.matrix_row(column + lane // 16 * 8, lane // 8 % 2, lane)
+
+    @device_function
+    def matrix_row(self, outer: Index, k_half: Index, lane: Index) -> Index:
+        """Each lane names one stored row of an 8x8 matrix."""
+        row, k = lane % 8, k_half * self.lanes
+        return self.at(outer + row, k) if self.k_major else self.at(outer, k + row)
+
+    @device_function
+    def descriptor(self, start: Index, outer: Index) -> Index:
+        """The lower word of wgmma's: the address, and the distance between panels, in chunks."""
+        address = (start + self.at(outer, 0)) & 0x3FFFF
+        return (address >> 4) | (self.panel_bytes >> 4 << 16)
+
 
 class TileChunks(Struct):
     """How threads share a tile: each has a chunk of every few rows, so a warp has whole lines."""
@@ -104,7 +126,11 @@ class TileChunks(Struct):
     @device_function
     def position(self, chunk: Index) -> tuple[Index, Index, Index]:
         """A chunk's offset, row and column in the tile."""
-        tile, thread = self.tile, thread_index() % self.threads
+        return self.position_for(thread_index() % self.threads, chunk)
+
+    @device_function
+    def position_for(self, thread: Index, chunk: Index) -> tuple[Index, Index, Index]:
+        tile = self.tile
         row, column = thread // self.threads_per_row, thread % self.threads_per_row * tile.lanes
         down = chunk // tile.panels * self.rows_per_pass
         across = chunk % tile.panels * tile.panel_columns

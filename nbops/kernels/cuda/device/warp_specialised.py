@@ -9,11 +9,13 @@ The two consumers either share a tile, or play ping-pong: they take turns with w
 one's epilogue runs while the other multiplies.
 """
 
+import numpy as np
+
 from nbops.kernels.cuda.device.layouts import MatrixStack
 from nbops.kernels.cuda.device.loaders import WARPGROUP, ChunkLoader, TmaLoader
 from nbops.kernels.cuda.device.multistage import TiledKernel
 from nbops.kernels.cuda.device.prologues import Rewrite
-from nbops.kernels.cuda.device.shared_tile import WIDEST_SWIZZLE, SharedTile
+from nbops.kernels.cuda.device.shared_tile import WIDEST_SWIZZLE
 from nbops.kernels.isa import (
     MBARRIER_BYTES,
     Index,
@@ -41,6 +43,7 @@ from nbops.kernels.isa import (
     static_range,
     sync_warp,
     thread_index,
+    unset_registers,
     warp_index,
     wgmma,
     wgmma_commit,
@@ -130,6 +133,11 @@ class WarpSpecialisedKernel(TiledKernel):
     def width(self) -> int:
         """Of one wgmma. ptxas wants it to fit the 128 registers that four warpgroups start with."""
         return 128 if self.transforms and self.writer.warps.width > 192 else self.writer.warps.width
+
+    @property
+    def forms(self) -> tuple[tuple[np.dtype, bool, int], ...]:
+        """What wgmma must know of each operand."""
+        return tuple((x.tile.dtype, x.tile.k_major, x.tile.swizzle) for x in (self.a, self.b))
 
     def rejection(self) -> str | None:
         warps = self.writer.warps
@@ -250,8 +258,8 @@ class WarpSpecialisedKernel(TiledKernel):
     def consume(self, warpgroup: Index) -> None:
         warps, scratch = self.writer.warps, shared_memory() + self.ring_bytes
         row, column = warps.corner(4 * warpgroup)
-        a = _descriptor(self.a.tile, shared_memory(), row)
-        b = _descriptor(self.b.tile, shared_memory() + self.a.size, column)
+        a = self.a.tile.descriptor(shared_memory(), row)
+        b = self.b.tile.descriptor(shared_memory() + self.a.size, column)
         team, stride = warpgroup % self.teams, block_count()
         cursor, turn_parity = Cursor(0, 0), team ^ 1  # the first team's first turn has come
         self.writer.begin(scratch)
@@ -304,7 +312,6 @@ class WarpSpecialisedKernel(TiledKernel):
     @device_function
     def multiply(self, sums: Registers, a: Index, b: Index) -> None:
         warps, a_tile, b_tile = self.writer.warps, self.a.tile, self.b.tile
-        k_major, swizzles = (a_tile.k_major, b_tile.k_major), (a_tile.swizzle, b_tile.swizzle)
         wgmma_fence()
         for k in static_range(0, a_tile.depth, 2 * a_tile.lanes):
             for strip in static_range(warps.strips):
@@ -313,12 +320,48 @@ class WarpSpecialisedKernel(TiledKernel):
                 for column in static_range(0, warps.width, self.width):
                     right = b + (b_tile.at(column, k) >> 4)
                     first = strip * warps.blocks_across + column // 8
-                    wgmma(sums, first, self.width, a_tile.dtype, (left, right), k_major, swizzles)
+                    wgmma(sums, first, self.width, (left, right), self.forms, True)
         wgmma_commit()
 
 
-@device_function
-def _descriptor(tile: SharedTile, start: Index, outer: Index) -> Index:
-    """A descriptor's lower word: the address, and the distance between panels, in chunks."""
-    address = (start + tile.at(outer, 0)) & 0x3FFFF
-    return (address >> 4) | (tile.panel_bytes >> 4 << 16)
+class Float8Kernel(WarpSpecialisedKernel):
+    """wgmma keeps some 14 bits of a sum of 8-bit floats, so each stage's goes into float32 ones.
+
+    One consumer does that adding while the other multiplies.
+    """
+
+    @property
+    def width(self) -> int:
+        return min(self.writer.warps.width, 128)  # a stage's own sums take registers too
+
+    @property
+    def piece_blocks(self) -> int:
+        return self.width // 8
+
+    def rejection(self) -> str | None:
+        if self.teams > 1 or self.writer.warps.width % self.width:
+            return "for 8-bit floats wgmma plays no ping-pong, and is 256 or at most 128 wide"
+        return super().rejection()
+
+    @device_function
+    def multiply(self, sums: Registers, a: Index, b: Index) -> None:
+        warps, a_tile, b_tile = self.writer.warps, self.a.tile, self.b.tile
+        piece = unset_registers(self.piece_blocks, zeros(warps.dtype, 4))
+        for strip in static_range(warps.strips):
+            for column in static_range(0, warps.width, self.width):
+                left = a + (a_tile.at(strip * warps.strip_pitch, 0) >> 4)
+                right = b + (b_tile.at(column, 0) >> 4)
+                pin(piece)
+                wgmma_fence()
+                wgmma(piece, 0, self.width, (left, right), self.forms, False)
+                for chunk in static_range(2, a_tile.depth // a_tile.lanes, 2):
+                    wgmma(piece, 0, self.width, (left + chunk, right + chunk), self.forms, True)
+                wgmma_commit()
+                wgmma_wait(0)
+                pin(piece)
+                first = strip * warps.blocks_across + column // 8
+                for block in static_range(self.piece_blocks):
+                    sums[first + block] = sums[first + block] + piece[block]
+                pin(
+                    sums
+                )  # or the adding sinks below the next piece, which then needs other registers

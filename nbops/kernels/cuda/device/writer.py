@@ -42,17 +42,18 @@ class Destination(Struct):
     rows: Index
     columns: Index
     lanes: int
+    batch: Index = 0
 
     @device_function
     def select(self, batch: Index) -> "Destination":
-        return with_field(self, "layout", self.layout.select(batch))
+        return Destination(self.layout.select(batch), self.rows, self.columns, self.lanes, batch)
 
     @device_function
     def place(self, row: Index, column: Index) -> Place:
         offset, exists = self.layout.locate(row, column)
         valid = exists & (row < self.rows) & (column < self.columns)
         channel = self.layout.channel(min(column, self.columns - self.lanes))
-        return Place(min(row, self.rows - 1), channel, offset, valid)
+        return Place(min(row, self.rows - 1), channel, offset, valid, self.batch)
 
 
 class Writer(Struct):

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from nbops.dtypes import INT8
 from nbops.kernels.cuda.device import epilogues
-from nbops.kernels.cuda.device.divisor import Divisor
+from nbops.kernels.cuda.device.divisor import Divisor, round_up
 from nbops.kernels.cuda.device.epilogues import Chain, Epilogue, lanes_of
 from nbops.kernels.cuda.device.layouts import BatchAxis, Matrix
+from nbops.kernels.cuda.device.user_epilogue import FurtherOperand, Operands, UserEpilogue
 from nbops.kernels.cuda.host.plan import Plan
 from nbops.kernels.cuda.host.product import Operand, Product
 from nbops.kernels.cuda.host.tiled import multiply
@@ -26,6 +26,7 @@ def plan_gemm(
     bias: View | None,
     scale_a: View | None,
     scale_b: View | None,
+    operands: tuple[View, ...] | None,
     out: View | None,
 ) -> View:
     shape = (*problem.batch, problem.m, problem.n)
@@ -47,8 +48,15 @@ def plan_gemm(
     elif problem.activation:
         steps = ACTIVATIONS[problem.activation](steps)
 
+    epilogue = Epilogue(stored) if steps == epilogues.Pointwise() else Chain(stored, steps)
+    if problem.epilogue:
+        further = Operands()
+        for view in operands or ():
+            further = _further_operand(plan, further, view, problem, epilogue.lanes)
+        epilogue = UserEpilogue(stored, steps, device_function(problem.epilogue), further)
+
     # ldmatrix and wgmma transpose only 16-bit elements.
-    needs_k_major = problem.dtype == INT8 or problem.tf32
+    needs_k_major = problem.dtype.itemsize == 1 or problem.tf32
     a_operand = _operand(plan, a, problem.batch, needs_k_major)
     b_operand = _operand(plan, b.swap_last_axes(), problem.batch, needs_k_major)
     product = Product(
@@ -58,12 +66,12 @@ def plan_gemm(
         problem.k,
         a_operand,
         b_operand,
-        Epilogue(stored) if steps == epilogues.Pointwise() else Chain(stored, steps),
+        epilogue,
         _matrix(stored, problem.batch),
         math.prod(problem.batch),
         problem.tf32,
     )
-    multiply(plan, product if scale_a else _batch_as_rows(product))
+    multiply(plan, product if scale_a or problem.epilogue else _batch_as_rows(product))
     return out if stored is out else plan.unpack(stored, out)
 
 
@@ -87,6 +95,22 @@ def _operand(plan: Plan, view: View, batch: tuple[int, ...], needs_k_major: bool
     if not _has_whole_chunks(view):
         view = plan.in_chunks(view)
     return Operand((view,), _matrix(view, batch), k_major)
+
+
+def _further_operand(
+    plan: Plan, before: Operands, view: View, problem: GemmProblem, lanes: int
+) -> Operands:
+    """Nothing is copied for an axis along which it is broadcast."""
+    ones = (1,) * (2 - len(view.shape))
+    axes = list(zip(ones + view.shape, ones + view.strides, strict=True))
+    shape = tuple(size if stride else 1 for size, stride in axes)
+    view = replace(view, shape=shape, strides=tuple(stride for _, stride in axes), axes=None)
+    if shape[-1] == 1:
+        return FurtherOperand(before, view, _matrix(view, problem.batch), 1)
+    if not _has_whole_chunks(view) or shape[-1] % lanes:
+        columns = round_up(shape[-1], max(lanes, lanes_of(view.dtype)))
+        view = plan.packed(view, (*shape[:-1], columns))
+    return FurtherOperand(before, view, _matrix(view, problem.batch), lanes)
 
 
 def _matrix(view: View, batch: tuple[int, ...]) -> Matrix:

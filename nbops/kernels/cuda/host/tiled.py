@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from nbops.dtypes import is_float8
 from nbops.kernels.cuda.config import TileConfig
 from nbops.kernels.cuda.device.divisor import Divisor, ceil_div, round_up
 from nbops.kernels.cuda.device.epilogues import Epilogue, lanes_of
@@ -10,19 +11,32 @@ from nbops.kernels.cuda.device.groups import GroupsTogether
 from nbops.kernels.cuda.device.layouts import BatchAxis, Matrix, MatrixStack
 from nbops.kernels.cuda.device.loaders import WARPGROUP, ChunkLoader, Loader, TmaLoader
 from nbops.kernels.cuda.device.monoids import Sums
-from nbops.kernels.cuda.device.multipliers import ScalarCores, TensorCores, WarpTiling
+from nbops.kernels.cuda.device.multipliers import (
+    Float8Cores,
+    Multiplier,
+    ScalarCores,
+    TensorCores,
+    WarpTiling,
+    WideningCores,
+)
 from nbops.kernels.cuda.device.multistage import MultistageKernel, TiledKernel
 from nbops.kernels.cuda.device.prologues import Prologue, Rewrite
 from nbops.kernels.cuda.device.reduce import Reduce, SplitResult
 from nbops.kernels.cuda.device.shared_tile import SharedTile, TileChunks
 from nbops.kernels.cuda.device.tile_order import TileOrder
 from nbops.kernels.cuda.device.tma_writer import TmaWriter
-from nbops.kernels.cuda.device.warp_specialised import CONSUMERS, PING_PONG, WarpSpecialisedKernel
+from nbops.kernels.cuda.device.warp_specialised import (
+    CONSUMERS,
+    PING_PONG,
+    Float8Kernel,
+    WarpSpecialisedKernel,
+)
 from nbops.kernels.cuda.device.writer import Destination, ReducingWriter, TileWriter, Writer
 from nbops.kernels.cuda.host.plan import Plan, Step
 from nbops.kernels.cuda.host.product import Operand, Product
 from nbops.kernels.cuda.host.tensor_maps import as_seen_by, tensor_map
 from nbops.runtime.devices.gpu import TmaDescriptor
+from nbops.runtime.devices.gpu_specs import GpuSpec
 
 _LONGEST_SIDE = 2**31 - 2**16  # tiles and prefetches reach past the end, in 32 bits
 
@@ -46,14 +60,23 @@ def add_launches(plan: Plan, product: Product, config: TileConfig) -> None:
     writer, second = _writer(plan, product, config, order, blocks, maps)
     kernel: TiledKernel
     if config.loop == "wgmma":
-        kernel = WarpSpecialisedKernel(order, a, b, writer, config.stages, blocks, plan.patience)
+        loop = Float8Kernel if is_float8(product.dtype) else WarpSpecialisedKernel
+        kernel = loop(order, a, b, writer, config.stages, blocks, plan.patience)
     else:
-        cores = TensorCores if config.loop == "mma" else ScalarCores
-        multiplier = cores(a.tile, b.tile, writer.warps)
+        multiplier = cores_for(product, config.loop, plan.spec)(a.tile, b.tile, writer.warps)
         kernel = MultistageKernel(order, a, b, writer, config.stages, multiplier)
     plan.steps.append(Step(product.name, kernel, product, config, tuple(maps)))
     if second is not None:
         plan.launch(f"{product.name}_reduce", second)
+
+
+def cores_for(product: Product, loop: str, spec: GpuSpec) -> type[Multiplier]:
+    if loop == "fma":
+        return ScalarCores
+    if not is_float8(product.dtype):
+        return TensorCores
+    has_its_own = spec.capability == 89 or spec.capability > 90  # sm_90 has them only in wgmma
+    return Float8Cores if has_its_own else WideningCores
 
 
 def tile_order(product: Product, config: TileConfig) -> TileOrder:
@@ -102,7 +125,7 @@ def _loader(
     maps: list[TmaDescriptor],
 ) -> Loader:
     """By TMA if it can be, and then its tensor maps are added to ``maps``."""
-    tile = SharedTile(config.tile[side], config.tile[2], operand.k_major, product.dtype)
+    tile = SharedTile(config.tile[side], config.tile[2], operand.k_major, operand.data[0].dtype)
     rows, columns = (extent, product.k) if operand.k_major else (product.k, extent)
     last_column = round_up(columns, tile.lanes) - tile.lanes
     threads = WARPGROUP if config.loop == "wgmma" else 32 * math.prod(config.warps)
@@ -156,6 +179,7 @@ def _writer(
         return writer, Reduce.of_partials(narrow, partials, product.finisher)
 
     may_use_tma = config.loop == "wgmma" and "TMA stores" not in config.avoids
+    may_use_tma &= not epilogue.fetches  # which it would read four bytes at a time
     if may_use_tma and epilogue.dtype.itemsize == 2 and isinstance(product.result, Matrix):
         slab = SharedTile(16, math.gcd(warps.width, 64), True, epilogue.dtype)
         shape = product.batches, product.m, columns

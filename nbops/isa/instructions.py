@@ -1,33 +1,28 @@
-"""Building blocks for a numba.cuda kernel of your own: a compile-time loop and the tensor cores.
+"""A compile-time loop, and the tensor cores' instructions one by one.
 
-All but ``static_range`` need sm_80 or later. An ``index`` is an integer or a tuple with one for
-each axis, as in ``cuda.atomic``, but a negative one does not wrap. See docs/user-kernels.md.
+An ``index`` is an integer or a tuple with one for each axis, as in ``cuda.atomic``, but a negative
+one does not wrap.
 """
 
-# ruff: noqa: E402
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-
-from nbops.runtime.toolchain.compiler import require_toolchain
-
-require_toolchain()
-
 from numba.cuda import cgutils, types
 from numba.cuda.core.errors import TypingError
 from numba.cuda.extending import _intrinsic
 
 from nbops.dtypes import INT8, TABLE
 from nbops.kernels.isa import loops, memory, tensor_cores
+from nbops.kernels.isa.for_users import checked
 from nbops.kernels.isa.lowering import Pointer
 from nbops.llvm.instructions import Builder, assemble, split
 from nbops.llvm.scalars import LONG, WORD
 
-__all__ = ["cp_async", "cp_async_commit", "cp_async_wait", "ldmatrix", "mma", "static_range"]
-
 _GLOBAL_SPACE, _SHARED_SPACE = 1, 3
-_MMA_DTYPES = {getattr(types, name): row for name, row in TABLE.items() if row.tensor_core}
+_MMA_DTYPES = {
+    getattr(types, name): TABLE[name] for name in ("float16", "bfloat16", "float32", "int8")
+}
 
 # numba.cuda's own ``intrinsic`` is this decorator with no way to ask for literals.
 _instruction = _intrinsic(target="cuda", prefer_literal=True)
@@ -120,10 +115,13 @@ def mma(typing: Any, sums: Any, a: Any, b: Any, dtype: Any) -> Any:
         places = [
             cgutils.get_item_pointer(context, builder, sums, array, [LONG(i)]) for i in range(4)
         ]
-        fragments = [assemble(builder, cgutils.unpack_tuple(builder, v)) for v in values[1:3]]
-        left, right = (tensor_cores.round_for_mma(builder, words, element) for words in fragments)
+        words = [cgutils.unpack_tuple(builder, each) for each in values[1:3]]
+        has_room = builder.icmp_signed(">=", array.nitems, LONG(4))  # no part of an array's type
+        words[1][0] = checked(builder, words[1][0], has_room, "mma needs an array of 4 sums")
+        fragments = [assemble(builder, each) for each in words]
+        left, right = (tensor_cores.round_for_mma(builder, each, element) for each in fragments)
         before = assemble(builder, [builder.load(place) for place in places])
-        after = tensor_cores.mma(builder, left, right, before, element)
+        after = tensor_cores.mma(builder, left, right, before, (element, element))
         for value, place in zip(split(builder, after), places, strict=True):
             builder.store(value, place)
 
