@@ -17,6 +17,7 @@ from nbops import isa, ops
 
 DEPTHS = 32, 64, 128
 LOG2_E = math.log2(math.e)
+RTOL = 3 * 4e-3  # a gradient is rounded to float16 three times: in o, in the slopes and at the end
 BACKWARD_ROWS, BACKWARD_COLUMNS, BACKWARD_THREADS = 64, 32, 128
 
 
@@ -60,7 +61,8 @@ def forward_kernel(rows, columns, depth):
         peak, total = isa.full((rows, 1), -math.inf), isa.full((rows, 1), 0.0)
         ends = stretches(top, rows, columns, k.shape[1])
         for on_diagonal in isa.static_range(2):  # only the last few tiles need a mask
-            for step in range(ends[on_diagonal], ends[on_diagonal + 1]):
+            step = ends[on_diagonal]
+            while step < ends[on_diagonal + 1]:
                 isa.cp_async_wait(0)
                 cuda.syncthreads()
                 isa.copy(keys[step + 1], k[head], ((step + 1) * columns, 0))
@@ -70,6 +72,7 @@ def forward_kernel(rows, columns, depth):
                 scores = causal(scores, top, step * columns) if on_diagonal else scores
                 weights, peak, total, out = online_softmax(scores, scale, peak, total, out)
                 out = isa.dot(weights, values[step], out)
+                step = np.int32(step + 1)
         isa.cp_async_wait(0)
         isa.store(o[head], out * (1 / total), (top, 0))
         isa.store(lse[head], peak + math.log2(total), top)
@@ -229,8 +232,8 @@ def tuned(hopper, *tiles):
     return nbops.autotune(candidates)(forward)
 
 
-on_ampere = tuned(False, (128, 64, 128), (128, 64, 256), (64, 64, 128), (128, 32, 128))
-on_hopper = tuned(True, (128, 128, 256), (128, 64, 256), (64, 64, 128))
+on_ampere = tuned(False, (64, 64, 128), (128, 64, 128), (128, 64, 256), (128, 32, 128))
+on_hopper = tuned(True, (128, 64, 256), (128, 128, 256))
 
 
 def in_plain_ops(q, k, v):
@@ -280,7 +283,7 @@ def main():
     for op, device in ((attention, "emulator"), (hopper_attention, "emulator:sm_90")):
         device = "cuda" if on_gpu and (op is attention or has_wgmma) else device
         cases = nbops.testing.check_op(
-            op, q, k, v, reference=in_plain_ops, keep=[64], order=1, device=device
+            op, q, k, v, reference=in_plain_ops, keep=[64], order=1, device=device, rtol=RTOL
         )
         print(f"{op.__name__} is right in {len(cases)} cases on {device}")
     if on_gpu:

@@ -52,7 +52,7 @@ def test_a_page_runs(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["tutorial", "user-kernels"])
+@pytest.mark.parametrize("name", ["tutorial", "user-kernels", "tiles"])
 def test_a_page_runs_on_a_gpu(name, tmp_path, gpu):
     script = SCRIPTS[name].replace("(4096, 1)", "(2, 1)")  # the emulator would take hours to time
     runpy.run_path(str(saved(script, name, tmp_path)), run_name="__main__")

@@ -113,7 +113,7 @@ def where(builder: Builder, condition: Any, a: Any, b: Any) -> Held:
 def astype(builder: Builder, tile: Held, dtype: Any) -> Held:
     """Floats round to nearest even, and go to int32 by way of zero."""
     kind = tile.kind
-    if not isinstance(dtype, np.dtype) or dtype.itemsize not in (2, 4):
+    if not isinstance(dtype, np.dtype):
         raise TileError("a register tile holds float16, bfloat16, float32 or int32")
     if dtype == kind.element:
         return tile

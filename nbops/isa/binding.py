@@ -18,6 +18,10 @@ from nbops.kernels.isa.lowering import GpuPrimitives
 from nbops.llvm.instructions import Builder
 from nbops.llvm.primitives import Emitter, Typed
 
+TILE_DTYPES = {
+    getattr(types, name): TABLE[name].dtype for name in ("float16", "bfloat16", "float32", "int32")
+}
+
 
 class _TilePrimitives(GpuPrimitives):
     def operand(self, builder: Builder, kind: types.Type, value: ir.Value) -> Any:
@@ -28,8 +32,8 @@ class _TilePrimitives(GpuPrimitives):
             return Held(kind, [[builder.extract_value(value, i) for i in row] for row in rows])
         if isinstance(kind, types.Omitted | types.NoneType):
             return getattr(kind, "value", None)
-        if isinstance(kind, types.DTypeSpec) and str(kind.dtype) in TABLE:
-            return TABLE[str(kind.dtype)].dtype
+        if isinstance(kind, types.DTypeSpec) and kind.dtype in TILE_DTYPES:
+            return TILE_DTYPES[kind.dtype]
         return super().operand(builder, kind, value)
 
     def result(self, builder: Builder, result: Any) -> Typed:

@@ -13,10 +13,10 @@ import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
-from nbops.dtypes import TABLE, wide
+from nbops.dtypes import INT32, wide
 from nbops.errors import TileError
 from nbops.isa.arithmetic import astype
-from nbops.isa.binding import TILES, attribute, operation, overload
+from nbops.isa.binding import TILE_DTYPES, TILES, attribute, operation, overload
 from nbops.isa.tiles import (
     SIDE,
     Held,
@@ -52,13 +52,13 @@ class _Window:
         kind, ndim = getattr(array, "kind", None), 1 if 1 in shape else 2
         if not (isinstance(kind, types.Array) and kind.ndim == ndim):
             raise TileError(f"a tile of {shape} needs a {ndim}-D array, got {described(array)}")
-        if str(kind.dtype) not in TABLE or kind.dtype.bitwidth not in (16, 32):
+        if kind.dtype not in TILE_DTYPES:
             raise TileError(f"tiles hold float16, bfloat16, float32 or int32, not {kind.dtype}")
         corner = (0,) * ndim if corner is None else corner if type(corner) is tuple else (corner,)
         if len(corner) != ndim:
             raise TileError(f"the corner in a {ndim}-D array has {ndim} indices")
         view = TILES.context.make_array(kind)(TILES.context, builder, array.value)
-        self.builder, self.dtype = builder, TABLE[str(kind.dtype)].dtype
+        self.builder, self.dtype = builder, TILE_DTYPES[kind.dtype]
         self.corner = [as_word(builder, index, "a corner's index") for index in corner]
         sizes, strides = (cgutils.unpack_tuple(builder, x) for x in (view.shape, view.strides))
         self.sizes = [builder.trunc(size, WORD) for size in sizes]
@@ -79,10 +79,10 @@ class _Window:
         """The element that is constant ``steps`` from this thread's first, and if it exists."""
         builder, firsts = self.builder, list(map(operator.add, self.corner, own))
         offset = (firsts[0] + steps[0]) * Word(builder, builder.trunc(self.pitch, WORD))
-        # A step along a row becomes the instruction's immediate.
         pointer = self.data.moved(builder, sum(firsts[1:], offset).value)
         indices = [(first + step).value for first, step in zip(firsts, steps, strict=True)]
         inside = map(functools.partial(isa.within, builder), indices, self.sizes)
+        # A step along a row becomes the instruction's immediate.
         return pointer.moved(builder, sum(steps[1:])), functools.reduce(builder.and_, inside)
 
 
@@ -132,8 +132,9 @@ def _chunks(
     first, *own = share.position_for(thread, 0)
     with builder.if_then(isa.within(builder, thread.value, share.threads)):
         for chunk in range(share.count):
-            offset, *steps = share.position_for(0, chunk)
-            yield (tile.address + first + offset).value, *window.place(tuple(own), tuple(steps))
+            _, *steps = share.position_for(0, chunk)
+            address = tile.address + layout.moved(first, *steps)
+            yield address.value, *window.place(tuple(own), tuple(steps))
 
 
 @operation
@@ -276,7 +277,7 @@ def store(builder: Builder, target: Any, source: Any, corner: Any = None) -> Non
     if not isinstance(source, Held):
         tile = as_stored(source, "store's source, if it is no register tile,")
         for address, pointer, exists in _chunks(builder, tile, target, corner):
-            chunk = isa.load_shared(builder, address, TABLE["int32"].dtype, 4)
+            chunk = isa.load_shared(builder, address, INT32, 4)
             isa.store_words(builder, pointer, chunk, exists)
     elif not isinstance(target, Shared):
         _store_global(builder, _Window(builder, target, corner, source.kind.shape), source)

@@ -8,6 +8,7 @@ import nbops
 from nbops import kernels
 from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32
 from nbops.kernels.cpu import tiled_gemm
+from nbops.kernels.cuda.config import TileConfig
 from nbops.runtime.devices import CPU
 from tests.kernels.reference import BFLOAT16, ON_MMA, assert_close, each_float, normal, placed, wide
 
@@ -206,3 +207,9 @@ def test_calls_that_differ_only_in_alignment_do_not_share_a_plan(device, dtype, 
         shifted = memory[offset:].view(dtype).reshape(a.shape)
         result = kernels.gemm(shifted, placed(b, device), device=device)
         assert_close(result, wide(a) @ wide(b), dtype)
+
+
+def test_a_block_of_one_warp_loads_half_a_swizzle_pattern_at_a_time(rng):
+    a, b = operands(rng, 40, 72, 136, FLOAT16)
+    result = kernels.gemm(a, b, config=TileConfig((32, 64, 64), (1, 1), 2), device="emulator")
+    assert_close(result, wide(a) @ wide(b), FLOAT16)

@@ -30,6 +30,7 @@ SUITES = {
     # With no core to spare, its one case compiles some 200 kernels.
     "resnet50": Suite(f"{__name__}.resnet50", is_default=False, seconds_per_case=900),
     "loops": Suite(f"{__name__}.loops", is_default=False),
+    "float8": Suite(f"{__name__}.float8", is_default=False),
     "conv": Suite(f"{__name__}.conv", is_default=False),
     "compiled": Suite(f"{__name__}.compiled", is_default=False, seconds_per_case=240),
     "tuning": Suite(f"{__name__}.tuning", is_default=False),

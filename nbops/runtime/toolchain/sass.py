@@ -17,7 +17,7 @@ _LINE = re.compile(
     re.MULTILINE,
 )
 _TARGET = re.compile(r"\.L_\w+")
-_MULTIPLIES = ("HGMMA", "IGMMA", "HMMA", "IMMA", "DFMA", "FFMA")
+_MULTIPLIES = ("HGMMA", "QGMMA", "IGMMA", "HMMA", "QMMA", "IMMA", "DFMA", "FFMA")
 _STALL_SHIFT = 41  # in an instruction's second word
 
 

@@ -134,7 +134,8 @@ class TileChunks(Struct):
         row, column = thread // self.threads_per_row, thread % self.threads_per_row * tile.lanes
         down = chunk // tile.panels * self.rows_per_pass
         across = chunk % tile.panels * tile.panel_columns
-        return tile.offset(row, column) + tile.offset(down, across), row + down, column + across
+        outer, k = (down, across) if tile.k_major else (across, down)
+        return tile.moved(tile.offset(row, column), outer, k), row + down, column + across
 
     @device_function
     def place(self, chunk: Index, span: Span, k: Index) -> tuple[Index, Index, Index, bool]:

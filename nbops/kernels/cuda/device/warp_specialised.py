@@ -362,6 +362,4 @@ class Float8Kernel(WarpSpecialisedKernel):
                 first = strip * warps.blocks_across + column // 8
                 for block in static_range(self.piece_blocks):
                     sums[first + block] = sums[first + block] + piece[block]
-                pin(
-                    sums
-                )  # or the adding sinks below the next piece, which then needs other registers
+                pin(sums)  # or the adding sinks below the next piece, and needs more registers
