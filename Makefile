@@ -24,7 +24,7 @@ sweep: $(TEST_SETUP)
 
 # The pages of bench/results have peers that only the test extra installs.
 bench: $(if $(filter --page%,$(ARGS)),$(TEST_SETUP),$(BENCH_SETUP))
-	$(BIN)/python -m nbops bench $(ARGS)
+	env -u OPENBLAS_CORETYPE $(BIN)/python -m nbops bench $(ARGS)
 
 # Installs nothing, for a machine that has the dependencies and no network.
 gpu-check:

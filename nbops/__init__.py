@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from nbops.emulation.session import emulate
     from nbops.ir import Program, Spec
     from nbops.runtime.arrays import empty_like
+    from nbops.runtime.pools import free_memory
     from nbops.runtime.profiling import profile
     from nbops.transforms.batching import vmap
     from nbops.transforms.derivatives import hessian, hvp, jacobian, jvp
@@ -43,6 +44,7 @@ __all__ = [
     "emulate",
     "emulator",
     "flags_guard",
+    "free_memory",
     "get_flags",
     "grad",
     "has_custom_vjp",
@@ -82,6 +84,7 @@ _HOMES = {
     "define_op": "autodiff.custom",
     "empty_like": "runtime.arrays",
     "emulate": "emulation.session",
+    "free_memory": "runtime.pools",
     "grad": "autodiff.functional",
     "has_custom_vjp": "autodiff.traits",
     "hessian": "transforms.derivatives",

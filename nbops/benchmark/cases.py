@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from nbops.benchmark import main_loops
+from nbops.benchmark import main_loops, steadiness
 from nbops.benchmark.results import OURS, Row
 from nbops.dtypes import as_dtype, element_type
 from nbops.runtime import timer
@@ -87,7 +87,11 @@ class Settings:
         if self.on_emulator or not (self.timed and contenders):
             return {}
         repeats = 1 if self.is_emulated else self.repeats or repeats
-        found = timer.measure_interleaved(self.device, contenders, repeats=repeats, capture=capture)
+        options: dict[str, Any] = {"repeats": repeats, "capture": capture}
+        measure = functools.partial(timer.measure_interleaved, self.device, contenders, **options)
+        if not self.on_gpu:
+            return steadiness.steadiest(measure, 1 if self.quick else steadiness.ATTEMPTS)
+        found = measure()
         return {} if self.is_emulated else found
 
     def torch(self) -> ModuleType | None:

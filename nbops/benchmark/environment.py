@@ -1,8 +1,12 @@
 """Describe the hardware and the tool versions of a benchmark run."""
 
+import importlib.util
+import os
 import platform
 from pathlib import Path
 from typing import Any
+
+import threadpoolctl
 
 from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Device
@@ -11,6 +15,10 @@ from nbops.version import RELEASE
 
 CHECKOUT = Path(__file__).parents[2]  # has bench/, examples/ and tests/, unless nbops is a wheel
 
+_KERNEL_SETTINGS = (
+    *("OPENBLAS_CORETYPE", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR"),
+    *("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"),
+)
 _PACKAGES = (
     *("numpy", "scipy", "numba", "llvmlite", "ml_dtypes"),
     *("numba-cuda", "cuda-core", "cuda-bindings", "cupy-cuda12x", "cupy-cuda13x"),
@@ -22,7 +30,28 @@ _PACKAGES = (
 
 def describe(device: Device) -> dict[str, Any]:
     described = {"processor": processor(), "threads": threads.count(), "versions": versions()}
-    return described | ({"gpu": gpu(device)} if device.name.startswith("cuda") else {})
+    if device.name.startswith("cuda"):
+        return described | {"gpu": gpu(device)}
+    return described | {"peers": peer_kernels()}
+
+
+def peer_kernels() -> str:
+    """Name the code that each BLAS chose for this processor, and any setting that chose for it."""
+    found = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+    names = {f"{x['internal_api']}'s {x.get('architecture', 'own')} kernels" for x in found}
+    said = [f"NumPy runs {' or '.join(sorted(names)) or 'an unknown BLAS'}"]
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        libraries = {"MKL": torch.backends.mkl, "oneDNN": torch.backends.mkldnn}
+        used = [name for name, library in libraries.items() if library.is_available()]
+        own = torch.backends.cpu.get_cpu_capability()
+        said.append(f"PyTorch runs {', '.join(used)} and its {own} kernels")
+    return "; ".join(said + [f"{name} is set, which may slow a peer" for name in peer_handicaps()])
+
+
+def peer_handicaps() -> list[str]:
+    return [name for name in _KERNEL_SETTINGS if os.environ.get(name)]
 
 
 def versions() -> dict[str, str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from nbops.benchmark.steadiness import was_busy
 from nbops.runtime.cache.files import parse_json, read_at_most, write_atomically
 from nbops.runtime.timer import Timing
 
@@ -63,7 +64,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Limits:
-    """The best rates that anything reached in the ``limits`` suite."""
+    """The best rates that anything reached in the ``limits`` and ``gemm`` suites."""
 
     flops: float
     bytes_per_second: float
@@ -89,8 +90,12 @@ class Results:
     def failed_rows(self) -> list[Row]:
         return [row for table in self.tables for row in table.rows if row.failures]
 
+    @property
+    def was_busy(self) -> bool:
+        return any(was_busy(row.timings.values()) for table in self.tables for row in table.rows)
+
     def limits(self, device: str) -> Limits | None:
-        tables = [t for t in self.tables if (t.suite, t.device) == ("limits", device)]
+        tables = [t for t in self.tables if t.suite in ("limits", "gemm") and t.device == device]
         timed = [(row, t.seconds) for x in tables for row in x.rows for t in row.timings.values()]
         flops = [row.flops / seconds for row, seconds in timed if row.flops]
         traffic = [row.bytes / seconds for row, seconds in timed if not row.flops]

@@ -120,7 +120,9 @@ def _measure_page(args: argparse.Namespace, old: Results | None) -> Results:
         return results
     results.tables.append(page.goals_table(results))
     print(report.render(results, results.tables[-1]), end="\n\n")
-    if settings == page.settings:
+    if settings.timed and (results.was_busy or environment.peer_handicaps()):
+        print("The page is left as it is: it needs an idle machine, and the peers at their best.")
+    elif settings == page.settings:
         print(f"Saved {pages.save(args.page, results)}")
     return results
 

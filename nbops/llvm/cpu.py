@@ -15,11 +15,26 @@ from numba.extending import models, register_model
 
 from nbops.llvm.host import CACHE_LINE
 from nbops.llvm.instructions import Builder, call, choose
-from nbops.llvm.primitives import Primitives, Typed
-from nbops.llvm.scalars import BYTE, DOUBLE, LONG, SINGLE, WORD, suffix
+from nbops.llvm.primitives import LlvmType, Primitives, Typed
+from nbops.llvm.scalars import BYTE, DOUBLE, HALF, HALF_WORD, LONG, SINGLE, WORD, suffix
 from nbops.llvm.vectors import live_lanes
 
-_ELEMENTS = {SINGLE: types.float32, DOUBLE: types.float64, LONG: types.int64}
+
+class _HalfType(LlvmType):
+    pass
+
+
+# By NumPy's name. Numba has no 16-bit floats, and LLVM is given a bfloat16 as its bits.
+_ELEMENTS = {
+    "float16": (HALF, _HalfType("half", HALF)),
+    "bfloat16": (HALF_WORD, types.uint16),
+    "float32": (SINGLE, types.float32),
+    "float64": (DOUBLE, types.float64),
+    "int8": (BYTE, types.int8),
+    "int32": (WORD, types.int32),
+    "int64": (LONG, types.int64),
+}
+_NUMBA_TYPES = dict(_ELEMENTS.values())
 
 
 class HostPointerType(types.CPointer):
@@ -30,21 +45,37 @@ class HostPointerType(types.CPointer):
         self.name = f"Pointer({dtype})"
 
 
+def pointer_to(dtype_name: str) -> HostPointerType:
+    return HostPointerType(_ELEMENTS[dtype_name][1])
+
+
+class ConstantType(LlvmType):
+    """Takes up a word of a record, and hands primitives a Python object as they are compiled."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(f"Constant({value})", LONG)
+        self.value = value
+
+
 class _CpuPrimitives(Primitives):
     def operand(self, builder: Builder, kind: types.Type, value: ir.Value) -> Any:
+        if isinstance(kind, ConstantType | types.NoneType | types.Omitted):
+            return getattr(kind, "value", None)
         if isinstance(kind, types.Literal):
             return value.type(kind.literal_value)
         return super().operand(builder, kind, value)
 
     def result(self, builder: Builder, result: Any) -> Typed:
         if isinstance(getattr(result, "type", None), ir.PointerType):
-            return Typed(result, HostPointerType(_ELEMENTS[result.type.pointee]))
+            return Typed(result, HostPointerType(_NUMBA_TYPES[result.type.pointee]))
         return super().result(builder, result)
 
 
 register_model(HostPointerType)(models.PointerModel)
 _PRIMITIVES = _CpuPrimitives("cpu")
 primitive = _PRIMITIVES.define
+_PRIMITIVES.register(_HalfType)
+_PRIMITIVES.register(ConstantType)
 
 
 def _apply(operation: Callable, builder: Builder, *operands: Any) -> Any:
@@ -76,7 +107,8 @@ def reader(kind: types.Type) -> Any:
 
 
 def itemsize(pointer: ir.Value) -> int:
-    return _ELEMENTS[pointer.type.pointee].bitwidth // 8
+    element = pointer.type.pointee
+    return {HALF: 2, SINGLE: 4, DOUBLE: 8}.get(element) or element.width // 8
 
 
 def whole_or_part(builder: Builder, live: Any, lanes: int, emit: Callable[[Any], Any]) -> Any:

@@ -55,3 +55,8 @@ def registers() -> VectorRegisters:
     if platform.machine().lower() in ("aarch64", "arm64"):
         return NEON
     return AVX512 if has_feature("avx512f") else AVX2 if has_feature("avx") else SSE
+
+
+@functools.cache
+def converts_float16() -> bool:
+    return registers() == NEON or has_feature("f16c")

@@ -11,10 +11,11 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from nbops.llvm import cpu
+from nbops.llvm import cpu, host
+from nbops.llvm.dot_products import INT16_PAIRS, DotProduct
 from nbops.llvm.host import CACHE_LINE, TILE_ROWS
-from nbops.llvm.instructions import Builder, choose
-from nbops.llvm.scalars import LONG, long
+from nbops.llvm.instructions import Builder, call, choose
+from nbops.llvm.scalars import LONG, WORD, long
 from nbops.llvm.vectors import Vector
 
 _STEPS_AHEAD = 8  # some 50 cycles: enough for B to arrive from the second or third cache level
@@ -30,12 +31,14 @@ def multiply_tile(
     depth: ir.Value,
     columns: int,
     streaming: bool = False,
+    dot: DotProduct | None = None,
 ) -> list[Vector]:
     """Sum ``a_rows[i][k * a_step] * b[k * b_step :][:columns]`` over ``k < depth``, for each row.
 
     ``streaming`` is for a panel that is not in the first cache: it prefetches B, and unrolls.
+    With a ``dot`` product, each element is a lane of its narrow members.
     """
-    zeros = ir.VectorType(b.type.pointee, columns)(None)
+    zeros = ir.VectorType(WORD if dot and dot.is_integer else b.type.pointee, columns)(None)
     accumulators = [cgutils.alloca_once_value(builder, zeros) for _ in a_rows]
     a_next, b_next = (cgutils.alloca_once_value(builder, start) for start in (LONG(0), b))
 
@@ -46,7 +49,11 @@ def multiply_tile(
         row = Vector(builder, cpu.load_vector(builder, b_row, columns))
         for a_row, total in zip(a_rows, accumulators, strict=True):
             factor, before = builder.load(builder.gep(a_row, [k])), row.holding(builder.load(total))
-            builder.store(row.intrinsic("fmuladd", factor, before).value, total)
+            if dot:
+                after = _add_dot_products(dot, before, row.like(factor), row)
+            else:
+                after = row.intrinsic("fmuladd", factor, before)
+            builder.store(after.value, total)
 
     def loop(trips: ir.Value, unroll: int, a_step: Any, b_step: Any) -> None:
         with cgutils.for_range(builder, trips):
@@ -66,6 +73,28 @@ def multiply_tile(
             builder.store(builder.urem(depth, LONG(_UNROLL)), rest)
     loop(builder.load(rest), 1, a_step, b_step)
     return [Vector(builder, builder.load(total)) for total in accumulators]
+
+
+def _add_dot_products(dot: DotProduct, sums: Vector, a: Vector, b: Vector) -> Vector:
+    lanes, scalars = host.registers().vector_bytes // 4, []
+    for first in range(0, sums.lanes, lanes):
+        registers = (each.picked(range(first, first + lanes)) for each in (sums, a, b))
+        scalars += dot_instruction(dot, *registers).scalars()
+    return Vector.of(sums.builder, scalars)
+
+
+def dot_instruction(dot: DotProduct, sums: Vector, a: Vector, b: Vector) -> Vector:
+    """``sums`` plus the dot product of each lane of ``a`` and ``b``, for one register."""
+    builder, kind, width = sums.builder, sums.value.type, 32 * sums.lanes
+    members = ir.VectorType(ir.IntType(32 // dot.members), dot.members * sums.lanes)
+    operands = [builder.bitcast(each.value, members) for each in (a, b)]
+    if dot == INT16_PAIRS:
+        name = "avx512.pmaddw.d.512" if width == 512 else "avx2.pmadd.wd"
+        return sums + sums.holding(call(builder, f"llvm.x86.{name}", kind, *operands))
+    # LLVM reads these integer operands as whichever types its version wants.
+    name = "avx512.vpdpbusd" if dot.is_integer else "avx512bf16.dpbf16ps"
+    words = (each.bits().value for each in (a, b))
+    return sums.holding(call(builder, f"llvm.x86.{name}.{width}", kind, sums.value, *words))
 
 
 def store_tile(

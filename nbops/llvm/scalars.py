@@ -8,7 +8,7 @@ from llvmlite import ir
 from nbops.dtypes import FLOAT32, FLOAT64
 
 BIT, BYTE, HALF_WORD, WORD, LONG = map(ir.IntType, (1, 8, 16, 32, 64))
-SINGLE, DOUBLE = ir.FloatType(), ir.DoubleType()
+HALF, SINGLE, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 
 def scalar_type(dtype: np.dtype) -> ir.Type:

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from nbops.llvm.instructions import Builder, assemble, call, convert, smaller, split
-from nbops.llvm.scalars import BIT, DOUBLE, LONG, SINGLE, WORD, is_float, suffix
+from nbops.llvm.scalars import BIT, DOUBLE, HALF_WORD, LONG, SINGLE, WORD, is_float, suffix
 
 
 def _operator(on_integers: str, on_floats: str, reflected: bool = False) -> Callable:
@@ -152,6 +152,16 @@ def cast(x: Vector, element: ir.Type) -> Vector:
         return converted
     limit = 1 << (element.width - 1)  # LLVM leaves NaN and overflow undefined; x86 gives -limit
     return where(abs(x) < limit, converted, -limit)
+
+
+def from_bfloat16(bits: Vector) -> Vector:
+    return (bits.converted("zext", WORD) << 16).as_float()
+
+
+def to_bfloat16(x: Vector) -> Vector:
+    bits = x.bits()
+    to_nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+    return where(x.differs(x), 0x7FFF, to_nearest_even).converted("trunc", HALF_WORD)
 
 
 def live_lanes(builder: Builder, live: Any, lanes: int) -> Vector:

@@ -95,7 +95,7 @@ def _wall_clock(calls: Calls, takes_turns: bool) -> _Sampler:
 
     def sample() -> float:
         if takes_turns:
-            _wait_for_idle_threads()
+            wait_for_idle_threads()
             if estimate < _LONG_CALL_SECONDS:
                 time_calls(1)  # wakes this contender's own threads
         return time_calls(_calls_per_sample(estimate))
@@ -103,7 +103,7 @@ def _wall_clock(calls: Calls, takes_turns: bool) -> _Sampler:
     return sample
 
 
-def _wait_for_idle_threads() -> None:
+def wait_for_idle_threads() -> None:
     """BLAS and OpenMP workers spin after a call, on the cores that the next contender needs."""
     for _ in range(_MOST_IDLE_PROBES):
         before = time.process_time()

@@ -1,28 +1,36 @@
-"""The search: check each candidate, time it briefly, then time the better half for longer."""
+"""The search: check each candidate, time it briefly, then time the better half for longer.
+
+A candidate always takes turns with the default, and only their ratio counts, so a passing load
+favours neither. The leader must then beat the default once more, by more than the noise.
+"""
 
 import abc
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
+from typing import cast
 
 from tqdm import tqdm
 
 from nbops.errors import NbopsError
 from nbops.runtime.devices import Device
 from nbops.runtime.devices.gpu import GpuDevice
-from nbops.runtime.timer import Calls, measure
+from nbops.runtime.timer import Calls, Timing, measure_interleaved
 from nbops.tuning import results, workers
 from nbops.tuning.results import Key, Result, Settings, Trial
 
-Timer = Callable[[Calls, int], float]  # seconds per call, from so many repeats
+Timer = Callable[[Sequence[Calls], int], Sequence[Timing]]  # in turns, for so many repeats
 
 _FIRST_REPEATS = 3
 _MOST_REPEATS = 48
+_FEWEST_FINAL_REPEATS = 9
+_LEAST_GAIN = 0.01
 _MOST_UNTIMED_CHECKS = 8
-# Shares of the budget, from its start. The rest is for halving.
-_CANDIDATES_UNTIL = 0.7
-_VARIANTS_UNTIL = 0.8
+# Shares of the budget, from its start. The rest is for the final.
+_CANDIDATES_UNTIL = 0.6
+_VARIANTS_UNTIL = 0.7
+_HALVING_UNTIL = 0.9
 
 
 class Rejected(NbopsError):
@@ -66,7 +74,11 @@ def timer_for(device: Device) -> Timer | None:
     """The timer of a device's trials; None for the emulator, whose time is no speed."""
     if isinstance(device, GpuDevice) and not device.is_hardware:
         return None
-    return lambda calls, repeats: measure(device, calls, repeats=repeats).seconds
+
+    def timer(rivals: Sequence[Calls], repeats: int) -> list[Timing]:
+        return list(measure_interleaved(device, dict(enumerate(rivals)), repeats=repeats).values())
+
+    return timer
 
 
 def search(
@@ -111,6 +123,7 @@ class _Search:
                 if leader := self.result.measured:
                     self.admit(list(self.task.variants(leader.settings)), _VARIANTS_UNTIL)
                 self.halve()
+                self.hold_final(self.timer)
         self.result.finished = True
         results.save(self.task.key, self.result)
         if self.result.best is None:
@@ -157,24 +170,47 @@ class _Search:
         return trial is not None and (trial.failure is not None or trial.seconds is not None)
 
     def halve(self) -> None:
-        """The default stays in every round, so that a winner has beaten it at full length."""
-        default = self.result.get(self.candidates[0]) if self.candidates else None
-        field = self.standings()
-        count, repeats = len(field), _FIRST_REPEATS
+        count, repeats = len(self.standings()), _FIRST_REPEATS
         while count > 1 and repeats < _MOST_REPEATS:
             count, repeats = math.ceil(count / 2), 2 * repeats
             field = self.standings()[: max(count, 2)]
-            entrants = [trial.settings for trial in field]
-            if default and default.failure is None and default.settings not in entrants:
-                entrants.append(default.settings)
-            self.bar.total = self.bar.n + len(entrants)
-            for settings in entrants:
-                if self.seconds_left(1) <= 0:
+            self.bar.total = self.bar.n + len(field)
+            for trial in field:
+                if self.seconds_left(_HALVING_UNTIL) <= 0:
                     return
-                earlier = self.result.get(settings)
-                if earlier and earlier.failure is None and earlier.repeats < repeats:
-                    self.attempt(settings, repeats)
+                if (
+                    self.result.get(trial.settings) is not self.default()
+                    and trial.repeats < repeats
+                ):
+                    self.attempt(trial.settings, repeats)
                 self.bar.update()
+
+    def hold_final(self, timer: Timer) -> None:
+        """The least of many noisy times flatters the leader, so it is timed afresh."""
+        leader, default = self.result.measured, self.default()
+        if leader is None or default is None or leader is default:
+            return
+        repeats = max(leader.repeats + 1, _FEWEST_FINAL_REPEATS)
+        ours, usual = timer([self.task.calls(x.settings) for x in (leader, default)], repeats)
+        self.result.add(Trial(default.settings, usual.seconds, repeats))
+        # An interquartile range over the root of the count is about a median's standard error.
+        noise = 2 * math.hypot(ours.spread, usual.spread) / math.sqrt(repeats)
+        if ours.seconds * (1 + _LEAST_GAIN + noise) < usual.seconds:
+            self.result.add(Trial(leader.settings, ours.seconds, repeats))
+
+    def default(self) -> Trial | None:
+        """The trial of the first candidate that could be timed."""
+        trials = filter(None, map(self.result.get, self.candidates))
+        return next((trial for trial in trials if trial.seconds is not None), None)
+
+    def seconds_of(self, timer: Timer, settings: Settings, repeats: int) -> float:
+        """On the scale of the default's own time, which gets the same standing."""
+        default = self.default()
+        if default is None:
+            return timer([self.task.calls(settings)], repeats)[0].seconds
+        ours, usual = timer([self.task.calls(x) for x in (settings, default.settings)], repeats)
+        self.result.add(Trial(default.settings, default.seconds, repeats))
+        return ours.seconds / usual.seconds * cast(float, default.seconds)
 
     def standings(self) -> list[Trial]:
         timed = [trial for trial in self.result.trials.values() if trial.seconds is not None]
@@ -184,7 +220,7 @@ class _Search:
         try:
             if repeats <= _FIRST_REPEATS:
                 self.task.check(settings)
-            seconds = self.timer(self.task.calls(settings), repeats) if self.timer else None
+            seconds = self.seconds_of(self.timer, settings, repeats) if self.timer else None
             trial = Trial(settings, seconds, repeats)
         except Exception as error:  # whatever a compiler, a driver or a kernel can raise
             trial = Trial(settings, failure=f"{type(error).__name__}: {error}"[:500])

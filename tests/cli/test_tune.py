@@ -15,6 +15,7 @@ from nbops.kernels.problems import ConvProblem
 from nbops.kernels.search import offline
 from nbops.kernels.search.requests import ConvRequest, GemmRequest
 from nbops.kernels.search.tuner import Tuner
+from nbops.runtime.timer import Timing
 from nbops.tuning import results, search
 from nbops.tuning.results import Key, Result, Trial
 
@@ -163,8 +164,14 @@ def test_the_benchmark_suite_shows_no_time_on_the_emulator():
 
 
 def test_the_suite_reports_where_the_model_put_the_winner(monkeypatch):
-    times = iter([3.0, 1.0, 2.0])
-    monkeypatch.setattr(search, "timer_for", lambda _: lambda calls, repeats: next(times, 4.0))
+    times, seen = iter([3.0, 1.0, 2.0]), {}
+
+    def timer(rivals, repeats):
+        configs = [calls[0].args[-1] for calls in rivals]
+        seen.update({config: next(times, 4.0) for config in configs if config not in seen})
+        return [Timing(seen[config], 0) for config in configs]
+
+    monkeypatch.setattr(search, "timer_for", lambda _: timer)
     monkeypatch.setattr(search, "_MOST_REPEATS", 3)
     (tuned,) = Tuner.of("cpu", None, 1000, afresh=True).tune(GemmRequest(64, 512, 513, "float32"))
     results.clear()

@@ -9,6 +9,7 @@ import pytest
 
 from nbops.errors import NbopsWarning
 from nbops.runtime.devices import CPU, Device
+from nbops.runtime.timer import Timing
 from nbops.tuning import results, workers
 from nbops.tuning import search as searching
 from nbops.tuning.results import Key
@@ -35,9 +36,9 @@ class Toy(Task):
     def calls(self, settings):
         return [lambda: settings["x"]]
 
-    def timer(self, calls, repeats):
-        self.timed.append((calls[0](), repeats))
-        return 1 + abs(calls[0]() - 6)
+    def timer(self, rivals, repeats):
+        self.timed.append((rivals[0][0](), repeats))
+        return [Timing(1 + abs(call() - 6), 0) for (call,) in rivals]
 
     def search(self, budget=1e6, **options):
         return search(self, budget, self.timer, **options)
@@ -48,18 +49,38 @@ def test_halving_finds_the_fastest_and_spends_its_time_on_the_leaders():
     assert toy.search().best.settings == {"x": 6}
     assert toy.checked == list(range(10))
     rounds = {repeats: {x for x, r in toy.timed if r == repeats} for _, repeats in toy.timed}
-    assert list(rounds) == [3, 6, 12, 24, 48]
-    assert rounds[6] == {4, 5, 6, 7, 8, 0}  # the better half, and the default
-    assert rounds[48] == {5, 6, 0}
+    assert list(rounds) == [3, 6, 12, 24, 48, 49]
+    assert rounds[6] == {4, 5, 6, 7, 8}
+    assert rounds[49] == {6}
 
 
 def test_a_lucky_first_time_does_not_win():
     toy = Toy()
 
-    def noisy(calls, repeats):
-        return 0.1 if (calls[0](), repeats) == (9, 3) else toy.timer(calls, repeats)
+    def noisy(rivals, repeats):
+        first, *others = toy.timer(rivals, repeats)
+        return [Timing(0.1, 0) if toy.timed[-1] == (9, 3) else first, *others]
 
     assert search(toy, 1e6, noisy).best.settings == {"x": 6}
+
+
+def test_a_passing_load_picks_no_winner():
+    toy = Toy()
+
+    def loaded(rivals, repeats):
+        load = 10 if rivals[0][0]() == 6 else 1
+        return [Timing(each.seconds * load, 0) for each in toy.timer(rivals, repeats)]
+
+    assert search(toy, 1e6, loaded).best.settings == {"x": 6}
+
+
+@pytest.mark.parametrize("spread, winner", [(0.01, 6), (0.3, 0)])
+def test_the_default_stays_unless_a_rival_wins_beyond_the_noise(spread, winner):
+    def close(rivals, repeats):
+        return [Timing(0.95 if call() == 6 else 1, spread) for (call,) in rivals]
+
+    assert search(Toy(), 1e6, close).best.settings == {"x": winner}
+    assert results.load(Toy().key).best.settings == {"x": winner}
 
 
 def test_variants_of_the_leader_are_tried():

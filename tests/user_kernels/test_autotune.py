@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 import nbops
 from nbops.emulator import KernelFault
 from nbops.errors import NbopsError, NbopsWarning
+from nbops.runtime.timer import Timing
 from nbops.tuning import results, search
 
 
@@ -86,7 +87,10 @@ def test_the_fastest_right_candidate_wins_and_is_stored(monkeypatch):
         nest["out"][...] = nest["x"] * factor + cheat
 
     def timer(device):
-        return lambda calls, repeats: 1 / calls[0].keywords["tile"][0] - calls[0].keywords["cheat"]
+        return lambda rivals, _: [Timing(seconds(**calls[0].keywords), 0) for calls in rivals]
+
+    def seconds(tile, cheat):
+        return 1 / tile[0] - cheat
 
     def tuned():
         candidates = {"tile": [(1, 1), (4, 2), (2, 2)], "cheat": [0, 1]}

@@ -44,7 +44,9 @@ def _run(settings: Settings, geometry: ConvGeometry, which: str) -> Row:
         contenders["PyTorch"] = functools.partial(_pytorch, geometry, which)
     check = _checker(geometry, which, rng, inputs)
     nbytes = sum(array.nbytes for array in inputs)
-    return check_and_time(settings, contenders, inputs, check, flops=geometry.flops, nbytes=nbytes)
+    row = check_and_time(settings, contenders, inputs, check, flops=geometry.flops, nbytes=nbytes)
+    layer_inputs.note_algorithm(row, settings, geometry)
+    return row
 
 
 def _ours(

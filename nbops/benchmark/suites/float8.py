@@ -31,7 +31,7 @@ def _run(settings: Settings, shape: GemmShape) -> Row:
     (m, n, k, _), rng, device = shape, np.random.default_rng(0), settings.device
     dtype = TABLE[_ELEMENT].dtype
     a, b = (rng.standard_normal((rows, k), np.float32).astype(dtype) for rows in (m, n))
-    scales = np.float32([0.5]), np.float32([k**-0.5])
+    scales = np.array([[0.5], [k**-0.5]], np.float32)
     probes = reference.probes(rng, n)
     expected = reference.project(a, reference.project(b.T, probes)) * np.prod(scales)
 

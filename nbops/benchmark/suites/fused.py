@@ -52,6 +52,7 @@ def _run(settings: Settings, layer: Layer, count: int) -> Row:
     row = check_and_time(settings, contenders, inputs, check, flops=flops, nbytes=nbytes)
     if not settings.is_emulated:
         row.facts["layers"] = count
+    layer_inputs.note_algorithm(row, settings, geometry)
     return row
 
 

@@ -7,9 +7,12 @@ import numpy as np
 
 from nbops.benchmark.cases import Settings, to_torch
 from nbops.benchmark.resnet50_layers import Layer, distinct_layers
+from nbops.benchmark.results import Row
 from nbops.benchmark.suites import reference
 from nbops.dtypes import accumulator
+from nbops.kernels.cpu import config
 from nbops.kernels.geometry import ConvGeometry
+from nbops.kernels.problems import ConvProblem
 from nbops.kernels.records import SavedBatchNorm
 from nbops.runtime.devices import Array
 
@@ -100,3 +103,8 @@ def torch_conv_backward(
     return torch.ops.aten.convolution_backward(
         dy, x, weight, None, *options, False, [0, 0], 1, [*wanted, False]
     )[:2]
+
+
+def note_algorithm(row: Row, settings: Settings, geometry: ConvGeometry) -> None:
+    if settings.device_name == "cpu":
+        row.facts["algorithm"] = config.default(ConvProblem(geometry, settings.dtype)).algorithm

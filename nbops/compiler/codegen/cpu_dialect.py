@@ -13,11 +13,11 @@ from nbops.compiler.codegen import elementary, trigonometry
 from nbops.compiler.codegen.binding import Binding
 from nbops.compiler.codegen.dialect import Dialect, TileFormat, TileView, dtype_of
 from nbops.dtypes import FLOAT16, is_bfloat16
-from nbops.llvm import cpu, micro_kernel
+from nbops.llvm import cpu, micro_kernel, vectors
 from nbops.llvm.host import TILE_ROWS
 from nbops.llvm.instructions import Builder, assemble, choose, smaller
-from nbops.llvm.scalars import HALF_WORD, LONG, SINGLE, WORD, long
-from nbops.llvm.vectors import Vector, where
+from nbops.llvm.scalars import HALF, HALF_WORD, LONG, SINGLE, long
+from nbops.llvm.vectors import Vector
 
 
 def _pointer(builder: Builder, window: TileView, address: ir.Value, lane: Any = 0) -> ir.Value:
@@ -90,17 +90,15 @@ class CpuDialect(Dialect):
 
     def widen(self, stored: Vector, dtype: np.dtype) -> Vector:
         if dtype == FLOAT16:
-            return stored.converted("bitcast", ir.HalfType()).converted("fpext", SINGLE)
+            return stored.converted("bitcast", HALF).converted("fpext", SINGLE)
         _require_bfloat16(dtype)
-        return (stored.converted("zext", WORD) << 16).as_float()
+        return vectors.from_bfloat16(stored)
 
     def narrow(self, x: Vector, dtype: np.dtype) -> Vector:
         if dtype == FLOAT16:
-            return x.converted("fptrunc", ir.HalfType()).converted("bitcast", HALF_WORD)
+            return x.converted("fptrunc", HALF).converted("bitcast", HALF_WORD)
         _require_bfloat16(dtype)
-        bits = x.bits()
-        to_nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-        return where(x.differs(x), 0x7FFF, to_nearest_even).converted("trunc", HALF_WORD)
+        return vectors.to_bfloat16(x)
 
     def spare(
         self, builder: Builder, scratch: ir.Value, start: Any, dtype: int, lanes: int

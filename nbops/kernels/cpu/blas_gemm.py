@@ -8,10 +8,9 @@ import numpy as np
 from nbops.dtypes import FLOAT32, INT8, INT32, accumulator
 from nbops.kernels.cpu.activations import activate
 from nbops.kernels.cpu.blocking import blocks
+from nbops.kernels.cpu.config import EXACT_INT8_DEPTH
 from nbops.kernels.cpu.operands import quietly
 from nbops.kernels.problems import GemmProblem
-
-_EXACT_INT8_DEPTH = 1024  # float32 holds any sum of this many int8 products exactly
 
 
 @quietly
@@ -31,8 +30,8 @@ def gemm(
         return out
     a = np.broadcast_to(a, (*problem.batch, problem.m, problem.k))
     b = np.broadcast_to(b, (*problem.batch, problem.k, problem.n))
-    depth = min(problem.k, _EXACT_INT8_DEPTH)
-    for (columns,) in blocks((problem.n,), _EXACT_INT8_DEPTH):
+    depth = min(problem.k, EXACT_INT8_DEPTH)
+    for (columns,) in blocks((problem.n,), EXACT_INT8_DEPTH):
         width = columns.stop - columns.start
         b_per_row = depth * width // problem.m if problem.batch else 0
         for *batch, rows in blocks(out.shape[:-1], max(depth, width, b_per_row)):

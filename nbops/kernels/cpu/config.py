@@ -3,12 +3,15 @@
 import itertools
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from nbops import flags
-from nbops.dtypes import FLOAT32, FLOAT64
+from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, is_float8
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.problems import ConvProblem, GemmProblem
+from nbops.llvm import host
 
-NATIVE_DTYPES = (FLOAT32, FLOAT64)
+EXACT_INT8_DEPTH = 1024  # float32 holds any sum of this many int8 products exactly
 ALGORITHMS = ("blas", "tiled", "winograd", "direct")
 
 # Less work than this takes NumPy a millisecond or two, which is not worth a compile.
@@ -62,7 +65,7 @@ _WINOGRAD = {
     FLOAT32: CpuConfig("winograd", 144, 128, 128),  # 36 planes of each block: 9 MB in all
     FLOAT64: CpuConfig("winograd", 96, 128, 64),
 }
-_DIRECT = dict.fromkeys(NATIVE_DTYPES, CpuConfig("direct", 1024, 256, 1))
+_DIRECT = dict.fromkeys(_TILED, CpuConfig("direct", 1024, 256, 1))
 _BLOCK_CHOICES = {
     "direct": ((256, 1024), (64, 128, 256, 512), (1,)),
     "tiled": ((768, 1536, 3072), (128, 256, 512), (128, 192, 256, 384, 512)),
@@ -70,12 +73,18 @@ _BLOCK_CHOICES = {
 }
 
 
+def is_native(dtype: np.dtype) -> bool:
+    """Whether the native kernels can load and store it."""
+    return host.converts_float16() if dtype == FLOAT16 else not is_float8(dtype)
+
+
 def algorithms(problem: Problem) -> tuple[str, ...]:
     """Those that can compute the problem, and that the flags allow."""
-    if problem.dtype not in NATIVE_DTYPES:
+    if not is_native(problem.dtype):
         return ("blas",)
     if isinstance(problem, GemmProblem):
-        return ("blas", "tiled") if problem.out_dtype == problem.dtype else ("blas",)
+        fits = (problem.out_dtype == FLOAT64) == (problem.dtype == FLOAT64)
+        return ("blas", "tiled") if fits and is_native(problem.out_dtype) else ("blas",)
     geometry = problem.geometry
     if geometry.groups > 1:
         window = geometry.reach(0) * geometry.reach(1) * max(geometry.group_c, geometry.group_k, 16)
@@ -90,12 +99,12 @@ def default(problem: Problem) -> CpuConfig:
     if is_small(problem) or algorithms(problem) == ("blas",):
         return BLAS
     if "direct" in algorithms(problem):
-        return _DIRECT[problem.dtype]
+        return _DIRECT[_wide(problem)]
     if isinstance(problem, GemmProblem):
-        return BLAS if min(problem.m, problem.n) < _THINNEST_GEMM else GEMM[problem.dtype]
+        return BLAS if _is_thin(problem) else GEMM[_wide(problem)]
     if "winograd" in algorithms(problem) and _winograd_pays(problem.geometry):
-        return _WINOGRAD[problem.dtype]
-    return _TILED[problem.dtype]
+        return _WINOGRAD[_wide(problem)]
+    return _TILED[_wide(problem)]
 
 
 def candidates(problem: Problem) -> list[CpuConfig]:
@@ -104,7 +113,7 @@ def candidates(problem: Problem) -> list[CpuConfig]:
     found = [default(problem), BLAS]
     for algorithm, defaults in (("tiled", _TILED), ("winograd", _WINOGRAD), ("direct", _DIRECT)):
         if algorithm in possible:
-            found.insert(1, defaults[problem.dtype])
+            found.insert(1, defaults[_wide(problem)])
             sizes = itertools.product(*_BLOCK_CHOICES[algorithm])
             found += [CpuConfig(algorithm, *blocks) for blocks in sizes]
     return list(dict.fromkeys(found))
@@ -133,6 +142,15 @@ def flops(problem: Problem) -> int:
     if isinstance(problem, GemmProblem):
         return 2 * problem.m * problem.n * problem.k
     return problem.geometry.flops
+
+
+def _wide(problem: Problem) -> np.dtype:
+    return FLOAT64 if problem.dtype == FLOAT64 else FLOAT32
+
+
+def _is_thin(problem: GemmProblem) -> bool:
+    """NumPy must widen a narrow operand, which costs more than packing it."""
+    return min(problem.m, problem.n) < _THINNEST_GEMM and problem.dtype.itemsize > 2
 
 
 def _winograd_pays(geometry: ConvGeometry) -> bool:

@@ -5,13 +5,18 @@ kernel for each dtype serves every shape, geometry and fusion.
 """
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 #: An array, a LaunchArgument or None. Native code sees a pointer, which may be null.
 ArrayField = Any
+Stored = Annotated[ArrayField, "stored"]  # in the operands' type
+Wide = Annotated[ArrayField, "wide"]  # float32, or float64 for float64 operands
+Summed = Annotated[ArrayField, "summed"]  # the same, but int32 for int8 operands
+Rounded = Annotated[ArrayField, "rounded"]  # in the result's type
 
 BLOCK_ROWS = 48  # the most of A in a step: whole tiles, and whole cache lines if A is transposed
 DIRECT_TILE = 9  # sums in the direct kernel's registers: as many as a 3x3 filter has taps
+STAGED_ROWS = 18  # of sums that wait for their epilogue: whole tiles of every kernel
 PLANES = 6  # along each axis of a Winograd tile
 
 
@@ -36,16 +41,20 @@ class EpilogueKind(IntEnum):
     NONE = 0
     MASK = 1  # the backward of a ReLU, with the sums of its batch norms
     MOMENTS = 2
-    LINEAR = 3  # first: the row scales; second: the column scales; vectors: the bias
+    LINEAR = 3  # scales, a bias and rounding
     RELU = 4  # after LINEAR
     GELU = 5
 
 
+#: One thread runs a task that has these, as their sums must be added in one order.
+SUMMING_EPILOGUES = (EpilogueKind.MASK, EpilogueKind.MOMENTS)
+
+
 class Values(NamedTuple):
     formula: int = Formula.STORED
-    first: ArrayField = None
-    second: ArrayField = None
-    vectors: ArrayField = None
+    first: Stored = None
+    second: Stored = None
+    vectors: Wide = None
     pitch: int = 0  # from one vector to the next
     ceiling: int = 0  # of the ReLU; 0 for none
 
@@ -77,10 +86,21 @@ class InputMatrix(NamedTuple):
     transposed: int = False  # whether this is the transpose of the product's operand
 
 
-class OutputMatrix(NamedTuple):
-    """Images written as a matrix, a row for each pixel. The epilogue's arrays lie the same way."""
+class Linear(NamedTuple):
+    row_scales: Wide = None
+    column_scales: Wide = None
+    bias: Wide = None
 
-    data: ArrayField
+
+class OutputMatrix(NamedTuple):
+    """Images written as a matrix, a row for each pixel. The epilogue's arrays lie the same way.
+
+    The epilogue takes the ``sums`` to the ``result``, which may be the same array. With no array
+    for them, the sums must be made in one pass, and wait in scratch memory.
+    """
+
+    sums: Summed
+    result: Rounded
     start: int
     height: int
     width: int
@@ -89,17 +109,18 @@ class OutputMatrix(NamedTuple):
     pixel_pitch: int
     epilogue: int = EpilogueKind.NONE
     values: Values = Values()
-    addend: ArrayField = None
+    addend: Stored = None
+    linear: Linear = Linear()
 
 
 class Transforms(NamedTuple):
     """Winograd's matrices, each padded to ``PLANES`` x ``PLANES``."""
 
-    a: ArrayField = None
-    b: ArrayField = None
-    output: ArrayField = None
+    a: Wide = None
+    b: Wide = None
+    output: Wide = None
     output_size: int = 0
-    spoilt: ArrayField = None  # one element, which becomes 1 if a result is not finite
+    spoilt: Wide = None  # one element, which becomes 1 if a result is not finite
 
 
 class Groups(NamedTuple):
@@ -119,6 +140,7 @@ class Matmul(NamedTuple):
     output: OutputMatrix
     transforms: Transforms = Transforms()
     groups: Groups = Groups()
+    dot: Annotated[Any, "dot"] = None  # native code sees the kernel's own DotProduct, if it has one
 
 
 class SizedMatmul(NamedTuple):
@@ -164,4 +186,4 @@ def fields(record: tuple) -> list[Any]:
     return flat
 
 
-_NESTED = frozenset({Values, WindowAxis, InputMatrix, OutputMatrix, Transforms, Groups})
+_NESTED = frozenset({Values, WindowAxis, InputMatrix, Linear, OutputMatrix, Transforms, Groups})

@@ -9,11 +9,19 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from nbops.dtypes import FLOAT64
+from nbops.dtypes import FLOAT64, accumulator
 from nbops.kernels.cpu import blas_conv
 from nbops.kernels.cpu.config import CpuConfig
-from nbops.kernels.cpu.descriptors import EpilogueKind, Matmul, SizedMatmul, Values
+from nbops.kernels.cpu.descriptors import (
+    SUMMING_EPILOGUES,
+    EpilogueKind,
+    Matmul,
+    OutputMatrix,
+    SizedMatmul,
+    Values,
+)
 from nbops.kernels.cpu.host import direct, implicit_gemm, launch, matrices, planning, winograd
+from nbops.kernels.cpu.host.known_answer import kernel_for
 from nbops.kernels.cpu.operands import (
     ChannelMoments,
     ConvOperand,
@@ -105,10 +113,12 @@ class NativeConv:
         dtype = leading_array(x).dtype
         shape = geometry.k, geometry.r, geometry.s, geometry.c
         m, n, k = self._algorithm.wgrad_sizes(geometry)
-        plan = planning.plan(self._config, dtype, m, n, k, threads.count(), math.prod(shape))
-        parts = host_memory.empty((plan.splits, *shape), dtype)
+        wide = accumulator(dtype)
+        plan = planning.plan(self._config, wide, m, n, k, threads.count(), math.prod(shape))
+        parts = host_memory.empty((plan.splits, *shape), dtype if plan.splits == 1 else wide)
         matmul = self._algorithm.wgrad(geometry, x, grad_output, parts[0])
-        self._launch(dtype, [(matmul, plan, None)])
+        output = self._rounding(matmul.output, k)
+        self._launch(dtype, [(matmul._replace(output=output), plan, None)])
         return parts[0] if plan.splits == 1 else parts.sum(0)
 
     @staticmethod
@@ -119,27 +129,37 @@ class NativeConv:
         source = matrices.pixels(operand)
         matmul = Matmul(source, source, matrices.matrix_output(rows, rows.shape[1]))
         plan = planning.plan_rows(*rows.shape)
-        launch.run("evaluate", out.dtype, [(matmul, plan, None)])
+        launch.run(kernel_for("evaluate", out.dtype, out.dtype), [(matmul, plan, None)])
         return out
 
     def _run(self, products: list[SizedMatmul], output: np.ndarray) -> np.ndarray:
         """Run the matmuls, and return the epilogue's sums: ``[blocks of rows, 4, channels]``."""
-        channels, dtype = output.shape[-1], output.dtype
+        channels, wide = output.shape[-1], accumulator(output.dtype)
+        sums = self._rounding(products[0].matmul.output, max(each.k for each in products))
         work = []
         for product in products:
-            matmul, plan = product.matmul, self._plan(product, dtype)
-            blocks = 0 if matmul.output.epilogue == EpilogueKind.NONE else plan.row_blocks
-            work.append(
-                (matmul, plan, np.zeros((blocks, 4, planning.vector_pitch(channels)), dtype))
-            )
-        self._launch(dtype, work)
-        return np.concatenate([sums[..., :channels] for _, _, sums in work])
+            to = product.matmul.output._replace(sums=sums.sums, epilogue=sums.epilogue)
+            plan = self._plan(product, wide)
+            blocks = plan.row_blocks if to.epilogue in SUMMING_EPILOGUES else 0
+            totals = np.zeros((blocks, 4, planning.vector_pitch(channels)), wide)
+            work.append((product.matmul._replace(output=to), plan, totals))
+        self._launch(output.dtype, work)
+        return np.concatenate([totals[..., :channels] for _, _, totals in work])
+
+    def _rounding(self, output: OutputMatrix, depth: int) -> OutputMatrix:
+        """A narrow result is summed elsewhere, and rounded once by an epilogue."""
+        result, config = output.result, self._config
+        if result.itemsize > 2:
+            return output
+        takes_passes = config.algorithm == "tiled" and depth > config.depth
+        sums = host_memory.empty(result.shape, accumulator(result.dtype)) if takes_passes else None
+        return output._replace(sums=sums, epilogue=output.epilogue or EpilogueKind.LINEAR)
 
     def _plan(self, product: SizedMatmul, dtype: np.dtype) -> planning.TaskPlan:
         return planning.plan(self._config, dtype, product.m, product.n, product.k, threads.count())
 
     def _launch(self, dtype: np.dtype, work: launch.Work) -> None:
-        launch.run(self._config.algorithm, dtype, work)
+        launch.run(kernel_for(self._config.algorithm, dtype, dtype), work)
         if any(matmul.transforms.spoilt for matmul, _, _ in work):
             raise _Spoilt
 
@@ -149,9 +169,9 @@ class DirectConv(NativeConv):
 
     def wgrad(self, geometry: ConvGeometry, x: ConvOperand, grad_output: ConvOperand) -> np.ndarray:
         product, dtype = direct.wgrad(geometry, x, grad_output), leading_array(x).dtype
-        plan = self._plan(product, dtype)
+        plan = self._plan(product, accumulator(dtype))
         shape = direct.packed_shape(product.matmul.groups, product.n, product.k)
-        parts = np.zeros((plan.splits, *shape), dtype)
+        parts = np.zeros((plan.splits, *shape), accumulator(dtype))
         matmul = product.matmul._replace(output=matrices.matrix_output(parts, 0))
         self._launch(dtype, [(matmul, plan, None)])
         return direct.unpacked(parts.sum(0), geometry)

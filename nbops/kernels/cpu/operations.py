@@ -130,7 +130,7 @@ def scale_bias_add_relu(
     problem: ElementwiseProblem, choose: Choose, x1: Array, x2: Array | None, **vectors: Array
 ) -> Array:
     activation = _relu_of(problem, x1, x2, vectors, "1")
-    if x1.size < configs.SMALL_ELEMENTS or x1.dtype not in configs.NATIVE_DTYPES:
+    if x1.size < configs.SMALL_ELEMENTS or not configs.is_native(x1.dtype):
         return blas_conv.evaluate(activation, None)
     return NativeConv.evaluate(activation, None)
 

@@ -102,6 +102,10 @@ def scratch(size: int, user: str = "own") -> int:
     return kept[user][0]
 
 
+def release_scratch() -> None:
+    _this_thread.__dict__.clear()
+
+
 def _team(workers: int, scratch_bytes: int) -> WorkerTeam | BorrowedTeam | None:
     """This thread's team, or None inside ``threads.run``, which has the cores busy already."""
     pool = threads.pool

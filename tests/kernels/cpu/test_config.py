@@ -26,7 +26,8 @@ def conv(n, size, channels, taps, stride=1):
         (gemm(64, 64, 64), "blas"),
         (gemm(512, 512, 512), "tiled"),
         (gemm(1, 8192, 8192), "blas"),
-        (gemm(512, 512, 512, FLOAT16), "blas"),
+        (gemm(512, 512, 512, FLOAT16), "tiled"),
+        (gemm(1, 8192, 8192, FLOAT16), "tiled"),
         (conv(2, 8, 16, 3), "blas"),
         (conv(16, 56, 64, 1), "tiled"),
         (conv(16, 56, 64, 3), "winograd"),
@@ -58,7 +59,7 @@ def test_bad_configs():
     with pytest.raises(TypeError, match="config must be a CpuConfig on cpu, got str"):
         kernels.gemm(a, a, config="tiled")
     with pytest.raises(ValueError, match="algorithm must be 'blas' for this float16 problem"):
-        kernels.gemm(a, a, config=CpuConfig("tiled"))
+        kernels.gemm(a, a, out_dtype="float64", config=CpuConfig("tiled"))
     with pytest.raises(ValueError, match="depth must be a whole number from 1 to 4096"):
         CpuConfig(depth=0)
     with pytest.raises(ValueError, match="algorithm must be one of"):

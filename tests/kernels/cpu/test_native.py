@@ -20,7 +20,7 @@ from nbops.kernels.cpu import blocking, tiled_gemm
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.host import planning
 from nbops.runtime.cpu import host_memory, scheduler
-from tests.kernels.reference import assert_close, normal, wide
+from tests.kernels.reference import BFLOAT16, assert_close, normal, wide
 from tests.kernels.test_conv import check_all_three
 from tests.kernels.test_fused_backward import MODES, Unit
 from tests.kernels.test_fused_forward import check_add_relu, check_conv_bn
@@ -59,7 +59,7 @@ def case(request, force_native, monkeypatch, large_pool):
         host_memory, "empty", lambda *kind: at_a_cliff(np.full(kind[0], np.nan, kind[1]))
     )
     with nbops.flags_guard({"num_threads": int(rng.integers(1, 6))}):
-        dtype = FLOAT64 if request.param % 5 == 4 else FLOAT32
+        dtype = (FLOAT32, FLOAT16, FLOAT32, BFLOAT16, FLOAT64)[request.param % 5]
         yield rng, dtype, lambda array: at_a_cliff(array, last=request.param % 3 > 0)
 
 

@@ -21,6 +21,7 @@ from nbops.kernels.search.requests import ConvRequest, GemmRequest
 from nbops.kernels.search.scratch import Scratch, run_on_cpu
 from nbops.runtime.devices import CPU, get_device
 from nbops.runtime.devices.gpu_specs import target_spec
+from nbops.runtime.timer import Timing
 from nbops.runtime.toolchain.code import Code, Resources
 from nbops.tuning import results, search, workers
 from nbops.tuning.results import Result, Trial
@@ -58,10 +59,9 @@ def most_launches_win(monkeypatch):
     """A timer for the emulator, which favours a split. Returns the list of its timings."""
     timings = []
 
-    def timer(calls, repeats):
-        launchers, _ = calls[0].args
-        timings.append(1 / len(launchers))
-        return timings[-1]
+    def timer(rivals, repeats):
+        timings.extend(1 / len(calls[0].args[0]) for calls in rivals)
+        return [Timing(seconds, 0) for seconds in timings[-len(rivals) :]]
 
     def candidates(task):
         return [gpu_task.settings_of(replace(SPLIT, split_k=split)) for split in (1, 2)]

@@ -9,14 +9,17 @@ import math
 
 import numpy as np
 
+from nbops.dtypes import accumulator
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.descriptors import (
     DIRECT_TILE,
+    STAGED_ROWS,
     Groups,
     Matmul,
     MatmulTask,
     OutputMatrix,
     SizedMatmul,
+    Values,
     WindowAxis,
 )
 from nbops.kernels.cpu.host import matrices
@@ -76,7 +79,7 @@ def _by_group(geometry: ConvGeometry, filters: np.ndarray) -> np.ndarray:
 
 
 def _groups(inputs: int, outputs: int, dtype: np.dtype) -> Groups:
-    lanes = host.registers().vector_bytes // dtype.itemsize
+    lanes = host.registers().vector_bytes // accumulator(dtype).itemsize
     share_vectors = inputs == outputs and lanes % (2 * inputs) == 0
     fills_pairs = -(-outputs // lanes) % 2 == 0
     return Groups(inputs, outputs, share_vectors, lanes * (1 + fills_pairs))
@@ -89,17 +92,18 @@ def _correlate(
     count, outputs, *_, inputs = filters.shape
     groups, terms = _groups(inputs, outputs, filters.dtype), math.prod(filters.shape[2:])
     sets, vectors, _, lanes = packed_shape(groups, count * outputs, terms)
-    padded = np.zeros((sets, vectors * lanes, terms), filters.dtype)
+    padded = np.zeros((sets, vectors * lanes, terms), accumulator(filters.dtype))
     padded[:, : count * outputs // sets] = filters.reshape(sets, count * outputs // sets, terms)
-    b = matrices.pixels(padded.reshape(sets, vectors, lanes, terms).mT)
     a = matrices.windows(x, rows, columns, join_taps=False)
+    b = a._replace(values=Values(vectors=padded.reshape(sets, vectors, lanes, terms).mT.copy()))
     return SizedMatmul(
         Matmul(a, b, y, groups=groups), len(leading_array(x)), count * outputs, terms
     )
 
 
 def plan(config: CpuConfig, dtype: np.dtype, product: SizedMatmul, workers: int) -> TaskPlan:
-    (a, *_, groups), *sizes = product
+    matmul, *sizes = product
+    a, groups = matmul.a, matmul.groups
     x = WindowAxis(a.x.pixels, a.x.step // a.run, 0, a.x.taps, a.x.tap_step // a.run)
     return _plan(config, dtype, a.y, x, groups, *sizes, a.transposed, workers)
 
@@ -140,7 +144,7 @@ def _plan(
         for (part, rows), cut in itertools.product(enumerate(row_cuts), column_cuts)
     ]
     tables = 2 * (terms + 2 * height * width + 2 * DIRECT_TILE) + _SLACK
-    gradient = height * width * (widest + _SLACK) * is_wgrad
+    gradient = (height * width if is_wgrad else STAGED_ROWS) * (widest + _SLACK)
     patch = _extent(y, height) * _extent(x, width) * pixel_pitch
     return TaskPlan(records(tasks), len(row_cuts), len(row_cuts), tables + gradient + patch)
 

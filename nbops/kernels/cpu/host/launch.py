@@ -3,22 +3,25 @@
 import array
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from nbops.dtypes import FLOAT32, FLOAT64
 from nbops.kernels.cpu.descriptors import (
     CLOSED,
     COUNT,
     MATMUL,
+    SUMMING_EPILOGUES,
     SUMS,
     TASK,
-    EpilogueKind,
     LaunchArgument,
     Matmul,
     fields,
 )
 from nbops.kernels.cpu.host.planning import TaskPlan
 from nbops.llvm import host
+from nbops.llvm.dot_products import DotProduct
 from nbops.runtime.cpu import cpu_jit, threads
 from nbops.runtime.cpu.host_memory import address
 from nbops.runtime.cpu.job_queue import LINE_WORDS, ParallelLoop
@@ -26,25 +29,38 @@ from nbops.runtime.cpu.scheduler import JobQueue
 
 Work = Sequence[tuple[Matmul, TaskPlan, np.ndarray | None]]  # each with its epilogue's sums
 
-# Sums must be added in one order, or they would change from run to run.
-_EPILOGUES_OF_ONE_THREAD = (EpilogueKind.MASK, EpilogueKind.MOMENTS)
+
+class NativeKernel(NamedTuple):
+    """What is compiled: all else about a launch is data."""
+
+    algorithm: str
+    dtype: np.dtype  # of the operands
+    result: np.dtype  # that its epilogues write
+    dot: DotProduct | None = None
+
+    @property
+    def wide(self) -> np.dtype:
+        """The type of its scratch memory and its vectors."""
+        return FLOAT64 if self.dtype == FLOAT64 else FLOAT32
 
 
 class CpuLaunch:
     """The tasks of some matmuls, packed once for any number of runs on ``workers`` threads."""
 
-    def __init__(self, kernel: str, dtype: np.dtype, work: Work, workers: int) -> None:
-        self._entry, self._work = _compiled(kernel, dtype), work  # the words point into the work
+    def __init__(self, kernel: NativeKernel, work: Work, workers: int) -> None:
+        self._entry, self._work = _compiled(kernel), work  # the words point into the work
         count = sum(len(plan.tasks) for _, plan, _ in work)
         self._workers = workers if count > 1 else 1
         # A thread that finds no task left gets one of the extra numbers, and helps with another's.
         loop = ParallelLoop(self._entry.address, 0, count + self._workers - 1, in_order=True)
-        self._queue = JobQueue([loop], max(plan.scratch for _, plan, _ in work) * dtype.itemsize)
+        scratch = max(plan.scratch for _, plan, _ in work)
+        self._queue = JobQueue([loop], scratch * kernel.wide.itemsize)
         self._arguments: list[tuple[int, LaunchArgument]] = []
         words = [0] * LINE_WORDS * (count + 1)
         words[COUNT], line = count, 0
         for matmul, plan, sums in work:
-            is_shared = kernel == "tiled" and matmul.output.epilogue not in _EPILOGUES_OF_ONE_THREAD
+            is_shared = kernel.algorithm == "tiled"
+            is_shared &= matmul.output.epilogue not in SUMMING_EPILOGUES
             sums_address = 0 if sums is None else address(sums)
             for task in plan.tasks:
                 line += LINE_WORDS
@@ -69,16 +85,16 @@ class CpuLaunch:
         return address(field) if isinstance(field, np.ndarray) else field or 0
 
 
-def run(kernel: str, dtype: np.dtype, work: Work) -> None:
-    CpuLaunch(kernel, dtype, work, threads.count()).run()
+def run(kernel: NativeKernel, work: Work) -> None:
+    CpuLaunch(kernel, work, threads.count()).run()
 
 
 @functools.cache
-def _compiled(kernel: str, dtype: np.dtype) -> cpu_jit.NativeFunction:
+def _compiled(kernel: NativeKernel) -> cpu_jit.NativeFunction:
     def define() -> Callable[..., None]:
         from nbops.kernels.cpu.native import entries
 
-        return entries.define(kernel, dtype)
+        return entries.define(*kernel)
 
-    source = [kernel, dtype.name, host.registers()]
+    source = [kernel.algorithm, kernel.dtype.name, kernel.result.name, kernel.dot, host.registers()]
     return cpu_jit.load(source, ["int64"] * 4, define)

@@ -91,14 +91,14 @@ def stacked_rows(array: np.ndarray) -> InputMatrix:
 
 
 def matrix_output(data: ArrayField, pitch: int) -> OutputMatrix:
-    return OutputMatrix(data, 0, 1, 1, pitch, 0, 0)
+    return OutputMatrix(data, data, 0, 1, 1, pitch, 0, 0)
 
 
 def image_output(array: np.ndarray) -> OutputMatrix:
     """Describe a dense NHWC array as an output."""
     _, height, width, channels = array.shape
     return OutputMatrix(
-        array, 0, height, width, height * width * channels, width * channels, channels
+        array, array, 0, height, width, height * width * channels, width * channels, channels
     )
 
 

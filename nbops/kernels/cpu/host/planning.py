@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbops.kernels.cpu.config import CpuConfig
-from nbops.kernels.cpu.descriptors import BLOCK_ROWS, PLANES, MatmulTask
+from nbops.kernels.cpu.descriptors import BLOCK_ROWS, PLANES, STAGED_ROWS, MatmulTask
 from nbops.llvm import host
 from nbops.llvm.host import TILE_ROWS
 
@@ -116,11 +116,11 @@ def _scratch_size(algorithm: str, width: int, rows: int, columns: int, depth: in
     packed_b = columns * depth + (columns // width + 1) * slack
     staged_row = max(rows if algorithm == "winograd" else BLOCK_ROWS, columns, depth) + 2 * slack
     if algorithm == "tiled":
-        return packed_b + BLOCK_ROWS * (depth + 2 * slack) + 17 * staged_row
+        return packed_b + BLOCK_ROWS * (depth + 2 * slack) + STAGED_ROWS * staged_row
     rows = _round_up(rows, TILE_ROWS)
     packed_a = rows * depth + (max(rows, depth) + 1) * slack
     products = rows * (columns + slack) + slack
-    return PLANES**2 * (packed_a + packed_b + products) + (PLANES + PLANES**2) * staged_row
+    return PLANES**2 * (packed_a + packed_b + products) + (STAGED_ROWS + PLANES**2) * staged_row
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -15,6 +15,7 @@ import functools
 
 import numpy as np
 
+from nbops.dtypes import accumulator
 from nbops.kernels.cpu.descriptors import (
     PLANES,
     InputMatrix,
@@ -58,8 +59,8 @@ def wgrad(
     (top, _), (left, _) = geometry.padding
     a = _patches(grad_output, geometry.p, geometry.q, 0, 0, _TILE)._replace(transposed=True)
     b = _patches(x, geometry.p, geometry.q, top, left, PLANES)
-    of_inputs, of_filters, of_outputs = _matrices(dw.dtype)
-    spoilt = np.zeros(1, dw.dtype)
+    of_inputs, of_filters, of_outputs = _matrices(accumulator(dw.dtype))
+    spoilt = np.zeros(1, of_inputs.dtype)
     transforms = Transforms(of_outputs, of_inputs, of_filters.T.copy(), _TAPS, spoilt)
     return Matmul(a, b, matrices.image_output(dw), transforms)
 
@@ -75,10 +76,10 @@ def _correlate(
     depth, _, _, channels = filters.shape
     a = _patches(x, y.height, y.width, top, left, PLANES)
     b = _patches(filters, 1, 1, 0, 0, _TAPS)
-    of_inputs, of_filters, of_outputs = _matrices(filters.dtype)
+    of_inputs, of_filters, of_outputs = _matrices(accumulator(filters.dtype))
     if flip:
         of_filters = np.roll(of_filters[:, ::-1], _TAPS, axis=1)
-    spoilt = np.zeros(1, filters.dtype)
+    spoilt = np.zeros(1, of_inputs.dtype)
     transforms = Transforms(of_inputs, of_filters, of_outputs.T.copy(), _TILE, spoilt)
     tiles = len(leading_array(x)) * _tiles(y.height) * _tiles(y.width)
     return [SizedMatmul(Matmul(a, b, y, transforms), tiles, channels, depth)]

@@ -16,6 +16,7 @@ from numba.core import cgutils
 
 from nbops.kernels.cpu.descriptors import (
     DIRECT_TILE,
+    STAGED_ROWS,
     EpilogueKind,
     Groups,
     InputMatrix,
@@ -60,13 +61,15 @@ class _Block(NamedTuple):
 
 @native
 def convolve(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress: Any) -> None:
-    """A is the input's windows. B is the filters or, if A is transposed, the gradient."""
+    """A is the windows. B's vectors are the filters, or if A is transposed B is the gradient."""
     a, most = matmul.a, task.row_block * task.depth_block
     terms = simd.table_at(scratch)
     corners = terms + task.depths + DIRECT_TILE
     places = corners + most + DIRECT_TILE
     gradient = scratch + _in_lines(2 * (task.depths + 2 * most + 2 * DIRECT_TILE), scratch)
-    data = gradient + (most * _in_lines(task.columns, scratch) if a.transposed else 0)
+    pitch = _in_lines(task.columns, scratch)
+    staged = epilogues.staging(matmul.output, gradient, pitch, simd.stack_table(STAGED_ROWS))
+    data = gradient + (most if a.transposed else STAGED_ROWS) * pitch
     patch = _lay_out(a, matmul.groups, task, data, terms, corners)
     down, across = -(-a.y.pixels // task.row_block), -(-a.x.pixels // task.depth_block)
     for number in range(task.row, task.row + task.rows):
@@ -80,7 +83,7 @@ def convolve(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress
         if a.transposed:
             _add_weight_gradient(matmul, task, block, patch, gradient)
         else:
-            _convolve_block(matmul, task, block, patch, places, sums)
+            _convolve_block(matmul, task, block, patch, places, staged, sums)
 
 
 @inlined
@@ -172,11 +175,17 @@ def _tile_rows(groups: Groups, pointer: Any) -> int:
 
 @native
 def _convolve_block(
-    matmul: Matmul, task: MatmulTask, block: _Block, patch: _Patch, places: Any, sums: Any
+    matmul: Matmul,
+    task: MatmulTask,
+    block: _Block,
+    patch: _Patch,
+    places: Any,
+    staged: Any,
+    sums: Any,
 ) -> None:
     simd.keep_out_of_line()
     groups, output, size = matmul.groups, matmul.output, task.depths * matmul.groups.vector
-    filters = matmul.b.values.first + _vectors_before(groups, task.column) * size
+    filters = matmul.b.values.vectors + _vectors_before(groups, task.column) * size
     for y in range(block.height):
         for x in range(block.width):
             pixel = block.image, block.top + y, block.left + x
@@ -184,23 +193,26 @@ def _convolve_block(
     pixels, step = block.height * block.width, _tile_rows(groups, sums)
     for first in range(0, pixels, step):
         count, own = min(step, pixels - first), places + first
+        target = epilogues.sums_from(output, staged, places, first)
         for number in range(_vectors_before(groups, task.columns)):
             column, live, shift = _vector(groups, task, number)
             if column % per_cache_line(sums) < groups.vector:
                 _prefetch(output, own + step, min(step, pixels - first - step), column)
             terms = patch.data + shift, patch.corners + first, patch.terms, task.depths
             factors = filters + number * size, groups.vector
-            _sum(groups, terms, factors, (output.data + column, own, count, live, False))
+            _sum(groups, terms, factors, (target.data + column, target.offsets, count, live, False))
         ready = epilogues.rows_to_finish(output, first + count, count, pixels)
         if ready and output.epilogue != EpilogueKind.NONE:
-            epilogues.finish(output, task, own + (count - ready), 0, ready, sums)
+            start = first + count - ready
+            done = epilogues.sums_from(output, staged, places, start)
+            epilogues.finish(output, task, done, places + start, 0, ready, sums)
 
 
 @inlined
 def _prefetch(output: OutputMatrix, offsets: Any, rows: int, column: int) -> None:
     """Strides and slabs leave gaps, which the processor's own prefetching does not follow."""
     for i in range(rows):
-        prefetch(output.data + offsets[i] + column)
+        prefetch(output.result + offsets[i] + column)
     if output.epilogue == EpilogueKind.MASK:
         for i in range(rows):
             prefetch(output.values.first + offsets[i] + column)
@@ -218,7 +230,7 @@ def _add_weight_gradient(
         row = (block.image * a.y.pixels + block.top + y) * a.x.pixels + block.left
         to = gradient + y * block.width * pitch
         read_block(matmul.b, row, block.width, task.column, task.columns, to, pitch)
-    out = matmul.output.data + task.shift + _vectors_before(groups, task.column) * size
+    out = matmul.output.sums + task.shift + _vectors_before(groups, task.column) * size
     rows = simd.stack_table(DIRECT_TILE)
     for i in range(DIRECT_TILE):
         rows[i] = i * width

@@ -1,18 +1,18 @@
 """The entry points of the native kernels, which the scheduler calls for each task of a launch."""
 
-import typing
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numba import types
 
+from nbops.dtypes import FLOAT32, FLOAT64, accumulator
 from nbops.kernels.cpu.descriptors import CLOSED, COUNT, MATMUL, SUMS, TASK, Matmul, MatmulTask
 from nbops.kernels.cpu.native import direct, product, winograd
 from nbops.kernels.cpu.native.loaders import read_block
 from nbops.kernels.cpu.native.simd import native
-from nbops.llvm.cpu import HostPointerType, reader
+from nbops.llvm.cpu import ConstantType, pointer_to, reader
+from nbops.llvm.dot_products import DotProduct
 from nbops.runtime.cpu.atomics import atomic_load, exchange, words_at
 from nbops.runtime.cpu.job_queue import LINE_WORDS
 
@@ -21,7 +21,7 @@ from nbops.runtime.cpu.job_queue import LINE_WORDS
 def _evaluate(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress: Any) -> None:
     """Write rows of the operand A, as it would be packed, to the output."""
     pitch = matmul.output.image_pitch
-    to = matmul.output.data + task.row * pitch
+    to = matmul.output.result + task.row * pitch
     read_block(matmul.a, task.row, task.rows, task.column, task.columns, to, pitch)
 
 
@@ -33,11 +33,16 @@ _KERNELS = {
 }
 
 
-def define(name: str, dtype: np.dtype) -> Callable[..., None]:
-    """Build the entry point of one kernel for one dtype."""
-    kernel, pointer = _KERNELS[name], HostPointerType(numba.from_dtype(dtype))
-    matmul_at, task_at = (reader(_record_type(each, pointer)) for each in (Matmul, MatmulTask))
-    array_at = reader(pointer)
+def define(
+    name: str, dtype: np.dtype, result: np.dtype, dot: DotProduct | None
+) -> Callable[..., None]:
+    """Build the entry point of one kernel, for operands of one dtype and results of one."""
+    kernel, wide = _KERNELS[name], FLOAT64 if dtype == FLOAT64 else FLOAT32
+    arrays = {"stored": dtype, "wide": wide, "summed": accumulator(dtype), "rounded": result}
+    roles: dict[str, Any] = {role: pointer_to(each.name) for role, each in arrays.items()}
+    roles["dot"] = ConstantType(dot)
+    matmul_at, task_at = (reader(_record_type(each, roles)) for each in (Matmul, MatmulTask))
+    array_at = reader(roles["wide"])
 
     @native
     def work_on(launch: int, line: Any, scratch: int) -> None:
@@ -58,11 +63,11 @@ def define(name: str, dtype: np.dtype) -> Callable[..., None]:
     return entry
 
 
-def _record_type(annotation: Any, pointer: HostPointerType) -> Any:
+def _record_type(annotation: Any, roles: dict[str, Any]) -> Any:
     """Every field is eight bytes, so a record lies in memory as ``descriptors.fields`` lists it."""
     if annotation is int:
         return types.int64
     if not hasattr(annotation, "_fields"):
-        return pointer
-    fields = [_record_type(field, pointer) for field in typing.get_type_hints(annotation).values()]
+        return roles[annotation.__metadata__[0]]
+    fields = [_record_type(field, roles) for field in annotation.__annotations__.values()]
     return types.BaseTuple.from_types(fields, annotation)

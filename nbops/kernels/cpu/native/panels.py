@@ -11,6 +11,7 @@ from nbops.llvm.cpu import per_cache_line, prefetch, primitive
 from nbops.llvm.host import TILE_ROWS
 from nbops.llvm.instructions import Builder
 from nbops.llvm.scalars import LONG
+from nbops.llvm.vectors import Vector, cast
 
 _TILE_VECTORS = host.registers().tile_vectors
 
@@ -56,13 +57,13 @@ def prefetch_tile(data: Any, offsets: Any, rows: int) -> None:
 
 
 @native
-def multiply_rows(a: Rows, b: Panels, depth: int, to: OutputTile) -> None:
+def multiply_rows(a: Rows, b: Panels, depth: int, to: OutputTile, dot: Any = None) -> None:
     """Compute ``a @ b``. Whole tiles are read, and what lies past their edges reaches no result."""
     simd.keep_out_of_line()
     starts, panel, out, live = _row_starts(a.data, a.pitch), b.data, to.data, to.columns
     while live > 0:
         prefetch_tile(out, to.offsets, to.rows)
-        tile = _multiply_tile(starts, a.step, panel, b.step, depth)
+        tile = _multiply_tile(starts, a.step, panel, b.step, depth, dot)
         store_tile(tile, out, to.offsets, to.rows, live, to.accumulate)
         panel, out, live = panel + b.pitch, out + to.pitch, live - tile_columns(out)
 
@@ -79,9 +80,15 @@ def _row_starts(builder: Builder, a: ir.Value, pitch: ir.Value) -> tuple[ir.Valu
 
 
 @primitive
-def _multiply_tile(builder: Builder, a: Any, a_step: Any, b: Any, b_step: Any, depth: Any) -> Any:
+def _multiply_tile(
+    builder: Builder, a: Any, a_step: Any, b: Any, b_step: Any, depth: Any, dot: Any
+) -> tuple[Vector, ...]:
     columns = host.registers().tile_columns(cpu.itemsize(b))
-    return tuple(micro_kernel.multiply_tile(builder, a, a_step, b, b_step, depth, columns, True))
+    tile = micro_kernel.multiply_tile(builder, a, a_step, b, b_step, depth, columns, True, dot)
+    if dot and dot.offset:
+        amends = cpu.load_vector(builder, builder.gep(b, [builder.mul(depth, b_step)]), columns)
+        return tuple(row + Vector(builder, amends).bits() for row in tile)
+    return tuple(tile)
 
 
 @primitive
@@ -89,4 +96,4 @@ def store_tile(builder: Builder, tile: Any, out: ir.Value, offsets: ir.Value, *h
     def row_at(i: ir.Value) -> ir.Value:
         return builder.gep(out, [builder.load(builder.gep(offsets, [i]))])
 
-    micro_kernel.store_tile(builder, tile, row_at, *how)
+    micro_kernel.store_tile(builder, [cast(row, out.type.pointee) for row in tile], row_at, *how)

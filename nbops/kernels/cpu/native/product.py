@@ -11,6 +11,7 @@ from nbops.kernels.cpu.descriptors import (
     BLOCK_ROWS,
     CLAIMED,
     FINISHED,
+    STAGED_ROWS,
     EpilogueKind,
     Formula,
     InputMatrix,
@@ -19,7 +20,7 @@ from nbops.kernels.cpu.descriptors import (
     OutputMatrix,
     Values,
 )
-from nbops.kernels.cpu.native import epilogues, simd
+from nbops.kernels.cpu.native import condensing, epilogues, simd
 from nbops.kernels.cpu.native.loaders import next_pixel, offset_of, pixel_of, read_block
 from nbops.kernels.cpu.native.panels import OutputTile, Panels, Rows, multiply_rows, tile_columns
 from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store
@@ -27,7 +28,7 @@ from nbops.llvm.cpu import per_cache_line, prefetch
 from nbops.llvm.host import TILE_ROWS
 from nbops.runtime.cpu.atomics import fetch_add, wait_for
 
-_STAGED_ROWS = 8
+_ROWS_AT_A_TIME = 8
 
 
 class _Upcoming(NamedTuple):
@@ -54,20 +55,22 @@ def multiply(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress
     b = Panels(scratch, padded(task.depth_block * width, scratch), width)
     packed_a = scratch + (task.columns + width - 1) // width * b.pitch
     stage = packed_a + BLOCK_ROWS * padded(task.depth_block + 2 * TILE_ROWS, scratch)
+    pitch, table = padded(task.columns, scratch), simd.stack_table(STAGED_ROWS)
+    staged = epilogues.staging(matmul.output, stage, pitch, table)  # once packing has done with it
     row_block = BLOCK_ROWS if matmul.a.transposed else task.row_block
     end, steps = task.row + task.rows, -(-task.rows // row_block)
     step, first = fetch_add(progress, CLAIMED, 1), 0
     for done in range(0, max(task.depths, 1), task.depth_block):  # an empty sum still writes zeros
         k, depth = task.depth + done, min(task.depth_block, task.depths - done)
         if step < first + steps:
-            _pack_b(matmul.b, k, depth, task.column, task.columns, b, stage)
+            _pack_b(matmul, k, depth, task.column, task.columns, b, stage)
             wait_for(progress, FINISHED, first)  # so each result is summed in one order
         while step < first + steps:
             row = task.row + (step - first) * row_block
             rows = min(row_block, end - row)
-            a, tile_pitch = _pack_a(matmul.a, row, rows, k, depth, packed_a, stage)
+            a, tile_pitch = _pack_a(matmul, row, rows, k, depth, packed_a, stage)
             upcoming = _upcoming(matmul.a, row + rows, min(row_block, end - row - rows), k, depth)
-            _sweep(matmul, task, a, tile_pitch, b, row, rows, done, depth, upcoming, sums)
+            _sweep(matmul, task, a, tile_pitch, b, row, rows, done, depth, upcoming, staged, sums)
             fetch_add(progress, FINISHED, 1)
             step = fetch_add(progress, CLAIMED, 1)
         first += steps
@@ -80,42 +83,37 @@ def _is_stored(source: InputMatrix) -> bool:
 
 
 @inlined
-def _stage(
-    source: InputMatrix, row: int, rows: int, column: int, columns: int, stage: Any
-) -> tuple[Any, int]:
-    """Where a few rows of the source can be read, and their pitch."""
-    if _is_stored(source):
-        return source.values.first + row * source.image_pitch + column, source.image_pitch
-    pitch = padded(columns, stage)
-    read_block(source, row, rows, column, columns, stage, pitch)
-    return stage, pitch
-
-
-@inlined
 def _pack_a(
-    source: InputMatrix, row: int, rows: int, k: int, depth: int, to: Any, stage: Any
+    matmul: Matmul, row: int, rows: int, k: int, depth: int, to: Any, stage: Any
 ) -> tuple[Rows, int]:
     """Pack rows of A if need be. Returns the first tile, and the distance between tiles."""
+    source, condenses = matmul.a, condensing.members(matmul.dot) > 1
     if source.transposed:
         panels = Panels(to, padded(depth * TILE_ROWS + lanes(to), to), TILE_ROWS)
         _pack_along(source, k, depth, row, rows, panels, stage)
+        for panel in range(-(-rows // TILE_ROWS) * condenses):
+            condensing.condense_left_panel(matmul.dot, to + panel * panels.pitch, depth)
         return Rows(to, 1, TILE_ROWS), panels.pitch
-    pitch = source.image_pitch
-    if _is_stored(source) and rows % TILE_ROWS == 0:
-        return Rows(source.values.first + row * pitch + k, pitch, 1), TILE_ROWS * pitch
+    pitch, data = source.image_pitch, source.values.first
+    if _is_stored(source) and rows % TILE_ROWS == 0 and not simd.is_narrow(data):
+        return Rows(simd.pointing_like(data + row * pitch + k, to), pitch, 1), TILE_ROWS * pitch
     pitch = padded(depth, to)
     read_block(source, row, rows, k, depth, to, pitch)
+    if condenses:
+        condensing.condense_rows(matmul.dot, to, pitch, rows, depth)
     return Rows(to, pitch, 1), TILE_ROWS * pitch
 
 
 @inlined
 def _pack_b(
-    source: InputMatrix, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
+    matmul: Matmul, k: int, depth: int, column: int, columns: int, to: Panels, stage: Any
 ) -> None:
-    if source.transposed:
-        _pack_across(source, column, columns, k, depth, to, stage)
+    if matmul.b.transposed:
+        _pack_across(matmul.b, column, columns, k, depth, to, stage)
     else:
-        _pack_along(source, k, depth, column, columns, to, stage)
+        _pack_along(matmul.b, k, depth, column, columns, to, stage)
+    for panel in range(-(-columns // to.step) if condensing.members(matmul.dot) > 1 else 0):
+        condensing.condense_right_panel(matmul.dot, to.data + panel * to.pitch, to.step, depth)
 
 
 @native
@@ -124,24 +122,34 @@ def _pack_along(
 ) -> None:
     """Cut rows into panels. A vector that overshoots a panel's row is overwritten by the next."""
     simd.keep_out_of_line()
-    for done in range(0, depth, _STAGED_ROWS):
-        rows = min(_STAGED_ROWS, depth - done)
-        staged, pitch = _stage(source, k + done, rows, column, columns, stage)
-        panel, live = to.data + done * to.step, columns
-        next_rows = staged + _STAGED_ROWS * pitch if _is_stored(source) else staged
-        while live > 0:
-            for i in range(_STAGED_ROWS):
-                prefetch(next_rows + (i * pitch + columns - live))
-            if to.step == TILE_ROWS:  # with a constant width, each call unrolls
-                _copy_rows(staged, pitch, rows, live, panel, TILE_ROWS)
-            else:
-                _copy_rows(staged, pitch, rows, live, panel, tile_columns(stage))
-            staged, panel, live = staged + to.step, panel + to.pitch, live - to.step
+    for done in range(0, depth, _ROWS_AT_A_TIME):
+        rows = min(_ROWS_AT_A_TIME, depth - done)
+        panels, pitch = Panels(to.data + done * to.step, to.pitch, to.step), source.image_pitch
+        if _is_stored(source):
+            first = source.values.first + (k + done) * pitch + column
+            _cut(first, pitch, rows, columns, panels, first + _ROWS_AT_A_TIME * pitch)
+        else:
+            pitch = padded(columns, stage)
+            read_block(source, k + done, rows, column, columns, stage, pitch)
+            _cut(stage, pitch, rows, columns, panels, stage)
+
+
+@inlined
+def _cut(staged: Any, pitch: int, rows: int, columns: int, to: Panels, next_rows: Any) -> None:
+    panel, live = to.data, columns
+    while live > 0:
+        for i in range(_ROWS_AT_A_TIME):
+            prefetch(next_rows + (i * pitch + columns - live))
+        if to.step == TILE_ROWS:  # with a constant width, each call unrolls
+            _copy_rows(staged, pitch, rows, live, panel, TILE_ROWS)
+        else:
+            _copy_rows(staged, pitch, rows, live, panel, tile_columns(panel))
+        staged, panel, live = staged + to.step, panel + to.pitch, live - to.step
 
 
 @inlined
 def _copy_rows(staged: Any, pitch: int, rows: int, live: int, to: Any, width: int) -> None:
-    for i in range(_STAGED_ROWS):
+    for i in range(_ROWS_AT_A_TIME):
         if i < rows:
             for part in range(0, width, lanes(to)):
                 store(to + i * width + part, load(staged + i * pitch + part, live - part))
@@ -181,6 +189,7 @@ def _sweep(
     done: int,
     depth: int,
     upcoming: _Upcoming,
+    staged: epilogues.Sums,
     sums: Any,
 ) -> None:
     """Multiply a packed block of A by the packed block of B."""
@@ -191,21 +200,26 @@ def _sweep(
     panels = (task.columns + width - 1) // width
     share = -(-upcoming.runs * upcoming.lines // (panels * -(-rows // TILE_ROWS)))
     run = line = 0
+    steps = -(-depth // condensing.members(matmul.dot))
     for first in range(0, rows, TILE_ROWS):
         tile = Rows(a.data + first // TILE_ROWS * tile_pitch, a.pitch, a.step)
         count, own = min(TILE_ROWS, rows - first), offsets + first
+        target = epilogues.sums_from(output, staged, offsets, first)
         for panel in range(panels):
             column = panel * width
             run, line = _prefetch_lines(matmul.a.values, upcoming, run, line, share)
             if finishes:
                 epilogues.prefetch_inputs(output, own, count, column)
             live = min(width, task.columns - column)
-            to = OutputTile(output.data + column, width, own, count, live, done > 0)
-            multiply_rows(tile, Panels(b.data + panel * b.pitch, b.pitch, b.step), depth, to)
+            to = OutputTile(target.data + column, width, target.offsets, count, live, done > 0)
+            multiply_rows(
+                tile, Panels(b.data + panel * b.pitch, b.pitch, b.step), steps, to, matmul.dot
+            )
         ready = epilogues.rows_to_finish(output, first + count, count, rows)
         if finishes and ready > 0:
             start = first + count - ready
-            epilogues.finish(output, task, offsets + start, row + start, ready, sums)
+            finished = epilogues.sums_from(output, staged, offsets, start)
+            epilogues.finish(output, task, finished, offsets + start, row + start, ready, sums)
 
 
 @inlined

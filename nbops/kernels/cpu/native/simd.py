@@ -1,4 +1,7 @@
-"""SIMD primitives for the CPU kernels, on vectors as wide as one of the host's registers."""
+"""SIMD primitives for the CPU kernels, on vectors as wide as one of the host's registers.
+
+Vectors hold float32 or float64. A load of any other type widens, and a store rounds.
+"""
 
 import functools
 
@@ -8,8 +11,8 @@ from numba.core import cgutils
 from nbops.llvm import cpu, host
 from nbops.llvm.cpu import load_vector, primitive, store_vector, whole_or_part
 from nbops.llvm.instructions import Builder
-from nbops.llvm.scalars import LONG, WORD
-from nbops.llvm.vectors import Vector, where
+from nbops.llvm.scalars import BIT, DOUBLE, HALF, HALF_WORD, LONG, SINGLE, WORD
+from nbops.llvm.vectors import Vector, cast, from_bfloat16, to_bfloat16, where
 from nbops.runtime.cpu import cpu_jit
 
 native = cpu_jit.jit
@@ -17,7 +20,11 @@ inlined = functools.partial(cpu_jit.jit, inline=True)
 
 
 def _lanes(pointer: ir.Value) -> int:
-    return host.registers().vector_bytes // cpu.itemsize(pointer)
+    return host.registers().vector_bytes // max(cpu.itemsize(pointer), 4)
+
+
+def _wide(pointer: ir.Value) -> ir.Type:
+    return DOUBLE if pointer.type.pointee == DOUBLE else SINGLE
 
 
 @primitive
@@ -32,21 +39,41 @@ def is_null(builder: Builder, pointer: ir.Value) -> ir.Value:
 
 
 @primitive
+def is_narrow(builder: Builder, pointer: ir.Value) -> ir.Value:
+    """Whether its elements differ from a vector's."""
+    return BIT(pointer.type.pointee != _wide(pointer))
+
+
+@primitive
+def pointing_like(builder: Builder, pointer: ir.Value, other: ir.Value) -> ir.Value:
+    return builder.bitcast(pointer, other.type)
+
+
+@primitive
 def zeros(builder: Builder, pointer: ir.Value) -> Vector:
-    """A vector of zeros, of the pointer's element type."""
-    return Vector(builder, ir.VectorType(pointer.type.pointee, _lanes(pointer))(None))
+    """A vector of zeros, like those that are loaded from the pointer."""
+    return Vector(builder, ir.VectorType(_wide(pointer), _lanes(pointer))(None))
 
 
 @primitive
 def load(builder: Builder, pointer: ir.Value, live: ir.Value | None = None) -> Vector:
     """Load a vector, or no more than its first ``live`` elements and then zeros."""
     emit = functools.partial(load_vector, builder, pointer, _lanes(pointer))
-    return Vector(builder, whole_or_part(builder, live, _lanes(pointer), emit))
+    stored = Vector(builder, whole_or_part(builder, live, _lanes(pointer), emit))
+    if stored.element == HALF_WORD:
+        return from_bfloat16(stored)
+    if stored.element == HALF:
+        return stored.converted("fpext", SINGLE)
+    return cast(stored, _wide(pointer))
 
 
 @primitive
 def store(builder: Builder, pointer: ir.Value, x: Vector, live: ir.Value | None = None) -> None:
     """Store a vector, or no more than its first ``live`` elements."""
+    if pointer.type.pointee == HALF_WORD:
+        x = to_bfloat16(x)
+    elif pointer.type.pointee == HALF:
+        x = x.converted("fptrunc", HALF)
     whole_or_part(
         builder, live, x.lanes, functools.partial(store_vector, builder, pointer, x.value)
     )

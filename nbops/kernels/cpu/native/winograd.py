@@ -7,7 +7,14 @@ A transform is a product with a matrix of six rows, so the micro-kernel does tho
 import math
 from typing import Any, NamedTuple
 
-from nbops.kernels.cpu.descriptors import PLANES, EpilogueKind, InputMatrix, Matmul, MatmulTask
+from nbops.kernels.cpu.descriptors import (
+    PLANES,
+    STAGED_ROWS,
+    EpilogueKind,
+    InputMatrix,
+    Matmul,
+    MatmulTask,
+)
 from nbops.kernels.cpu.native import epilogues, simd
 from nbops.kernels.cpu.native.loaders import pixel_of, read_run
 from nbops.kernels.cpu.native.panels import (
@@ -154,24 +161,26 @@ def _transform_back(
             place = epilogues.pixel_offset(output, task, image, y * size + line, x * size + pixel)
             offsets[line * pixels + pixel] = place
 
-    factors = Rows(matmul.transforms.output, PLANES, 1)
+    factors, table = Rows(matmul.transforms.output, PLANES, 1), simd.stack_table(STAGED_ROWS)
+    staged = epilogues.staging(output, stage + _CELLS * pitch, pitch, table)
+    data, places = done = epilogues.sums_from(output, staged, offsets, 0)
     down = _spaced(simd.stack_table(TILE_ROWS), PLANES * pitch)
     for column in range(PLANES):
         if column < lines:  # spread out, for the misses to overlap the arithmetic
             for first in range(0, task.columns, width):
-                prefetch_tile(output.data + first, offsets + column * pixels, pixels)
+                prefetch_tile(data + first, places + column * pixels, pixels)
                 epilogues.prefetch_inputs(output, offsets + column * pixels, pixels, first)
         first_cell = products.data + column * products.size + i * pitch
         half = OutputTile(stage + column * pitch, width, down, lines, whole, False)
         multiply_rows(factors, Panels(first_cell, width, PLANES * products.size), PLANES, half)
     for line in range(lines):
-        to = OutputTile(output.data, width, offsets + line * pixels, pixels, task.columns, False)
+        to = OutputTile(data, width, places + line * pixels, pixels, task.columns, False)
         multiply_rows(factors, Panels(stage + down[line], width, pitch), PLANES, to)
     total = zeros(stage)
     for pixel in range(lines * pixels):
-        total = total + _vector_sum(output.data + offsets[pixel], task.columns)
+        total = total + _vector_sum(data + places[pixel], task.columns)
     if output.epilogue != EpilogueKind.NONE:
-        epilogues.finish(output, task, offsets, task.row + i, lines * pixels, sums)
+        epilogues.finish(output, task, done, offsets, task.row + i, lines * pixels, sums)
     return total
 
 
