@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nbops import flags
 from nbops.kernels.cpu import config as configs
 from nbops.kernels.operations.call import Call, is_free
 from nbops.kernels.operations.schema import Arrays, Operation
@@ -95,13 +96,17 @@ def _plan(
         compiled = compile_plan(operation, device, problem, by_name, search, config)
         return lambda arrays, inputs: compiled(inputs)
 
-    def choose(problem: Any) -> configs.CpuConfig:
+    @functools.lru_cache(maxsize=4)
+    def config_for(problem: Any, flag_generation: int) -> configs.CpuConfig:
         chosen = config
         if chosen is None and epoch:
             from nbops.kernels.search import cpu_choice  # the search is slow to import
 
             chosen = cpu_choice.for_call(operation, problem, by_name, search, epoch)
         return configs.default(problem) if chosen is None else configs.checked(chosen, problem)
+
+    def choose(problem: Any) -> configs.CpuConfig:
+        return config_for(problem, flags.generation())
 
     def launch(arrays: Arrays, inputs: list[Array]) -> Any:
         result = operation.cpu(problem, choose, **{name: arrays.get(name) for name in by_name})

@@ -19,7 +19,7 @@ from nbops.llvm.scalars import LONG, WORD, long
 from nbops.llvm.vectors import Vector
 
 _STEPS_AHEAD = 8  # some 50 cycles: enough for B to arrive from the second or third cache level
-_UNROLL = 4  # 5% quicker than none on Zen 1, when another thread shares the core
+UNROLL = 4  # 5% quicker than none on Zen 1, when another thread shares the core
 
 
 def multiply_tile(
@@ -32,11 +32,13 @@ def multiply_tile(
     columns: int,
     streaming: bool = False,
     dot: DotProduct | None = None,
+    meanwhile: Callable[[], None] | None = None,
 ) -> list[Vector]:
     """Sum ``a_rows[i][k * a_step] * b[k * b_step :][:columns]`` over ``k < depth``, for each row.
 
     ``streaming`` is for a panel that is not in the first cache: it prefetches B, and unrolls.
-    With a ``dot`` product, each element is a lane of its narrow members.
+    With a ``dot`` product, each element is a lane of its narrow members. ``meanwhile`` emits
+    code for the unrolled loop, to run once in each ``UNROLL`` steps.
     """
     zeros = ir.VectorType(WORD if dot and dot.is_integer else b.type.pointee, columns)(None)
     accumulators = [cgutils.alloca_once_value(builder, zeros) for _ in a_rows]
@@ -58,6 +60,8 @@ def multiply_tile(
     def loop(trips: ir.Value, unroll: int, a_step: Any, b_step: Any) -> None:
         with cgutils.for_range(builder, trips):
             k, b_row = builder.load(a_next), builder.load(b_next)
+            if meanwhile and unroll > 1:
+                meanwhile()
             for _ in range(unroll):
                 add_outer_product(k, b_row)
                 k, b_row = builder.add(k, long(a_step)), builder.gep(b_row, [long(b_step)])
@@ -69,8 +73,8 @@ def multiply_tile(
         steps = (a_step, packed), (b_step, columns)
         is_packed = builder.and_(*(builder.icmp_signed("==", x, LONG(y)) for x, y in steps))
         with builder.if_then(is_packed):
-            loop(builder.udiv(depth, LONG(_UNROLL)), _UNROLL, packed, columns)
-            builder.store(builder.urem(depth, LONG(_UNROLL)), rest)
+            loop(builder.udiv(depth, LONG(UNROLL)), UNROLL, packed, columns)
+            builder.store(builder.urem(depth, LONG(UNROLL)), rest)
     loop(builder.load(rest), 1, a_step, b_step)
     return [Vector(builder, builder.load(total)) for total in accumulators]
 

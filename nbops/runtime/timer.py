@@ -21,6 +21,7 @@ _Sampler = Callable[[], float]  # runs a batch of calls, and gives the seconds t
 
 _SAMPLE_SECONDS = 2e-3  # far above the resolution of either clock
 _MOST_CALLS_PER_SAMPLE = 256
+_WAKING_SECONDS = 8e-3  # until then, threads that have slept run at as little as half their speed
 _LONG_CALL_SECONDS = 0.05  # a cold start hardly shows in such a call
 _IDLE_PROBE_SECONDS = 5e-3
 _MOST_IDLE_PROBES = 50
@@ -72,8 +73,8 @@ def _take_turns(samplers: list[_Sampler], repeats: int, method: str) -> list[Tim
     return [Timing(median, (high - low) / median, method) for low, median, high in quartiles]
 
 
-def _calls_per_sample(seconds_per_call: float) -> int:
-    return min(math.ceil(_SAMPLE_SECONDS / max(seconds_per_call, 1e-9)), _MOST_CALLS_PER_SAMPLE)
+def _calls_per_sample(seconds_per_call: float, seconds: float = _SAMPLE_SECONDS) -> int:
+    return min(math.ceil(seconds / max(seconds_per_call, 1e-9)), _MOST_CALLS_PER_SAMPLE)
 
 
 def _run(calls: Calls) -> None:
@@ -92,12 +93,14 @@ def _wall_clock(calls: Calls, takes_turns: bool) -> _Sampler:
 
     time_calls(len(calls))  # compiles, and touches every buffer
     estimate = time_calls(1)
+    if estimate < _SAMPLE_SECONDS:
+        estimate = time_calls(_calls_per_sample(estimate))
 
     def sample() -> float:
         if takes_turns:
             wait_for_idle_threads()
             if estimate < _LONG_CALL_SECONDS:
-                time_calls(1)  # wakes this contender's own threads
+                time_calls(_calls_per_sample(estimate, _WAKING_SECONDS))
         return time_calls(_calls_per_sample(estimate))
 
     return sample

@@ -58,7 +58,8 @@ class CpuConfig:
 Problem = GemmProblem | ConvProblem
 
 BLAS = CpuConfig("blas")
-_TILED = {FLOAT32: CpuConfig("tiled"), FLOAT64: CpuConfig("tiled", columns=128)}
+# Wide tasks read whole rows, and run a prologue seldom. A block of B still fits in 1 MiB.
+_TILED = {FLOAT32: CpuConfig("tiled", 3072, 512), FLOAT64: CpuConfig("tiled", 3072, 256)}
 # Threads can share any task of a GEMM, so tall ones cost no balance, and B is packed less often.
 GEMM = {dtype: replace(config, rows=4096) for dtype, config in _TILED.items()}
 _WINOGRAD = {
@@ -68,7 +69,7 @@ _WINOGRAD = {
 _DIRECT = dict.fromkeys(_TILED, CpuConfig("direct", 1024, 256, 1))
 _BLOCK_CHOICES = {
     "direct": ((256, 1024), (64, 128, 256, 512), (1,)),
-    "tiled": ((768, 1536, 3072), (128, 256, 512), (128, 192, 256, 384, 512)),
+    "tiled": ((768, 1536, 3072), (256, 512, 1024), (256, 384, 512, 1024)),
     "winograd": ((48, 96, 144, 288), (64, 128, 256), (64, 128, 256)),
 }
 

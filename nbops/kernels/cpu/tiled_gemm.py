@@ -34,28 +34,31 @@ def gemm(
     scale_b: np.ndarray | None,
     out: np.ndarray | None,
 ) -> np.ndarray:
-    fused, shape = _fused_activation(problem), (*problem.batch, problem.m, problem.n)
+    a, b = matrices.readable(a), matrices.readable(b)
+    arrays = [matrices.dense(x) for x in (scale_a, scale_b, bias) if x is not None]
+    given = scale_a is not None, scale_b is not None, bias is not None
+    shape, dtype = (*problem.batch, problem.m, problem.n), problem.out_dtype
+    fused, summed = _fused_activation(problem), accumulator(a.dtype)
     is_finished = fused is not None or problem.activation is None
-    dtype = problem.out_dtype if is_finished else wide(problem.out_dtype)
-    result, summed = out, accumulator(a.dtype)
+    dtype = dtype if is_finished else wide(dtype)
+    result = out
     if result is None or not _can_write(result, dtype, summed):
         result = host_memory.empty(shape, dtype)
-    a, b, workers = matrices.readable(a), matrices.readable(b), threads.count()
-    arrays = [matrices.dense(x) for x in (scale_a, scale_b, bias) if x is not None]
-    if a.dtype == INT8 and config.depth > EXACT_INT8_DEPTH:
+    if problem.k > EXACT_INT8_DEPTH and config.depth > EXACT_INT8_DEPTH and a.dtype == INT8:
         config = dataclasses.replace(config, depth=EXACT_INT8_DEPTH)
-    if dtype != summed and problem.k > config.depth:
+    if problem.k > config.depth and dtype != summed:
         arrays.append(host_memory.empty(shape, summed))
-    layouts = (a.shape, a.strides), (b.shape, b.strides), (result.shape, result.strides)
-    given = scale_a is not None, scale_b is not None, bias is not None
+    layouts = (a.shape, a.strides), (b.shape, b.strides), (shape, result.strides)
     launch = _kept_launch if math.prod(problem.batch) <= _LARGEST_KEPT_BATCH else _launch
-    launch(config, a.dtype, dtype, layouts, given, fused, workers).run(a, b, result, *arrays)
+    launch(config, a.dtype, dtype, layouts, given, fused, threads.count()).run(
+        a, b, result, *arrays
+    )
     if not is_finished:
         quietly(activate)(result, problem.activation)
-    if out is None:
-        return result if dtype == problem.out_dtype else quietly(result.astype)(problem.out_dtype)
-    if out is not result:
-        quietly(np.copyto)(out, result, "unsafe")
+        result = quietly(result.astype)(problem.out_dtype, copy=False)
+    if out is None or out is result:
+        return result
+    out[...] = result
     return out
 
 

@@ -16,7 +16,7 @@ from nbops.llvm.host import CACHE_LINE
 
 _word_at = ctypes.c_size_t.from_address
 
-_UNMAPPED_WHEN_FREED = 1 << 25  # bytes, by glibc's malloc
+_UNMAPPED_WHEN_FREED = 1 << 24  # bytes: glibc's malloc keeps no two such blocks
 _SMALLEST = 1 << 15  # bytes; malloc keeps smaller blocks mapped anyway
 _MOST_BYTES = 1 << 30  # tracked, whether in use or not; the longest unused sizes are dropped first
 _MOST_NEW_BYTES = 1 << 28

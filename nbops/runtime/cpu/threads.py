@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +20,7 @@ from nbops.runtime.cpu import openmp
 Item = TypeVar("Item")
 
 _NO_LIMIT = 1024
+_SECONDS_IN_USE = 0.5  # longer than a worker polls before it must be woken again
 
 
 class _ThreadState(threading.local):
@@ -32,7 +34,7 @@ class ThreadPool:
     def __init__(self) -> None:
         self.size = max((os.cpu_count() or 1) - 1, 1)  # they start on demand
         self.executor = ThreadPoolExecutor(self.size, thread_name_prefix="nbops")
-        self.started = False
+        self.last_woken = -math.inf  # when a worker was last asked for
         self.this_thread = _ThreadState()
         self.blas_lock = threading.Lock()
         self.blas_users = 0
@@ -40,7 +42,7 @@ class ThreadPool:
 
     def submit(self, work: Callable[[], None]) -> Future[None] | None:
         """Queue work for a worker. Returns None at exit, when no thread can start."""
-        self.started = True
+        self.last_woken = time.monotonic()
         try:
             return self.executor.submit(work)
         except RuntimeError:
@@ -110,18 +112,20 @@ def run(work: Callable[[Item], object], items: Sequence[Item]) -> None:
         worker.result()
 
 
-@contextlib.contextmanager
-def blas_limit(brief: bool) -> Iterator[None]:
+def blas_limit(brief: bool) -> contextlib.AbstractContextManager[None]:
     """Hold BLAS to ``FLAGS_num_threads`` for a call, and to one thread if the call is ``brief``.
 
     BLAS's workers spin for many milliseconds after a call, on the cores that our next kernel
-    needs. So a brief call leaves them asleep, in a process that uses our pool.
+    needs. So a brief call leaves them asleep, while our pool is in use.
     """
+    is_in_use = time.monotonic() - pool.last_woken < _SECONDS_IN_USE
+    limit = 1 if brief and is_in_use else flags.value("num_threads")
+    return _blas_held_to(limit) if limit else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _blas_held_to(limit: int) -> Iterator[None]:
     state = pool
-    limit = 1 if brief and state.started else flags.value("num_threads")
-    if not limit:
-        yield
-        return
     with state.blas_lock:
         if not state.blas_users:
             state.blas_before = _blas_limits()

@@ -44,9 +44,7 @@ def use(monkeypatch, tmp_path):
         monkeypatch.setattr(dot_products, "best_for", lambda name: dot)
         forget()
 
-    with nbops.flags_guard(
-        {"cache_dir": str(tmp_path)}
-    ):  # so that no model passes as real
+    with nbops.flags_guard({"cache_dir": str(tmp_path)}):  # so that no model passes as real
         yield use
     forget()
 

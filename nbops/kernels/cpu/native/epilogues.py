@@ -74,13 +74,13 @@ def finish(
 ) -> None:
     """Run the epilogue on the task's columns of the rows at ``offsets``, numbered from ``row``."""
     simd.keep_out_of_line()
+    if output.epilogue == EpilogueKind.MASK:
+        for i in range(rows):  # along rows, which may all fall into the same sets of the cache
+            _mask(output, task, done.data + done.offsets[i], offsets[i], sums + task.sums)
+        return
     for column in range(0, task.columns, lanes(sums)):
         channel, live = task.column + column, task.columns - column
-        totals = sums + task.sums + channel
-        source = Sums(done.data + column, done.offsets)
-        if output.epilogue == EpilogueKind.MASK:
-            _mask(output, source, offsets, rows, column, channel, live, totals)
-            continue
+        source, totals = Sums(done.data + column, done.offsets), sums + task.sums + channel
         if output.epilogue != EpilogueKind.MOMENTS or simd.is_narrow(output.result):
             _activate(output, source, offsets, row, rows, column, channel, live)
         if output.epilogue == EpilogueKind.MOMENTS:
@@ -88,51 +88,48 @@ def finish(
 
 
 @inlined
-def _mask(
-    output: OutputMatrix,
-    source: Sums,
-    offsets: Any,
-    rows: int,
-    column: int,
-    channel: int,
-    live: int,
-    totals: Any,
+def _mask(output: OutputMatrix, task: MatmulTask, source: Any, offset: int, sums: Any) -> None:
+    whole = task.columns - task.columns % lanes(sums)
+    for column in range(0, whole, lanes(sums)):
+        _mask_vector(
+            output, source + column, offset + column, task.column + column, lanes(sums), sums
+        )
+    if whole < task.columns:
+        live = task.columns - whole
+        _mask_vector(output, source + whole, offset + whole, task.column + whole, live, sums)
+
+
+@inlined
+def _mask_vector(
+    output: OutputMatrix, source: Any, at: int, channel: int, live: int, sums: Any
 ) -> None:
-    total = total1 = total2 = zeros(totals)
-    for i in range(rows):
-        at = offsets[i] + column
-        gradient = load(source.data + source.offsets[i], live)
-        if not simd.is_null(output.addend):
-            gradient = gradient + load(output.addend + at, live)
-        z, centred1, centred2 = before_relu(output.values, at, channel, live)
-        gradient = simd.if_positive(z, gradient, zeros(totals))
-        if output.values.ceiling:
-            gradient = simd.if_positive(output.values.ceiling - z, gradient, zeros(totals))
-        store(output.result + at, gradient, live)
-        total, total1 = total + gradient, total1 + gradient * centred1
-        if output.values.formula == Formula.DUAL:
-            total2 = total2 + gradient * centred2
-    pitch = output.values.pitch
-    store(totals, load(totals) + total, live)
-    store(totals + pitch, load(totals + pitch) + total1, live)
-    store(totals + 2 * pitch, load(totals + 2 * pitch) + total2, live)
+    gradient, totals, pitch = load(source, live), sums + channel, output.values.pitch
+    if not simd.is_null(output.addend):
+        gradient = gradient + load(output.addend + at, live)
+    z, centred1, centred2 = before_relu(output.values, at, channel, live)
+    gradient = simd.if_positive(z, gradient, zeros(sums))
+    if output.values.ceiling:
+        gradient = simd.if_positive(output.values.ceiling - z, gradient, zeros(sums))
+    store(output.result + at, gradient, live)
+    store(totals, load(totals) + gradient, live)
+    store(totals + pitch, load(totals + pitch) + gradient * centred1, live)
+    if output.values.formula == Formula.DUAL:
+        store(totals + 2 * pitch, load(totals + 2 * pitch) + gradient * centred2, live)
 
 
 @inlined
 def _add_moments(data: Any, offsets: Any, rows: int, live: int, totals: Any, pitch: int) -> None:
-    """Chan's merge, on distances from the first value so that a large mean costs no digits."""
-    before = load(totals)
+    """In one pass, on distances from the mean so far. That is kept as a distance from the first
+    value, so that a large mean costs no digits."""
+    before, mean = load(totals), load(totals + 2 * pitch)
     origin = simd.if_positive(before, load(totals + pitch), load(data + offsets[0], live))
-    total = deviations = zeros(totals)
+    total = squares = zeros(totals)
     for i in range(rows):
-        total = total + (load(data + offsets[i], live) - origin)
-    own_mean, count = total / rows, before + rows
-    for i in range(rows):
-        gap = load(data + offsets[i], live) - origin - own_mean
-        deviations = deviations + gap * gap
-    gap = own_mean - load(totals + 2 * pitch)
-    shift = gap * (rows / count)
-    mean, deviations = load(totals + 2 * pitch) + shift, deviations + shift * (gap * before)
+        gap = load(data + offsets[i], live) - origin - mean
+        total, squares = total + gap, squares + gap * gap
+    count = before + rows
+    shift = total / count
+    mean, deviations = mean + shift, squares - shift * total
     store(totals, count, live)
     store(totals + pitch, origin, live)
     store(totals + 2 * pitch, mean, live)

@@ -1,10 +1,12 @@
 """Multiplying six rows of A by the panels of B, one micro-kernel tile at a time."""
 
+import functools
 from typing import Any, NamedTuple
 
 from llvmlite import ir
+from numba.core import cgutils
 
-from nbops.kernels.cpu.native import simd
+from nbops.kernels.cpu.native import prefetching, simd
 from nbops.kernels.cpu.native.simd import inlined, lanes, native
 from nbops.llvm import cpu, host, micro_kernel
 from nbops.llvm.cpu import per_cache_line, prefetch, primitive
@@ -57,15 +59,22 @@ def prefetch_tile(data: Any, offsets: Any, rows: int) -> None:
 
 
 @native
-def multiply_rows(a: Rows, b: Panels, depth: int, to: OutputTile, dot: Any = None) -> None:
-    """Compute ``a @ b``. Whole tiles are read, and what lies past their edges reaches no result."""
+def multiply_rows(
+    a: Rows, b: Panels, depth: int, to: OutputTile, dot: Any = None, ahead: Any = None
+) -> None:
+    """Compute ``a @ b``. Whole tiles are read, and what lies past their edges reaches no result.
+
+    ``ahead`` is a ``Schedule`` of prefetches.
+    """
     simd.keep_out_of_line()
     starts, panel, out, live = _row_starts(a.data, a.pitch), b.data, to.data, to.columns
+    number = 0
     while live > 0:
         prefetch_tile(out, to.offsets, to.rows)
-        tile = _multiply_tile(starts, a.step, panel, b.step, depth, dot)
+        tile = _multiply_tile(starts, a.step, panel, b.step, depth, dot, ahead, number)
         store_tile(tile, out, to.offsets, to.rows, live, to.accumulate)
         panel, out, live = panel + b.pitch, out + to.pitch, live - tile_columns(out)
+        number += 1
 
 
 @primitive
@@ -80,11 +89,14 @@ def _row_starts(builder: Builder, a: ir.Value, pitch: ir.Value) -> tuple[ir.Valu
 
 
 @primitive
-def _multiply_tile(
-    builder: Builder, a: Any, a_step: Any, b: Any, b_step: Any, depth: Any, dot: Any
-) -> tuple[Vector, ...]:
-    columns = host.registers().tile_columns(cpu.itemsize(b))
-    tile = micro_kernel.multiply_tile(builder, a, a_step, b, b_step, depth, columns, True, dot)
+def _multiply_tile(builder: Builder, *operands: Any) -> tuple[Vector, ...]:
+    _, _, b, b_step, depth, dot, ahead, number = operands
+    columns, meanwhile = host.registers().tile_columns(cpu.itemsize(b)), None
+    if ahead:
+        entries, per_tile, per_turn = ahead
+        position = cgutils.alloca_once_value(builder, builder.mul(number, per_tile))
+        meanwhile = functools.partial(prefetching.one_turn, builder, entries, position, per_turn)
+    tile = micro_kernel.multiply_tile(builder, *operands[:5], columns, True, dot, meanwhile)
     if dot and dot.offset:
         amends = cpu.load_vector(builder, builder.gep(b, [builder.mul(depth, b_step)]), columns)
         return tuple(row + Vector(builder, amends).bits() for row in tile)

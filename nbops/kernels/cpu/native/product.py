@@ -1,8 +1,8 @@
 """The tiled matmul kernel: one task of a GEMM, or of a convolution's implicit one.
 
 For each block of the depth, B is packed into panels that stay in the cache. A step then takes a
-few rows of A, where they lie or packed, and streams every panel past each tile of them. The next
-rows of A are prefetched meanwhile.
+few rows of A, where they lie or packed, and streams every panel past each tile of them. What comes
+next is prefetched meanwhile.
 """
 
 from typing import Any, NamedTuple
@@ -18,26 +18,25 @@ from nbops.kernels.cpu.descriptors import (
     Matmul,
     MatmulTask,
     OutputMatrix,
-    Values,
 )
-from nbops.kernels.cpu.native import condensing, epilogues, simd
-from nbops.kernels.cpu.native.loaders import next_pixel, offset_of, pixel_of, read_block
+from nbops.kernels.cpu.native import condensing, epilogues, prefetching, simd
+from nbops.kernels.cpu.native.loaders import next_pixel, pixel_of, read_block
 from nbops.kernels.cpu.native.panels import OutputTile, Panels, Rows, multiply_rows, tile_columns
+from nbops.kernels.cpu.native.prefetching import MOST_ENTRIES
 from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store
 from nbops.llvm.cpu import per_cache_line, prefetch
 from nbops.llvm.host import TILE_ROWS
 from nbops.runtime.cpu.atomics import fetch_add, wait_for
 
 _ROWS_AT_A_TIME = 8
+_OFFSETS = BLOCK_ROWS + 2 * TILE_ROWS  # with the rows that are only prefetched
 
 
 class _Upcoming(NamedTuple):
-    """The runs of A that its next block will read, taken to be evenly spaced."""
+    """The next block of each operand."""
 
-    offset: int
-    pitch: int
-    runs: int
-    lines: int  # of the cache, in each
+    a: prefetching.Region
+    b: prefetching.Region
 
 
 @inlined
@@ -65,11 +64,16 @@ def multiply(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress
         if step < first + steps:
             _pack_b(matmul, k, depth, task.column, task.columns, b, stage)
             wait_for(progress, FINISHED, first)  # so each result is summed in one order
+        further = min(task.depth_block, task.depths - done - depth)
+        next_b = prefetching.region_of(matmul.b, k + depth, further, task.column, task.columns)
         while step < first + steps:
             row = task.row + (step - first) * row_block
             rows = min(row_block, end - row)
             a, tile_pitch = _pack_a(matmul, row, rows, k, depth, packed_a, stage)
-            upcoming = _upcoming(matmul.a, row + rows, min(row_block, end - row - rows), k, depth)
+            block = row + rows, min(row_block, end - row - rows), k, depth
+            if row + rows == end:
+                block = task.row, min(row_block, task.rows), k + depth, further
+            upcoming = _Upcoming(prefetching.region_of(matmul.a, *block), next_b)
             _sweep(matmul, task, a, tile_pitch, b, row, rows, done, depth, upcoming, staged, sums)
             fetch_add(progress, FINISHED, 1)
             step = fetch_add(progress, CLAIMED, 1)
@@ -136,14 +140,17 @@ def _pack_along(
 
 @inlined
 def _cut(staged: Any, pitch: int, rows: int, columns: int, to: Panels, next_rows: Any) -> None:
-    panel, live = to.data, columns
+    panel, live, width = to.data, columns, tile_columns(to.data)
+    while to.step == TILE_ROWS and rows == _ROWS_AT_A_TIME and live >= lanes(panel):
+        _copy_rows(staged, pitch, _ROWS_AT_A_TIME, lanes(panel), panel, TILE_ROWS)
+        staged, panel, live = staged + TILE_ROWS, panel + to.pitch, live - TILE_ROWS
     while live > 0:
-        for i in range(_ROWS_AT_A_TIME):
-            prefetch(next_rows + (i * pitch + columns - live))
         if to.step == TILE_ROWS:  # with a constant width, each call unrolls
             _copy_rows(staged, pitch, rows, live, panel, TILE_ROWS)
         else:
-            _copy_rows(staged, pitch, rows, live, panel, tile_columns(panel))
+            for i in range(_ROWS_AT_A_TIME):  # nothing has listed the first block of B
+                prefetch(next_rows + (i * pitch + columns - live))
+            _copy_rows(staged, pitch, rows, live, panel, width)
         staged, panel, live = staged + to.step, panel + to.pitch, live - to.step
 
 
@@ -169,15 +176,6 @@ def _pack_across(
 
 
 @inlined
-def _upcoming(source: InputMatrix, row: int, rows: int, k: int, depth: int) -> _Upcoming:
-    if source.transposed:
-        row, rows, k, depth = k, depth, row, rows
-    pitch = source.x.step if source.x.pixels > 1 else source.image_pitch
-    lines = -(-min(depth, source.run) // per_cache_line(source.values.first))
-    return _Upcoming(offset_of(source, row, k), pitch, rows, lines + 1)  # it may start in mid-line
-
-
-@inlined
 def _sweep(
     matmul: Matmul,
     task: MatmulTask,
@@ -194,27 +192,23 @@ def _sweep(
 ) -> None:
     """Multiply a packed block of A by the packed block of B."""
     output, width = matmul.output, tile_columns(sums)
-    offsets = simd.stack_table(BLOCK_ROWS)
-    _find_rows(output, task, row, rows, offsets)
+    offsets, entries = simd.stack_table(_OFFSETS), simd.stack_table(MOST_ENTRIES)
+    _find_rows(output, task, row, rows + 2 * TILE_ROWS, offsets)
     finishes = done + depth == task.depths and output.epilogue != EpilogueKind.NONE
-    panels = (task.columns + width - 1) // width
-    share = -(-upcoming.runs * upcoming.lines // (panels * -(-rows // TILE_ROWS)))
-    run = line = 0
     steps = -(-depth // condensing.members(matmul.dot))
     for first in range(0, rows, TILE_ROWS):
         tile = Rows(a.data + first // TILE_ROWS * tile_pitch, a.pitch, a.step)
         count, own = min(TILE_ROWS, rows - first), offsets + first
+        listed = prefetching.list_epilogue(entries, output, own, task.columns) if finishes else 0
+        listed = prefetching.list_rows(entries, listed, output.sums, own + TILE_ROWS, task.columns)
+        of_step = first // TILE_ROWS, -(-rows // TILE_ROWS)
+        listed = prefetching.list_part(entries, listed, matmul.a.values, upcoming.a, *of_step)
+        of_task = (row - task.row + first) // TILE_ROWS, -(-task.rows // TILE_ROWS)
+        listed = prefetching.list_part(entries, listed, matmul.b.values, upcoming.b, *of_task)
+        ahead = prefetching.schedule(entries, listed, -(-task.columns // width), steps)
         target = epilogues.sums_from(output, staged, offsets, first)
-        for panel in range(panels):
-            column = panel * width
-            run, line = _prefetch_lines(matmul.a.values, upcoming, run, line, share)
-            if finishes:
-                epilogues.prefetch_inputs(output, own, count, column)
-            live = min(width, task.columns - column)
-            to = OutputTile(target.data + column, width, target.offsets, count, live, done > 0)
-            multiply_rows(
-                tile, Panels(b.data + panel * b.pitch, b.pitch, b.step), steps, to, matmul.dot
-            )
+        to = OutputTile(target.data, width, target.offsets, count, task.columns, done > 0)
+        multiply_rows(tile, b, steps, to, matmul.dot, ahead)
         ready = epilogues.rows_to_finish(output, first + count, count, rows)
         if finishes and ready > 0:
             start = first + count - ready
@@ -228,18 +222,3 @@ def _find_rows(output: OutputMatrix, task: MatmulTask, row: int, rows: int, offs
     for i in range(rows):
         offsets[i] = epilogues.pixel_offset(output, task, image, y, x)
         image, y, x = next_pixel(image, y, x, output.height, output.width)
-
-
-@inlined
-def _prefetch_lines(
-    values: Values, upcoming: _Upcoming, run: int, line: int, count: int
-) -> tuple[int, int]:
-    """Prefetch a few lines, as a burst would fill the miss queue. Returns where to go on."""
-    while count > 0 and run < upcoming.runs:
-        at = upcoming.offset + run * upcoming.pitch + line * per_cache_line(values.first)
-        prefetch(values.first + at)
-        if not simd.is_null(values.second):
-            prefetch(values.second + at)
-        run, line = (run, line + 1) if line + 1 < upcoming.lines else (run + 1, 0)
-        count -= 1
-    return run, line
