@@ -51,8 +51,9 @@ def goals(force_field, chains, start_up):
         yield f"{least}x {peer} at {force_field[0].case}: {ratio:.2f}x", ratio >= least
     mean = statistics.geometric_mean(row.speedup(TORCH_COMPILE) for row in chains)
     yield f"chains level with torch.compile in geometric mean: {mean:.2f}x", mean >= 1
-    warm = start_up[0].facts["warm cache, s"]
-    yield f"a warm start under 3 s: {warm:.2f} s", warm < 3
+    for cache, most in (("cold", 12), ("warm", 1.5)):
+        seconds = start_up[0].facts[f"{cache} cache, s"]
+        yield f"a {cache} start under {most} s: {seconds:.2f} s", seconds < most
 
 
 PAGE = Page({"force field": force_field, "compiled": compiled.chains, "start-up": start_up}, goals)

@@ -150,7 +150,7 @@ def goals(speed, memory):
     gap = unfused["saved MB"] / pytorch["saved MB"] - 1
     yield f"unfused saves {gap:+.1%} beside PyTorch, within 5%", abs(gap) <= 0.05
     ratio = speed[0].speedup(PYTORCH)
-    yield f"{ratio:.2f}x PyTorch's speed, at least 1.1x", ratio >= 1.1
+    yield f"{ratio:.2f}x PyTorch's speed, at least 1.8x", ratio >= 1.8
     share = fused["peak MB"] / pytorch["peak MB"]
     yield f"{share:.2f} of PyTorch's peak memory, under 1", share < 1
 

@@ -50,7 +50,8 @@ def fused_backwards(settings):
         (tuned,) = tuner.tune(ConvRequest("fused_backward", geometry, "float32"))
         rivals = {OURS: tuned.result.best.settings, "default": tuned.task.candidates()[0]}
         calls = {name: tuned.task.calls(config) for name, config in rivals.items()}
-        return Row(timings=settings.measure(calls, 9), facts={"config": str(tuned.config)})
+        facts = {"config": str(tuned.config), "is the default": rivals[OURS] == rivals["default"]}
+        return Row(timings=settings.measure(calls, 9), facts=facts)
 
     for geometry, layer in list(layers.items())[: 1 if settings.quick else None : 2]:
         yield Case(layer.shape_label, partial(with_own_cache, run, geometry))
@@ -62,9 +63,13 @@ def with_own_cache(function, *arguments):
         return function(*arguments)
 
 
-def goals(lookups, *_):
+def goals(lookups, *tuned):
     cached = 1e6 * lookups[0].timings[OURS].seconds
     yield f"a cached lookup takes under 5 microseconds: {cached:.2f}", cached < 5
+    rows = [row for table in tuned for row in table]
+    gains = [row.speedup("default") for row in rows if not row.facts.get("is the default")]
+    figure = f"{len(gains)} of {len(rows)} changed, by {min(gains, default=1):.2f}x at the least"
+    yield f"tuning is never slower than the default: {figure}", min(gains, default=1) >= 1
 
 
 PAGE = Page({"lookups": lookups, "tuning": gemms, "tuned backward": fused_backwards}, goals)

@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba.cuda import types
+from numba.cuda.extending import make_attribute_wrapper
 
 from nbops.errors import TileError
 from nbops.isa.binding import TILES, method, operation, overload
@@ -78,6 +79,7 @@ def _wait(builder: Builder, phase: Typed) -> None:
     isa.mbarrier_wait(builder, *(builder.extract_value(phase.value, i) for i in (0, 1)), 0)
 
 
+make_attribute_wrapper(TensorMapType, "shape", "shape")
 overload(operator.getitem, _phase, (_RingType, types.Any))
 method(_PhaseType, "arrive", _arrive)
 method(_PhaseType, "wait", _wait)

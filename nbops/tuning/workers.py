@@ -1,4 +1,4 @@
-"""A pool of processes that compile kernels into the disk cache, ahead of a search.
+"""A pool of processes that compile kernels into the disk cache, ahead of their use.
 
 They are fresh interpreters: a fork is unsafe once CUDA is up, and ``multiprocessing`` would run
 the user's script again.

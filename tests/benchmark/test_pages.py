@@ -48,6 +48,8 @@ def shrink_compile(page, patch):
 
 def shrink_cpu(page, patch):
     patch(page, "layers", lambda batch: map(tiny, layers(batch)))
+    patch(torch_resnet, "resnet50", lambda: torch.nn.Conv2d(3, 8, 1))
+    patch(page, "fuse_residual_blocks", lambda model: model)
     patch(layer_inputs, "sized_layers", lambda _: Counter(map(tiny, distinct_layers(2))))
 
 

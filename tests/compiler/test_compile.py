@@ -1,9 +1,7 @@
 """The pipeline, symbolic sizes, execution and differentiation of compiled functions."""
 
-import gc
 import subprocess
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,8 +9,9 @@ import pytest
 
 import nbops
 from nbops import Spec, ops
-from nbops.compiler.execution import cpu_runner, gpu_runner
+from nbops.compiler.execution import cpu_kernels, gpu_runner
 from nbops.ir import REGISTRY
+from nbops.runtime.cpu import cpu_jit
 from tests.compiler.programs import assert_close, check, on
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", "emulator", "cuda"])
@@ -20,7 +19,7 @@ rng = np.random.default_rng(0)
 
 
 def kernels_loaded():
-    return cpu_runner._kernel.cache_info().currsize + gpu_runner._code.cache_info().currsize
+    return len(cpu_kernels._loaded) + gpu_runner._code.cache_info().currsize
 
 
 @DEVICES
@@ -148,21 +147,19 @@ def test_arguments_of_any_strides():
             assert_close(actual, expected)
 
 
-def test_a_compiled_function_keeps_code_that_the_cache_does_not(monkeypatch):
-    """As happens to all but one of the threads that load a kernel at the same time."""
-    loaded, load = [], cpu_runner._kernel.__wrapped__
+@pytest.mark.sweep
+def test_another_process_helps_to_compile_many_new_kernels(monkeypatch, tmp_path):
+    def function(x):
+        return [ops.tanh(x[:size] * size + 0.125) for size in range(2, 42)]
 
-    def uncached(source):
-        loaded.append(weakref.ref(kernel := load(source)))
-        return kernel
-
-    monkeypatch.setattr(cpu_runner, "_kernel", uncached)
-    x, function = rng.standard_normal((4, 5)), nbops.compile(lambda x: ops.tanh(x * 2))
-    function(x)
-    gc.collect()
-    assert loaded
-    assert all(kernel() for kernel in loaded)
-    np.testing.assert_allclose(function(x).numpy(), np.tanh(x * 2), rtol=1e-14)
+    compiled, compile_here = [], cpu_jit._compile
+    monkeypatch.setattr(cpu_jit, "_compile", lambda *x: compiled.append(x) or compile_here(*x))
+    x = rng.standard_normal(50)
+    with nbops.flags_guard({"num_threads": 2, "cache_dir": tmp_path}):
+        found = nbops.compile(function)(x)
+    for size, y in enumerate(found, 2):
+        np.testing.assert_allclose(y.numpy(), np.tanh(x[:size] * size + 0.125), rtol=1e-13)
+    assert 0 < len(compiled) < len(list(tmp_path.glob("cpu/*.json")))
 
 
 def test_results_are_the_same_on_any_number_of_threads_and_from_several_callers():

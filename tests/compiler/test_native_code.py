@@ -121,7 +121,7 @@ def test_every_op_takes_the_booleans_and_integers_that_it_takes_eagerly(dtype):
 
             def function(x, op=getattr(ops, name), others=others):  # noqa: B008
                 results = op(x, *others)
-                return results if isinstance(results, list) else [results]
+                return list(results) if isinstance(results, list | tuple) else [results]
 
             try:
                 with np.errstate(all="ignore"):

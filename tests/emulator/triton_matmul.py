@@ -33,8 +33,8 @@ def matmul(
     total = tl.zeros((BM, BN), tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, k, BK):
         inside = depth < k - start
-        left = tl.load(a_tile, (rows[:, None] < m) & inside[None, :], other=0)
-        right = tl.load(b_tile, inside[:, None] & (columns[None, :] < n), other=0)
+        left = tl.load(a_tile, (rows[:, None] < m) & inside[None, :], other=0.0)
+        right = tl.load(b_tile, inside[:, None] & (columns[None, :] < n), other=0.0)
         total = tl.dot(left, right, total, out_dtype=total.dtype)
         a_tile += BK * lda if TA else BK
         b_tile += BK if TB else BK * ldb

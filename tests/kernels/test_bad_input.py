@@ -37,7 +37,11 @@ GOOD = {
 BAD = {
     "gemm": [
         ({"a": [[1.0]]}, TypeError, "a must be a NumPy, CuPy or DLPack array, got list"),
-        ({"a": ones(2, 3, dtype=int)}, TypeError, "a must be float16, .* or int8, got int64"),
+        (
+            {"a": ones(2, 3, dtype=int)},
+            TypeError,
+            "a must be float16, .*e5m2, got int64",
+        ),
         ({"b": ones(3, 4, dtype=float)}, TypeError, "b must have the dtype of a, float16"),
         ({"a": ones(3)}, ValueError, r"a must have the shape \[..., M, K\]"),
         ({"b": ones(4, 4)}, ValueError, r"b must have the shape \[..., 3, N\]"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import nbops
 from nbops.dtypes import FLOAT32
 from nbops.runtime.cpu import host_memory
 
@@ -51,3 +52,22 @@ def test_unused_blocks_go_once_the_program_has_moved_on(elements):
     others += [host_memory.empty((elements,), FLOAT32) for _ in others]
     assert unused() is None
     assert not np.shares_memory(host_memory.empty(HUGE, FLOAT32), used)
+
+
+def test_free_memory_drops_unused_blocks_and_keeps_those_in_use():
+    kept, dropped = (host_memory.pooled((1 << 16,), np.dtype(np.int32)) for _ in range(2))
+    kept[...], block = 7, weakref.ref(dropped.base)
+    del dropped
+    assert block() is not None
+    nbops.free_memory()
+    assert block() is None
+    a = np.ones((300, 300), np.float32)
+    assert (nbops.kernels.gemm(a, a) == 300).all() and (kept == 7).all()
+
+
+def test_free_memory_empties_the_gpus_pool(gpu):
+    pool = gpu.xp.get_default_memory_pool()
+    gpu.xp.empty(1 << 20)
+    before = pool.total_bytes()
+    nbops.free_memory()
+    assert pool.total_bytes() <= before - (8 << 20)

@@ -26,7 +26,7 @@ def test_work_is_shared_without_our_pool(lent):
     assert len(seen) == 3
     a, b = np.random.default_rng(0).standard_normal((2, 400, 400), np.float32)
     np.testing.assert_allclose(kernels.gemm(a, b), a.astype(float) @ b, atol=1e-3)
-    assert not threads.pool.started
+    assert threads.pool.last_woken == -float("inf")
 
 
 @pytest.mark.parametrize("on_the_caller", [False, True])

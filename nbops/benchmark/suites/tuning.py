@@ -66,7 +66,11 @@ def run(settings: Settings, shape: GemmShape) -> Row:
 
     contenders = {OURS: with_config(winner), "default": with_config(default)}
     row = gemm.multiply(settings, shape, contenders | gemm.peers(settings))
-    row.facts = {"config": str(winner), "source": winner.source}
+    row.facts = {
+        "config": str(winner),
+        "source": winner.source,
+        "is the default": winner == default,
+    }
     if found and found[0].seconds is not None:
         row.facts |= ranking(found[0])
     return row

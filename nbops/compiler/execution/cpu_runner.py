@@ -1,15 +1,14 @@
 """Running a segment's kernels on the CPU, as one job queue for the thread pool."""
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from nbops.compiler.codegen.text import KernelSource
+from nbops.compiler.execution.cpu_kernels import load_all
 from nbops.compiler.execution.planning import SegmentPlan
 from nbops.runtime import profiling
-from nbops.runtime.cpu import cpu_jit, threads
+from nbops.runtime.cpu import threads
 from nbops.runtime.cpu.host_memory import address, pooled, skewed
 from nbops.runtime.cpu.job_queue import ParallelLoop
 from nbops.runtime.cpu.scheduler import JobQueue
@@ -17,16 +16,6 @@ from nbops.runtime.cpu.scheduler import JobQueue
 _WORK_PER_THREAD = 1 << 22  # less does not repay waking one
 _WORK_PER_CLAIM = 1 << 15  # less is not worth an atomic addition
 _BYTES = np.dtype(np.uint8)
-
-
-@functools.cache
-def _kernel(source: KernelSource) -> cpu_jit.NativeFunction:
-    def define() -> Callable[..., None]:
-        from nbops.compiler.codegen.cpu_dialect import binding
-
-        return binding().function(source.name, source.text)
-
-    return cpu_jit.load(source.text, ["int64*", "int64", "int64", "int64"], define)
 
 
 class CpuRunner:
@@ -38,12 +27,11 @@ class CpuRunner:
         self._scratch = skewed(max(call.scratch_bytes for call in plan.calls))
         ends = itertools.accumulate(plan.workspace, lambda a, b: skewed(a + b), initial=0)
         *starts, self._workspace = ends
-        # Held, as they own the code: when threads race to load one, the cache keeps just one copy.
-        self._kernels = [_kernel(call.source) for call in plan.calls]
+        kernels = load_all([call.source for call in plan.calls])
 
         tables: list[int] = []
         loops, named = [], []
-        for call, kernel in zip(plan.calls, self._kernels, strict=True):
+        for call, kernel in zip(plan.calls, kernels, strict=True):
             grain = max(1, _WORK_PER_CLAIM * call.tiles // max(call.work, 1))
             loops.append(ParallelLoop(kernel.address, len(tables), call.tiles, grain))
             named += [(len(tables) + entry, buffer) for entry, buffer in call.buffers()]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.cuda import types
-from numba.cuda.extending import core_models, lower_cast, make_attribute_wrapper, register_model
+from numba.cuda.extending import core_models, lower_cast, register_model
 from numba.cuda.typeconv import Conversion
 
 from nbops.llvm.primitives import LlvmType
@@ -89,6 +89,3 @@ class TensorMapType(types.Type):
 class _TensorMapModel(core_models.StructModel):
     def __init__(self, manager: Any, kind: TensorMapType) -> None:
         super().__init__(manager, kind, [("shape", types.UniTuple(types.int64, kind.ndim))])
-
-
-make_attribute_wrapper(TensorMapType, "shape", "shape")

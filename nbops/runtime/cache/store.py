@@ -10,6 +10,7 @@ from typing import Any
 
 from nbops import flags
 from nbops.errors import NbopsWarning
+from nbops.runtime import progress
 from nbops.runtime.cache.files import parse_json, write_atomically
 from nbops.version import source_version, was_edited
 
@@ -67,10 +68,14 @@ class Store:
         key = [key, source_version()]
         value = self.get(key)
         if value is None:
-            value = build()
+            with progress.compiling():
+                value = build()
             if may_keep() and not was_edited():
                 self.put(key, value)
         return value
+
+    def has_compiled(self, key: Any) -> bool:
+        return self._path([key, source_version()]).exists()
 
     def items(self) -> Iterator[tuple[Any, Any]]:
         return filter(None, map(self._read, self.files()))

@@ -63,9 +63,16 @@ def load(
     ``parameters`` are NumPy type names, such as ``"int64"``. With a star, as in ``"float32*"``,
     the caller passes an address, and the function gets a pointer to index.
     """
-    key = {"source": digest(source), "parameters": list(parameters), "tools": _tools()}
-    compiled = _STORE.compiled(key, lambda: _compile(define(), parameters))
+    compiled = _STORE.compiled(_key(source, parameters), lambda: _compile(define(), parameters))
     return _link(base64.b64decode(compiled["object"]), compiled["imports"], parameters)
+
+
+def is_cached(source: Any, parameters: Sequence[str]) -> bool:
+    return _STORE.has_compiled(_key(source, parameters))
+
+
+def _key(source: Any, parameters: Sequence[str]) -> dict[str, Any]:
+    return {"source": digest(source), "parameters": list(parameters), "tools": _tools()}
 
 
 @functools.cache
