@@ -1,7 +1,7 @@
 """The cpu device beside PyTorch and NumPy
 
 Images are channels-last, and every library has the same number of threads. The first table is
-`nbops bench fused`, with more samples. Beside a narrow type, `float32` is our own kernel in
+`nbops bench fused`. Beside a narrow type, `float32` is our own kernel in
 that type. PyTorch's narrow types are quick only on processors with instructions for them.
 Scratch memory is one thread's, beyond the results.
 """
@@ -42,16 +42,14 @@ ACTIVATIONS = {
 
 def squares(settings):
     """GEMM"""
-    settings = replace(settings, repeats=3 * settings.repeats)
     for shape in map(gemm.square, [128] if settings.quick else GEMM_SIZES):
         yield Case(str(shape), partial(gemm.run, settings, shape))
 
 
 def epilogues(settings):
     """GEMM with a bias and an activation"""
-    settings = replace(settings, repeats=3 * settings.repeats)
     for activation in ACTIVATIONS:
-        for size in [128] if settings.quick else GEMM_SIZES:
+        for size in [128] if settings.quick else GEMM_SIZES[::2]:
             run = partial(with_epilogue, settings, size, activation)
             yield Case(f"{gemm.square(size)} {activation}", run)
 
@@ -228,7 +226,7 @@ PAGE = Page(
         "scaling": scaling,
     },
     goals,
-    Settings("cpu", repeats=21),
+    Settings("cpu", repeats=11),
 )
 
 if __name__ == "__main__":

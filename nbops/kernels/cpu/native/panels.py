@@ -90,13 +90,15 @@ def _row_starts(builder: Builder, a: ir.Value, pitch: ir.Value) -> tuple[ir.Valu
 
 @primitive
 def _multiply_tile(builder: Builder, *operands: Any) -> tuple[Vector, ...]:
-    _, _, b, b_step, depth, dot, ahead, number = operands
+    a, a_step, b, b_step, depth, dot, ahead, number = operands
     columns, meanwhile = host.registers().tile_columns(cpu.itemsize(b)), None
     if ahead:
         entries, per_tile, per_turn = ahead
         position = cgutils.alloca_once_value(builder, builder.mul(number, per_tile))
         meanwhile = functools.partial(prefetching.one_turn, builder, entries, position, per_turn)
-    tile = micro_kernel.multiply_tile(builder, *operands[:5], columns, True, dot, meanwhile)
+    tile = micro_kernel.multiply_tile(
+        builder, a, a_step, b, b_step, depth, columns, True, dot, meanwhile
+    )
     if dot and dot.offset:
         amends = cpu.load_vector(builder, builder.gep(b, [builder.mul(depth, b_step)]), columns)
         return tuple(row + Vector(builder, amends).bits() for row in tile)
