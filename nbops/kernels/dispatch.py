@@ -96,8 +96,7 @@ def _plan(
         compiled = compile_plan(operation, device, problem, by_name, search, config)
         return lambda arrays, inputs: compiled(inputs)
 
-    @functools.lru_cache(maxsize=4)
-    def config_for(problem: Any, flag_generation: int) -> configs.CpuConfig:
+    def config_for(problem: Any) -> configs.CpuConfig:
         chosen = config
         if chosen is None and epoch:
             from nbops.kernels.search import cpu_choice  # the search is slow to import
@@ -105,8 +104,10 @@ def _plan(
             chosen = cpu_choice.for_call(operation, problem, by_name, search, epoch)
         return configs.default(problem) if chosen is None else configs.checked(chosen, problem)
 
-    def choose(problem: Any) -> configs.CpuConfig:
-        return config_for(problem, flags.generation())
+    own_config = functools.lru_cache(1)(lambda flag_generation: config_for(problem))
+
+    def choose(asked: Any) -> configs.CpuConfig:
+        return own_config(flags.generation()) if asked is problem else config_for(asked)
 
     def launch(arrays: Arrays, inputs: list[Array]) -> Any:
         result = operation.cpu(problem, choose, **{name: arrays.get(name) for name in by_name})

@@ -36,7 +36,7 @@ def data():
 
 
 def test_the_emulator_checks_every_candidate_and_times_none(monkeypatch):
-    monkeypatch.setattr(search, "measure", None)
+    monkeypatch.setattr(search, "measure_interleaved", None)
     tuned = nbops.autotune({"threads": [128, 64, 32]}, device="emulator")(accumulate)
     x, y = data()
     with nbops.profile() as launched, pytest.warns(NbopsWarning, match="2 of the candidates"):

@@ -14,6 +14,8 @@ from nbops.kernels.cpu.native.loaders import before_relu
 from nbops.kernels.cpu.native.panels import prefetch_tile
 from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store, zeros
 
+_SLAB = 528  # columns that are masked together: whole vectors, and an odd number of cache lines
+_SLAB_SUMS = 3 * _SLAB
 _NORMAL_TAIL = (1.0, 0.049867347, 0.0211410061, 0.0032776263, 3.80036e-5, 4.88906e-5, 5.383e-6)
 
 
@@ -75,8 +77,14 @@ def finish(
     """Run the epilogue on the task's columns of the rows at ``offsets``, numbered from ``row``."""
     simd.keep_out_of_line()
     if output.epilogue == EpilogueKind.MASK:
-        for i in range(rows):  # along rows, which may all fall into the same sets of the cache
-            _mask(output, task, done.data + done.offsets[i], offsets[i], sums + task.sums)
+        for column in range(0, task.columns, _SLAB):
+            source, count = (
+                Sums(done.data + column, done.offsets),
+                min(_SLAB, task.columns - column),
+            )
+            _mask(
+                output, source, offsets, rows, column, task.column + column, count, sums + task.sums
+            )
         return
     for column in range(0, task.columns, lanes(sums)):
         channel, live = task.column + column, task.columns - column
@@ -88,22 +96,44 @@ def finish(
 
 
 @inlined
-def _mask(output: OutputMatrix, task: MatmulTask, source: Any, offset: int, sums: Any) -> None:
-    whole = task.columns - task.columns % lanes(sums)
-    for column in range(0, whole, lanes(sums)):
-        _mask_vector(
-            output, source + column, offset + column, task.column + column, lanes(sums), sums
-        )
-    if whole < task.columns:
-        live = task.columns - whole
-        _mask_vector(output, source + whole, offset + whole, task.column + whole, live, sums)
+def _mask(
+    output: OutputMatrix,
+    source: Sums,
+    offsets: Any,
+    rows: int,
+    column: int,
+    channel: int,
+    count: int,
+    sums: Any,
+) -> None:
+    """Along rows, which may all fall into the same sets of the cache.
+
+    These few are summed on their own first, as a long chain of additions loses digits.
+    """
+    own, width = simd.pointing_like(simd.stack_table(_SLAB_SUMS), sums), lanes(sums)
+    whole = count - count % width
+    for first in range(0, count, width):
+        for kind in range(3):
+            store(own + kind * _SLAB + first, zeros(sums))
+    for i in range(rows):
+        row, at = source.data + source.offsets[i], offsets[i] + column
+        for first in range(0, whole, width):
+            _mask_vector(output, row + first, at + first, channel + first, width, own + first)
+        if whole < count:
+            _mask_vector(
+                output, row + whole, at + whole, channel + whole, count - whole, own + whole
+            )
+    for first in range(0, count, width):
+        for kind in range(3):
+            total = sums + kind * output.values.pitch + channel + first
+            store(total, load(total) + load(own + kind * _SLAB + first), count - first)
 
 
 @inlined
 def _mask_vector(
     output: OutputMatrix, source: Any, at: int, channel: int, live: int, sums: Any
 ) -> None:
-    gradient, totals, pitch = load(source, live), sums + channel, output.values.pitch
+    gradient = load(source, live)
     if not simd.is_null(output.addend):
         gradient = gradient + load(output.addend + at, live)
     z, centred1, centred2 = before_relu(output.values, at, channel, live)
@@ -111,10 +141,10 @@ def _mask_vector(
     if output.values.ceiling:
         gradient = simd.if_positive(output.values.ceiling - z, gradient, zeros(sums))
     store(output.result + at, gradient, live)
-    store(totals, load(totals) + gradient, live)
-    store(totals + pitch, load(totals + pitch) + gradient * centred1, live)
+    store(sums, load(sums) + gradient)
+    store(sums + _SLAB, load(sums + _SLAB) + gradient * centred1)
     if output.values.formula == Formula.DUAL:
-        store(totals + 2 * pitch, load(totals + 2 * pitch) + gradient * centred2, live)
+        store(sums + 2 * _SLAB, load(sums + 2 * _SLAB) + gradient * centred2)
 
 
 @inlined

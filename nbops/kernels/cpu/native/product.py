@@ -141,8 +141,9 @@ def _pack_along(
 @inlined
 def _cut(staged: Any, pitch: int, rows: int, columns: int, to: Panels, next_rows: Any) -> None:
     panel, live, width = to.data, columns, tile_columns(to.data)
-    while to.step == TILE_ROWS and rows == _ROWS_AT_A_TIME and live >= lanes(panel):
-        _copy_rows(staged, pitch, _ROWS_AT_A_TIME, lanes(panel), panel, TILE_ROWS)
+    reach = -(-TILE_ROWS // lanes(panel)) * lanes(panel)  # with no edge in it, nothing is tested
+    while to.step == TILE_ROWS and rows == _ROWS_AT_A_TIME and live >= reach:
+        _copy_rows(staged, pitch, _ROWS_AT_A_TIME, reach, panel, TILE_ROWS)
         staged, panel, live = staged + TILE_ROWS, panel + to.pitch, live - TILE_ROWS
     while live > 0:
         if to.step == TILE_ROWS:  # with a constant width, each call unrolls

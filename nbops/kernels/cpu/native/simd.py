@@ -130,7 +130,9 @@ def keep_out_of_line(builder: Builder) -> None:
 @primitive
 def stack_table(builder: Builder, size: ir.Constant) -> ir.Value:
     """Allocate ``size`` integers on the stack. It must be a constant."""
-    return cgutils.alloca_once(builder, LONG, size.constant)
+    table = cgutils.alloca_once(builder, LONG, size.constant)
+    table.align = host.CACHE_LINE
+    return table
 
 
 @primitive
