@@ -57,7 +57,7 @@ def force_native(monkeypatch):
 
     def poisoned(shape, dtype):
         array = allocate(shape, dtype)
-        array[...] = np.nan
+        array[...] = np.iinfo(dtype).min if dtype.kind == "i" else np.nan
         return array
 
     def force(wanted):

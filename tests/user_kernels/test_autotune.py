@@ -11,9 +11,8 @@ from nbops.tuning import results, search
 
 
 @pytest.fixture(autouse=True)
-def own_results():
-    results.clear()
-    with nbops.flags_guard({"search_budget": 600}):
+def own_results(tmp_path):
+    with nbops.flags_guard({"search_budget": 600, "cache_dir": tmp_path / "cache"}):
         yield
 
 
