@@ -46,14 +46,14 @@ class Op:
     #: Whether that dtype must be a float.
     floating: bool = False
     builtin: bool = True
-    #: Whether ``forward`` does nothing but run the decomposition of a user's op.
-    runs_decomposition: bool = False
     #: For ``<name>_grad``, the op ``<name>``.
     gradient_of: "Op | None" = None
     #: The op's gradient rule, an ``autodiff.rules.Rule``. See ``autodiff.traits``.
     rule: Any = None
     #: Attributes that a printed program leaves out.
     hidden: tuple[str, ...] = ()
+    #: Whether ``forward`` does nothing but run the decomposition of a user's op.
+    runs_decomposition: bool = False
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
