@@ -12,7 +12,7 @@ import torch
 
 import nbops
 from nbops import nn
-from nbops.benchmark import pages
+from nbops.benchmark import pages, steadiness
 from nbops.benchmark.environment import CHECKOUT
 from nbops.benchmark.resnet50_layers import distinct_layers, layers
 from nbops.benchmark.results import Results
@@ -144,7 +144,8 @@ def shrink_tuning(page, patch):
 def shrunk(monkeypatch, tmp_path):
     """Load a page, with small sizes and stand-ins for what takes seconds to compile or start."""
     monkeypatch.setattr(pages, "RESULTS", tmp_path)
-    monkeypatch.setattr(timer, "_wait_for_idle_threads", lambda: None)
+    monkeypatch.setattr(timer, "wait_for_idle_threads", lambda: None)
+    monkeypatch.setattr(steadiness, "is_busy", lambda: False)
     monkeypatch.setattr(sys, "path", list(sys.path))
     threads = torch.get_num_threads()
 
