@@ -133,7 +133,7 @@ def _chunks(
     with builder.if_then(isa.within(builder, thread.value, share.threads)):
         for chunk in range(share.count):
             _, *steps = share.position_for(0, chunk)
-            address = layout.moved(tile.address + first, *steps)
+            address: Index = layout.moved(tile.address + first, *steps)
             yield address.value, *window.place(tuple(own), tuple(steps))
 
 
