@@ -20,7 +20,15 @@ from _common import run_page
 
 import nbops
 from nbops import kernels
-from nbops.benchmark.cases import Case, Settings, check_and_time, deferred, to_host, to_torch
+from nbops.benchmark.cases import (
+    Case,
+    Settings,
+    check_and_time,
+    deferred,
+    map_arrays,
+    to_host,
+    to_torch,
+)
 from nbops.benchmark.pages import Page
 from nbops.benchmark.resnet50_layers import layers
 from nbops.benchmark.results import OURS, Row
@@ -100,10 +108,11 @@ def narrow_gemm(settings, dtype, size):
 
 
 def narrow_layer(settings, dtype, layer, what):
-    """PyTorch is left out of the backward, which takes it minutes without such instructions."""
+    """PyTorch is compared on the forward only."""
     calls, options = {}, layer_inputs.conv_options(layer.geometry)
     narrow = layer_inputs.random_unit(replace(settings, dtype_name=dtype), layer)
-    for name, unit in ((OURS, narrow), ("float32", widened(narrow))):
+    wide = map_arrays(lambda x: x.astype(np.float32), narrow)
+    for name, unit in ((OURS, narrow), ("float32", wide)):
         if what == "fused backward":
             backward = fused.fused_call("cpu", layer.geometry, unit)
             calls[name] = lambda backward=backward: backward().weight
@@ -115,12 +124,6 @@ def narrow_layer(settings, dtype, layer, what):
             calls["PyTorch"] = lambda convolve=convolve: layer_inputs.nhwc(convolve())
     flops = layer.geometry.flops * (1 if what == "conv2d" else 2)
     return timed_if_equal(settings, calls, flops, element_type(as_dtype(dtype)).tolerance.benchmark)
-
-
-def widened(inputs):
-    if isinstance(inputs, tuple):
-        return getattr(inputs, "_make", tuple)(map(widened, inputs))
-    return None if inputs is None else inputs.astype(np.float32)
 
 
 def timed_if_equal(settings, calls, flops, allowed):

@@ -139,6 +139,11 @@ def wide(dtype: np.dtype) -> np.dtype:
     return accumulator(dtype) if is_float(dtype) else dtype
 
 
+def vector_dtype(dtype: np.dtype) -> np.dtype:
+    """Of the per-channel vectors that kernels get with ``dtype`` data, and of their float work."""
+    return accumulator(dtype) if is_float(dtype) else FLOAT32
+
+
 def floating(dtype: np.dtype) -> np.dtype:
     """The type of a result that cannot be whole, such as a quotient."""
     return dtype if is_float(dtype) else FLOAT64

@@ -136,7 +136,8 @@ def check_and_time(
     gets the counts of our launches.
     """
     row = Row(flops=flops, bytes=nbytes)
-    rotation = [inputs, *(_copy(inputs) for _ in range(settings.copies(nbytes) - 1))]
+    copies = range(settings.copies(nbytes) - 1)
+    rotation = [inputs, *(map_arrays(lambda x: x.copy(order="K"), inputs) for _ in copies)]
     correct = {}
     for name, contender in contenders.items():
         if name != OURS and not settings.peers:
@@ -185,10 +186,11 @@ def to_host(result: Any) -> np.ndarray:
     return CPU.to_numpy(as_array(result, "result"))
 
 
-def _copy(inputs: Any) -> Any:
+def map_arrays(function: Callable[[Array], Array], inputs: Any) -> Any:
+    """Apply a function to an array, or to each one in nested tuples."""
     if not isinstance(inputs, tuple):
-        return None if inputs is None else inputs.copy(order="K")
-    return getattr(inputs, "_make", tuple)(map(_copy, inputs))
+        return None if inputs is None else function(inputs)
+    return getattr(inputs, "_make", tuple)(map_arrays(function, each) for each in inputs)
 
 
 def _counts(launches: Sequence[LaunchRecord], least_bytes: int) -> dict[str, Any]:

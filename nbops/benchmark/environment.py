@@ -29,10 +29,14 @@ _PACKAGES = (
 
 
 def describe(device: Device) -> dict[str, Any]:
-    described = {"processor": processor(), "threads": threads.count(), "versions": versions()}
+    described = host() | {"versions": versions()}
     if device.name.startswith("cuda"):
         return described | {"gpu": gpu(device)}
     return described | {"peers": peer_kernels()}
+
+
+def host() -> dict[str, Any]:
+    return {"processor": processor(), "threads": threads.count()}
 
 
 def peer_kernels() -> str:

@@ -17,7 +17,7 @@ from nbops.benchmark.suites import gemm
 from nbops.errors import DeviceError, MissingExtra
 from nbops.runtime.cache.files import require_room
 from nbops.runtime.cache.store import cache_dir
-from nbops.runtime.devices import CPU, cuda_device, get_device
+from nbops.runtime.devices import cuda_device, get_device
 from nbops.runtime.toolchain.compiler import require_toolchain
 
 _OK, _ABSENT, _BROKEN = "ok", "absent", "BROKEN"
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _cpu() -> Iterator[Finding]:
-    described = environment.hardware(environment.describe(CPU))
+    described = environment.hardware(environment.host())
     yield _try_kernel("cpu", described, "reinstall numpy and numba")
 
 

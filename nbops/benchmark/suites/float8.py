@@ -20,9 +20,8 @@ _CUDA = [(4096, 4096, 4096), (64, 7168, 2048), (8192, 8192, 8192), (2048, 11008,
 
 def cases(settings: Settings) -> Iterator[Case]:
     """GEMM of float8_e4m3fn, with a scale for each operand"""
-    for sizes in settings.pick(cpu=_SMALL, cuda=_CUDA, emulator=_SMALL)[
-        : 1 if settings.quick else 4
-    ]:
+    shapes = settings.pick(cpu=_SMALL, cuda=_CUDA, emulator=_SMALL)
+    for sizes in shapes[:1] if settings.quick else shapes:
         shape = GemmShape(*sizes, b_transposed=True)
         yield Case(str(shape), functools.partial(_run, settings, shape))
 

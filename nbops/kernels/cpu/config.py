@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nbops import flags
-from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, is_float8
+from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64, is_float8, vector_dtype
 from nbops.kernels.geometry import ConvGeometry
 from nbops.kernels.problems import ConvProblem, GemmProblem
 from nbops.llvm import host
@@ -100,12 +100,12 @@ def default(problem: Problem) -> CpuConfig:
     if is_small(problem) or algorithms(problem) == ("blas",):
         return BLAS
     if "direct" in algorithms(problem):
-        return _DIRECT[_wide(problem)]
+        return _DIRECT[vector_dtype(problem.dtype)]
     if isinstance(problem, GemmProblem):
-        return BLAS if _is_thin(problem) else GEMM[_wide(problem)]
+        return BLAS if _is_thin(problem) else GEMM[vector_dtype(problem.dtype)]
     if "winograd" in algorithms(problem) and _winograd_pays(problem.geometry):
-        return _WINOGRAD[_wide(problem)]
-    return _TILED[_wide(problem)]
+        return _WINOGRAD[vector_dtype(problem.dtype)]
+    return _TILED[vector_dtype(problem.dtype)]
 
 
 def candidates(problem: Problem) -> list[CpuConfig]:
@@ -114,7 +114,7 @@ def candidates(problem: Problem) -> list[CpuConfig]:
     found = [default(problem), BLAS]
     for algorithm, defaults in (("tiled", _TILED), ("winograd", _WINOGRAD), ("direct", _DIRECT)):
         if algorithm in possible:
-            found.insert(1, defaults[_wide(problem)])
+            found.insert(1, defaults[vector_dtype(problem.dtype)])
             sizes = itertools.product(*_BLOCK_CHOICES[algorithm])
             found += [CpuConfig(algorithm, *blocks) for blocks in sizes]
     return list(dict.fromkeys(found))
@@ -143,10 +143,6 @@ def flops(problem: Problem) -> int:
     if isinstance(problem, GemmProblem):
         return 2 * problem.m * problem.n * problem.k
     return problem.geometry.flops
-
-
-def _wide(problem: Problem) -> np.dtype:
-    return FLOAT64 if problem.dtype == FLOAT64 else FLOAT32
 
 
 def _is_thin(problem: GemmProblem) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbops.dtypes import FLOAT32, FLOAT64
+from nbops.dtypes import vector_dtype
 from nbops.kernels.cpu import blas_conv, blas_gemm, tiled_gemm
 from nbops.kernels.cpu import config as configs
 from nbops.kernels.cpu.activations import finish
@@ -43,7 +43,7 @@ def gemm(
     out: Array | None,
 ) -> Array:
     if problem.epilogue is not None:
-        wide = FLOAT64 if problem.dtype == FLOAT64 else FLOAT32
+        wide = vector_dtype(problem.dtype)
         plain = dataclasses.replace(problem, epilogue=None, out_dtype=wide)
         sums = gemm(plain, choose, a, b, bias, scale_a, scale_b, None, None)
         if out is None:

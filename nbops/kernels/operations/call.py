@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nbops.dtypes import FLOAT8S, FLOATS, is_float8
+from nbops.dtypes import FLOAT8S, FLOATS, is_float8, vector_dtype
 from nbops.kernels.operations.parsing import one_dtype_of
-from nbops.kernels.operations.schema import ArrayParameter, Arrays, Operation, vector_dtype
+from nbops.kernels.operations.schema import ArrayParameter, Arrays, Operation
 from nbops.kernels.problems import INDEX_LIMIT, shape_of
 from nbops.runtime.arrays import as_array, as_kind_of, home_of, stream_of
 from nbops.runtime.devices import CPU, Array, Device, device_of

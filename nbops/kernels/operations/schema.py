@@ -5,9 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import numpy as np
-
-from nbops.dtypes import FLOAT32, FLOATS, accumulator, is_float
+from nbops.dtypes import FLOATS
 
 Arrays = dict[str, Any]  # by parameter: an array, a record of arrays, or None
 Visitor = Callable[[str, "ArrayParameter", Any], Any]
@@ -76,8 +74,3 @@ class Operation:
         The members of a record have names such as ``bn.mean``.
         """
         return {name: each.map(visit, name, given.get(name)) for name, each in self.arrays.items()}
-
-
-def vector_dtype(dtype: np.dtype) -> np.dtype:
-    """Of the per-channel vectors that kernels get with ``dtype`` data."""
-    return accumulator(dtype) if is_float(dtype) else FLOAT32

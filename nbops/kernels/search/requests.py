@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nbops.dtypes import FLOAT8S, TABLE, accumulator
+from nbops.dtypes import FLOAT8S, TABLE, accumulator, vector_dtype
 from nbops.kernels.geometry import ConvGeometry
-from nbops.kernels.operations.schema import ArrayParameter, Arrays, Operation, vector_dtype
+from nbops.kernels.operations.schema import ArrayParameter, Arrays, Operation
 from nbops.kernels.operations.table import FILTER, OPERATIONS
 from nbops.kernels.problems import INDEX_LIMIT, ConvProblem, GemmProblem, shape_of
 from nbops.kernels.records import PendingGradient

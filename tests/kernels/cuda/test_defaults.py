@@ -12,11 +12,10 @@ import torch
 import nbops
 from nbops import kernels
 from nbops.benchmark.resnet50_layers import distinct_layers
-from nbops.dtypes import FLOAT16, INT8
+from nbops.dtypes import FLOAT16, INT8, vector_dtype
 from nbops.kernels import dispatch
 from nbops.kernels.cuda.host import space
 from nbops.kernels.cuda.host.code import code_of
-from nbops.kernels.operations.schema import vector_dtype
 from nbops.kernels.search import cost, gpu_choice, self_test
 from nbops.kernels.search.gpu_trials import planned
 from nbops.kernels.search.requests import PRECISIONS, ConvRequest, GemmRequest

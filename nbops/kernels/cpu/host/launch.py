@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbops.dtypes import FLOAT32, FLOAT64
+from nbops.dtypes import vector_dtype
 from nbops.kernels.cpu.descriptors import (
     CLOSED,
     COUNT,
@@ -41,7 +41,7 @@ class NativeKernel(NamedTuple):
     @property
     def wide(self) -> np.dtype:
         """The type of its scratch memory and its vectors."""
-        return FLOAT64 if self.dtype == FLOAT64 else FLOAT32
+        return vector_dtype(self.dtype)
 
 
 class CpuLaunch:

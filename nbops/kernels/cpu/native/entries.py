@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from nbops.dtypes import FLOAT32, FLOAT64, accumulator
+from nbops.dtypes import accumulator, vector_dtype
 from nbops.kernels.cpu.descriptors import CLOSED, COUNT, MATMUL, SUMS, TASK, Matmul, MatmulTask
 from nbops.kernels.cpu.native import direct, product, winograd
 from nbops.kernels.cpu.native.loaders import read_block
@@ -37,7 +37,7 @@ def define(
     name: str, dtype: np.dtype, result: np.dtype, dot: DotProduct | None
 ) -> Callable[..., None]:
     """Build the entry point of one kernel, for operands of one dtype and results of one."""
-    kernel, wide = _KERNELS[name], FLOAT64 if dtype == FLOAT64 else FLOAT32
+    kernel, wide = _KERNELS[name], vector_dtype(dtype)
     arrays = {"stored": dtype, "wide": wide, "summed": accumulator(dtype), "rounded": result}
     roles: dict[str, Any] = {role: pointer_to(each.name) for role, each in arrays.items()}
     roles["dot"] = ConstantType(dot)
