@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from nbops.runtime.cpu import threads
 from nbops.runtime.timer import Timing, wait_for_idle_threads
@@ -51,5 +52,6 @@ def _share_of_cores() -> float:
         while time.perf_counter() < end:
             hashlib.sha256(data)  # which lets go of the GIL
 
-    threads.run(spin, range(count))
+    with ThreadPoolExecutor(count) as own:  # waking the kernels' pool would hold BLAS back
+        own.map(spin, range(count))
     return (time.process_time() - used) / (_PROBE_SECONDS * count)

@@ -104,13 +104,15 @@ def _plan(
             chosen = cpu_choice.for_call(operation, problem, by_name, search, epoch)
         return configs.default(problem) if chosen is None else configs.checked(chosen, problem)
 
-    own_config = functools.lru_cache(1)(lambda flag_generation: config_for(problem))
+    by_generation: dict[int, Callable[[Arrays], Any]] = {}  # flags have a say in the config
 
-    def choose(asked: Any) -> configs.CpuConfig:
-        return own_config(flags.generation()) if asked is problem else config_for(asked)
-
-    def launch(arrays: Arrays, inputs: list[Array]) -> Any:
-        result = operation.cpu(problem, choose, **{name: arrays.get(name) for name in by_name})
+    def launch(given: Arrays, inputs: list[Array]) -> Any:
+        generation = flags.generation()
+        if (planned := by_generation.get(generation)) is None:
+            planned = operation.cpu(problem, config_for, {x: given.get(x) for x in by_name})
+            by_generation.clear()
+            by_generation[generation] = planned
+        result = planned(given)
         record_launch(operation.function, "cpu")
         return result
 
@@ -144,7 +146,8 @@ def _layout(value: Any, device: Device | None, inputs: list[Array]) -> tuple[Any
     """An array's shape, strides, dtype and offset in a chunk; or a record of these."""
     if type(value) is np.ndarray:
         inputs.append(value)
-        offset = 0 if device is None or device is CPU else address_of(value) % CHUNK
+        on_cpu = device is None or device is CPU  # where only misalignment counts
+        offset = not value.flags.aligned if on_cpu else address_of(value) % CHUNK
         return value.shape, value.strides, value.dtype, offset, None
     if is_cupy(value):
         inputs.append(value)

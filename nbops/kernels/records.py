@@ -1,5 +1,6 @@
 """The groups of arrays that the fused ResNet kernels take and return."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from nbops.runtime.devices import Array
@@ -23,7 +24,7 @@ class Affine(NamedTuple):
     bias: Array
 
     @classmethod
-    def among(cls, vectors: dict[str, Array], suffix: str = "") -> Any:
+    def among(cls, vectors: Mapping[str, Array], suffix: str = "") -> Any:
         """From arguments such as ``mean2``, ``scale2`` and ``bias2``; None if they are absent."""
         affine = cls(*[vectors[name + suffix] for name in cls._fields])
         return None if affine.scale is None else affine

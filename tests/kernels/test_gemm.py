@@ -188,7 +188,7 @@ def test_mixed_precision_results(rng):
 
 @pytest.mark.parametrize("device", ["cpu-tiled"], indirect=True)
 def test_the_device_fixture_really_forces_the_native_kernel(device, monkeypatch):
-    monkeypatch.setattr(tiled_gemm, "gemm", lambda config, problem, a, *others: a + 7)
+    monkeypatch.setattr(tiled_gemm, "plan", lambda *_: lambda arrays: arrays["a"] + 7)
     assert kernels.gemm(*np.zeros((2, 1, 1), FLOAT32), device=device).item() == 7
 
 

@@ -1,6 +1,7 @@
 """GEMM through NumPy's BLAS, a block of the result at a time."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,23 +14,25 @@ from nbops.kernels.cpu.operands import quietly
 from nbops.kernels.problems import GemmProblem
 
 
+def plan(problem: GemmProblem) -> Callable[[Mapping[str, Any]], np.ndarray]:
+    is_blas_type = problem.dtype == problem.out_dtype == accumulator(problem.dtype)
+    return functools.partial(_whole if is_blas_type else _in_blocks, problem)
+
+
 @quietly
-def gemm(
-    problem: GemmProblem,
-    a: np.ndarray,
-    b: np.ndarray,
-    bias: np.ndarray | None,
-    scale_a: np.ndarray | None,
-    scale_b: np.ndarray | None,
-    out: np.ndarray | None,
-) -> np.ndarray:
+def _whole(problem: GemmProblem, arrays: Mapping[str, Any]) -> np.ndarray:
+    result = np.matmul(arrays["a"], arrays["b"], arrays["out"], order="C")
+    _finish(result, problem.activation, arrays["bias"], arrays["scale_a"], arrays["scale_b"])
+    return result
+
+
+@quietly
+def _in_blocks(problem: GemmProblem, arrays: Mapping[str, Any]) -> np.ndarray:
+    out, bias, scale_a, scale_b = (arrays[x] for x in ("out", "bias", "scale_a", "scale_b"))
     if out is None:
         out = np.empty((*problem.batch, problem.m, problem.n), problem.out_dtype)
-    if problem.dtype == problem.out_dtype == accumulator(problem.dtype):
-        _finish(np.matmul(a, b, out=out), problem.activation, bias, scale_a, scale_b)
-        return out
-    a = np.broadcast_to(a, (*problem.batch, problem.m, problem.k))
-    b = np.broadcast_to(b, (*problem.batch, problem.k, problem.n))
+    a = np.broadcast_to(arrays["a"], (*problem.batch, problem.m, problem.k))
+    b = np.broadcast_to(arrays["b"], (*problem.batch, problem.k, problem.n))
     depth = min(problem.k, EXACT_INT8_DEPTH)
     for (columns,) in blocks((problem.n,), EXACT_INT8_DEPTH):
         width = columns.stop - columns.start

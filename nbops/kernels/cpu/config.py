@@ -22,6 +22,7 @@ SMALL_ELEMENTS = 1 << 18
 _LARGEST_BLOCK = {"blas": 4096, "tiled": 4096, "winograd": 512, "direct": 4096}
 _LARGEST_DIRECT_WINDOW = 1 << 18  # the elements that it spans, dilation included
 _NARROWEST_BLAS_GROUP = 64  # channels; NumPy takes about as long for fewer
+_ACTIVATION_SLOWDOWN = 8  # NumPy takes two to fifteen times as long over a small GEMM that has one
 _THINNEST_GEMM = 12  # below this, packing an operand costs about as much as multiplying by it
 
 
@@ -135,6 +136,8 @@ def is_small(problem: Problem) -> bool:
     if isinstance(problem, ConvProblem) and problem.geometry.groups > 1:
         slowdown = max(_NARROWEST_BLAS_GROUP // problem.geometry.group_c, 1)
         return flops(problem) * slowdown < SMALL_FLOPS
+    if isinstance(problem, GemmProblem) and problem.activation in ("relu", "gelu"):
+        return flops(problem) * (1 if problem.batch else _ACTIVATION_SLOWDOWN) < SMALL_FLOPS
     return flops(problem) < SMALL_FLOPS
 
 

@@ -179,11 +179,15 @@ def fields(record: tuple) -> list[Any]:
     """Flatten a record into its fields, in the order that native code reads them."""
     flat: list[Any] = []
     for field in record:
-        if type(field) in _NESTED:
+        kind = type(field)
+        if kind in _FLAT:
+            flat += field
+        elif kind in _NESTED:
             flat += fields(field)
         else:
             flat.append(field)
     return flat
 
 
-_NESTED = frozenset({Values, WindowAxis, InputMatrix, Linear, OutputMatrix, Transforms, Groups})
+_FLAT = frozenset({Values, WindowAxis, Linear, Transforms, Groups})
+_NESTED = frozenset({InputMatrix, OutputMatrix})

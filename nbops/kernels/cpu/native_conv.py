@@ -20,8 +20,9 @@ from nbops.kernels.cpu.descriptors import (
     SizedMatmul,
     Values,
 )
-from nbops.kernels.cpu.host import direct, implicit_gemm, launch, matrices, planning, winograd
+from nbops.kernels.cpu.host import direct, implicit_gemm, matrices, planning, winograd
 from nbops.kernels.cpu.host.known_answer import kernel_for
+from nbops.kernels.cpu.host.launch import CpuLaunch, Work
 from nbops.kernels.cpu.operands import (
     ChannelMoments,
     ConvOperand,
@@ -56,7 +57,7 @@ def _redone_if_spoilt(method: _Method) -> _Method:
 
 class NativeConv:
     def __init__(self, config: CpuConfig) -> None:
-        self._config = config
+        self._config, self._workers = config, threads.count()
         self._algorithm: ModuleType = _ALGORITHMS[config.algorithm]
 
     @_redone_if_spoilt
@@ -114,7 +115,7 @@ class NativeConv:
         shape = geometry.k, geometry.r, geometry.s, geometry.c
         m, n, k = self._algorithm.wgrad_sizes(geometry)
         wide = accumulator(dtype)
-        plan = planning.plan(self._config, wide, m, n, k, threads.count(), math.prod(shape))
+        plan = planning.plan(self._config, wide, m, n, k, self._workers, math.prod(shape))
         parts = host_memory.empty((plan.splits, *shape), dtype if plan.splits == 1 else wide)
         matmul = self._algorithm.wgrad(geometry, x, grad_output, parts[0])
         output = self._rounding(matmul.output, k)
@@ -129,7 +130,8 @@ class NativeConv:
         source = matrices.pixels(operand)
         matmul = Matmul(source, source, matrices.matrix_output(rows, rows.shape[1]))
         plan = planning.plan_rows(*rows.shape)
-        launch.run(kernel_for("evaluate", out.dtype, out.dtype), [(matmul, plan, None)])
+        kernel = kernel_for("evaluate", out.dtype, out.dtype)
+        CpuLaunch(kernel, [(matmul, plan, None)], threads.count()).run()
         return out
 
     def _run(self, products: list[SizedMatmul], output: np.ndarray) -> np.ndarray:
@@ -156,10 +158,10 @@ class NativeConv:
         return output._replace(sums=sums, epilogue=output.epilogue or EpilogueKind.LINEAR)
 
     def _plan(self, product: SizedMatmul, dtype: np.dtype) -> planning.TaskPlan:
-        return planning.plan(self._config, dtype, product.m, product.n, product.k, threads.count())
+        return planning.plan(self._config, dtype, product.m, product.n, product.k, self._workers)
 
-    def _launch(self, dtype: np.dtype, work: launch.Work) -> None:
-        launch.run(kernel_for(self._config.algorithm, dtype, dtype), work)
+    def _launch(self, dtype: np.dtype, work: Work) -> None:
+        CpuLaunch(kernel_for(self._config.algorithm, dtype, dtype), work, self._workers).run()
         if any(matmul.transforms.spoilt for matmul, _, _ in work):
             raise _Spoilt
 
@@ -177,7 +179,7 @@ class DirectConv(NativeConv):
         return direct.unpacked(parts.sum(0), geometry)
 
     def _plan(self, product: SizedMatmul, dtype: np.dtype) -> planning.TaskPlan:
-        return direct.plan(self._config, dtype, product, threads.count())
+        return direct.plan(self._config, dtype, product, self._workers)
 
 
 def _dense(gradient: ConvOperand) -> ConvOperand:

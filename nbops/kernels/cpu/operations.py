@@ -1,9 +1,12 @@
-"""The operations on ``cpu``: each asks for a config, and runs NumPy or the native kernels."""
+"""The operations on ``cpu``: each asks for a config, and runs NumPy or the native kernels.
+
+An operation is planned once, from a call's arrays. The plan serves any arrays laid out alike.
+"""
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,63 +30,90 @@ from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Array
 
 Choose = Callable[[Any], CpuConfig]  # for a problem
+Named = Mapping[str, Any]  # arrays by parameter, among any other arguments
+Plan = Callable[[Named], Any]  # it keeps no array
 
 _SERIAL_BLAS_FLOPS = 1 << 17  # BLAS starts no threads for so little
 
 
-def gemm(
-    problem: GemmProblem,
-    choose: Choose,
-    a: Array,
-    b: Array,
-    bias: Array | None,
-    scale_a: Array | None,
-    scale_b: Array | None,
-    operands: tuple[Array, ...] | None,
-    out: Array | None,
-) -> Array:
+def gemm(problem: GemmProblem, choose: Choose, arrays: Named) -> Plan:
     if problem.epilogue is not None:
-        wide = vector_dtype(problem.dtype)
-        plain = dataclasses.replace(problem, epilogue=None, out_dtype=wide)
-        sums = gemm(plain, choose, a, b, bias, scale_a, scale_b, None, None)
-        if out is None:
-            out = sums if wide == problem.out_dtype else np.empty(sums.shape, problem.out_dtype)
-        return quietly(finish)(sums, problem.epilogue, operands or (), out)
-    shares_b = problem.batch and b.ndim == 2 and scale_a is None
-    if shares_b and out is None and a.flags.c_contiguous:  # one tall product is quicker
-        a = a.reshape(-1, problem.k)
-        tall = dataclasses.replace(problem, batch=(), m=len(a))
-        result = gemm(tall, choose, a, b, bias, None, scale_b, None, None)
-        return result.reshape(*problem.batch, problem.m, problem.n)
+        return _with_users_epilogue(problem, choose, arrays)
+    shares_b = problem.batch and arrays["b"].ndim == 2 and arrays["scale_a"] is None
+    if shares_b and arrays["out"] is None and arrays["a"].flags.c_contiguous:
+        return _as_one_tall_product(problem, choose, arrays)
     config, flops = choose(problem), configs.flops(problem)
     if config.algorithm == "tiled":
-        return tiled_gemm.gemm(config, problem, a, b, bias, scale_a, scale_b, out)
-    if flops < _SERIAL_BLAS_FLOPS:
-        return blas_gemm.gemm(problem, a, b, bias, scale_a, scale_b, out)
-    with _blas_threads(flops, math.prod(problem.batch)):
-        return blas_gemm.gemm(problem, a, b, bias, scale_a, scale_b, out)
+        return tiled_gemm.plan(config, problem, arrays)
+    multiply = blas_gemm.plan(problem)
+    is_brief = math.prod(problem.batch) * flops < configs.SMALL_FLOPS
+
+    def on_allowed_threads(arrays: Named) -> Array:
+        with threads.blas_limit(is_brief):
+            return multiply(arrays)
+
+    return multiply if flops < _SERIAL_BLAS_FLOPS else on_allowed_threads
 
 
-def conv2d(problem: ConvProblem, choose: Choose, x: Array, weight: Array) -> Array:
-    with _engine(problem, choose) as engine:
+def _with_users_epilogue(problem: GemmProblem, choose: Choose, arrays: Named) -> Plan:
+    wide = vector_dtype(problem.dtype)
+    plain = dataclasses.replace(problem, epilogue=None, out_dtype=wide)
+    multiply = gemm(plain, choose, {**arrays, "out": None})
+
+    def run(arrays: Named) -> Array:
+        sums, out = multiply({**arrays, "out": None}), arrays["out"]
+        if out is None:
+            out = sums if wide == problem.out_dtype else np.empty(sums.shape, problem.out_dtype)
+        return quietly(finish)(sums, problem.epilogue, arrays["operands"] or (), out)
+
+    return run
+
+
+def _as_one_tall_product(problem: GemmProblem, choose: Choose, arrays: Named) -> Plan:
+    def stacked(arrays: Named) -> Named:
+        return {**arrays, "a": arrays["a"].reshape(-1, problem.k)}
+
+    tall = dataclasses.replace(problem, batch=(), m=math.prod(problem.batch) * problem.m)
+    multiply = gemm(tall, choose, stacked(arrays))
+    return lambda arrays: multiply(stacked(arrays)).reshape(*problem.batch, problem.m, problem.n)
+
+
+def _configured(function: Callable[..., Any]) -> Callable[[Any, Choose, Named], Plan]:
+    """For an operation whose whole plan is its config."""
+
+    def plan(problem: ConvProblem, choose: Choose, arrays: Named) -> Plan:
+        config, names = choose(problem), tuple(arrays)
+        return lambda given: function(problem, config, **{name: given.get(name) for name in names})
+
+    return plan
+
+
+@_configured
+def conv2d(problem: ConvProblem, config: CpuConfig, x: Array, weight: Array) -> Array:
+    with _engine(problem, config) as engine:
         return engine.forward(problem.geometry, x, weight)
 
 
+@_configured
 def conv2d_dgrad(
-    problem: ConvProblem, choose: Choose, grad_output: ConvOperand, weight: Array
+    problem: ConvProblem, config: CpuConfig, grad_output: ConvOperand, weight: Array
 ) -> Array:
-    with _engine(problem, choose) as engine:
+    with _engine(problem, config) as engine:
         return engine.dgrad(problem.geometry, grad_output, weight).astype(problem.dtype, copy=False)
 
 
-def conv2d_wgrad(problem: ConvProblem, choose: Choose, x: Array, grad_output: ConvOperand) -> Array:
-    with _engine(problem, choose) as engine:
+@_configured
+def conv2d_wgrad(
+    problem: ConvProblem, config: CpuConfig, x: Array, grad_output: ConvOperand
+) -> Array:
+    with _engine(problem, config) as engine:
         return _as_weight(engine.wgrad(problem.geometry, x, grad_output), problem.dtype)
 
 
+@_configured
 def fused_backward(
     problem: ConvProblem,
-    choose: Choose,
+    config: CpuConfig,
     grad_output: ConvOperand,
     weight: Array,
     bn: SavedBatchNorm,
@@ -102,7 +132,7 @@ def fused_backward(
     if grad_add is not None and (rows, columns) != (1, 1):
         values, grad_add = grad_add, np.zeros(geometry.input_shape, dtype)
         grad_add[:, ::rows, ::columns] = values
-    with _engine(problem, choose) as engine:
+    with _engine(problem, config) as engine:
         second = (residual, None) if bn2 is None else (bn2.input, _affine(bn2))
         activation = FusedRelu(
             bn.input, _affine(bn), second[0], second[1], CEILINGS[problem.activation]
@@ -116,46 +146,42 @@ def fused_backward(
     return FusedGradients(dw, dx, dgamma, dbeta, None if residual is None else masked, *of_bn2)
 
 
+@_configured
 def conv_bn(
-    problem: ConvProblem, choose: Choose, x: Array, weight: Array, x2: Array, **vectors: Array
+    problem: ConvProblem, config: CpuConfig, x: Array, weight: Array, x2: Array, **vectors: Array
 ) -> ConvBatchNorm:
     operand = x if vectors["scale"] is None else _relu_of(problem, x, x2, vectors, "")
-    with _engine(problem, choose) as engine:
+    with _engine(problem, config) as engine:
         output, moments = engine.forward_with_moments(problem.geometry, operand, weight)
         return ConvBatchNorm(output, *_statistics(problem, moments, vectors))
 
 
-@quietly
-def scale_bias_add_relu(
-    problem: ElementwiseProblem, choose: Choose, x1: Array, x2: Array | None, **vectors: Array
-) -> Array:
-    activation = _relu_of(problem, x1, x2, vectors, "1")
-    if x1.size < configs.SMALL_ELEMENTS or not configs.is_native(x1.dtype):
-        return blas_conv.evaluate(activation, None)
-    return NativeConv.evaluate(activation, None)
+def scale_bias_add_relu(problem: ElementwiseProblem, choose: Choose, arrays: Named) -> Plan:
+    is_native = arrays["x1"].size >= configs.SMALL_ELEMENTS and configs.is_native(problem.dtype)
+    evaluate = quietly(NativeConv.evaluate if is_native else blas_conv.evaluate)
+    return lambda given: evaluate(_relu_of(problem, given["x1"], given["x2"], given, "1"), None)
 
 
 def _relu_of(
     problem: ConvProblem | ElementwiseProblem,
     x1: Array,
     x2: Array | None,
-    vectors: dict[str, Array],
+    vectors: Named,
     suffix: str,
 ) -> FusedRelu:
     first, second = Affine.among(vectors, suffix), Affine.among(vectors, "2")
     return FusedRelu(x1, first, x2, second, CEILINGS[problem.activation])
 
 
-def _blas_threads(flops: int, calls: int = 1) -> contextlib.AbstractContextManager[None]:
+def _blas_threads(flops: int) -> contextlib.AbstractContextManager[None]:
     if flops < _SERIAL_BLAS_FLOPS:
         return contextlib.nullcontext()
-    return threads.blas_limit(brief=calls * flops < configs.SMALL_FLOPS)
+    return threads.blas_limit(brief=flops < configs.SMALL_FLOPS)
 
 
 @contextlib.contextmanager
-def _engine(problem: ConvProblem, choose: Choose) -> Iterator[Any]:
+def _engine(problem: ConvProblem, config: CpuConfig) -> Iterator[Any]:
     """``blas_conv`` or a ``NativeConv``, which have the same functions."""
-    config = choose(problem)
     with np.errstate(all="ignore"):
         if config.algorithm == "blas":
             with _blas_threads(problem.geometry.flops):

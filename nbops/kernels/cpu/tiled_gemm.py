@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,45 +22,45 @@ from nbops.runtime.cpu import host_memory, threads
 
 ShapeAndStrides = tuple[tuple[int, ...], tuple[int, ...]]
 
+_VECTORS = "scale_a", "scale_b", "bias"  # as in ``Linear``
 _LARGEST_KEPT_BATCH = 32  # a launch takes some kilobytes for each matrix
 
 
-def gemm(
-    config: CpuConfig,
-    problem: GemmProblem,
-    a: np.ndarray,
-    b: np.ndarray,
-    bias: np.ndarray | None,
-    scale_a: np.ndarray | None,
-    scale_b: np.ndarray | None,
-    out: np.ndarray | None,
-) -> np.ndarray:
-    a, b = matrices.readable(a), matrices.readable(b)
-    arrays = [matrices.dense(x) for x in (scale_a, scale_b, bias) if x is not None]
-    given = scale_a is not None, scale_b is not None, bias is not None
-    shape, dtype = (*problem.batch, problem.m, problem.n), problem.out_dtype
-    fused, summed = _fused_activation(problem), accumulator(a.dtype)
-    is_finished = fused is not None or problem.activation is None
-    dtype = dtype if is_finished else wide(dtype)
-    result = out
-    if result is None or not _can_write(result, dtype, summed):
-        result = host_memory.empty(shape, dtype)
+def plan(
+    config: CpuConfig, problem: GemmProblem, arrays: Mapping[str, Any]
+) -> Callable[[Mapping[str, Any]], np.ndarray]:
+    a, b, out = matrices.readable(arrays["a"]), matrices.readable(arrays["b"]), arrays["out"]
+    vectors = [name for name in _VECTORS if arrays[name] is not None]
+    shape, fused = (*problem.batch, problem.m, problem.n), _fused_activation(problem)
+    is_finished, summed = fused is not None or problem.activation is None, accumulator(a.dtype)
+    dtype = problem.out_dtype if is_finished else wide(problem.out_dtype)
+    writes_out = out is not None and _can_write(out, dtype, summed)
     if problem.k > EXACT_INT8_DEPTH and config.depth > EXACT_INT8_DEPTH and a.dtype == INT8:
         config = dataclasses.replace(config, depth=EXACT_INT8_DEPTH)
-    if problem.k > config.depth and dtype != summed:
-        arrays.append(host_memory.empty(shape, summed))
-    layouts = (a.shape, a.strides), (b.shape, b.strides), (shape, result.strides)
-    launch = _kept_launch if math.prod(problem.batch) <= _LARGEST_KEPT_BATCH else _launch
-    launch(config, a.dtype, dtype, layouts, given, fused, threads.count()).run(
-        a, b, result, *arrays
-    )
-    if not is_finished:
-        quietly(activate)(result, problem.activation)
-        result = quietly(result.astype)(problem.out_dtype, copy=False)
-    if out is None or out is result:
-        return result
-    out[...] = result
-    return out
+    sums_apart = problem.k > config.depth and dtype != summed
+    result = out if writes_out else np.empty(shape, dtype)
+    layouts = tuple((x.shape, x.strides) for x in (a, b, result))
+    launch: Callable[[int], CpuLaunch]
+    launch = functools.partial(_launch, config, a.dtype, dtype, layouts, vectors, fused)
+    if math.prod(problem.batch) <= _LARGEST_KEPT_BATCH:
+        launch = functools.lru_cache(1)(launch)
+
+    def run(arrays: Mapping[str, Any]) -> np.ndarray:
+        a, b, out = matrices.readable(arrays["a"]), matrices.readable(arrays["b"]), arrays["out"]
+        result = out if writes_out else host_memory.empty(shape, dtype)
+        others = [matrices.dense(arrays[name]) for name in vectors]
+        if sums_apart:
+            others.append(host_memory.empty(shape, summed))
+        launch(threads.count()).run(a, b, result, *others)
+        if not is_finished:
+            quietly(activate)(result, problem.activation)
+            result = quietly(result.astype)(problem.out_dtype, copy=False)
+        if out is None or out is result:
+            return result
+        out[...] = result
+        return out
+
+    return run
 
 
 def _can_write(out: np.ndarray, dtype: np.dtype, summed: np.dtype) -> bool:
@@ -72,20 +73,20 @@ def _launch(
     config: CpuConfig,
     dtype: np.dtype,
     out_dtype: np.dtype,
-    layouts: tuple[ShapeAndStrides, ShapeAndStrides, ShapeAndStrides],
-    given: tuple[bool, bool, bool],
+    layouts: tuple[ShapeAndStrides, ...],
+    vectors: list[str],
     activation: EpilogueKind | None,
     workers: int,
 ) -> CpuLaunch:
     """Plan a launch on A, B and the result, then any row scales, column scales, bias and sums."""
     positions, summed = itertools.count(len(layouts)), accumulator(dtype)
-    linear = Linear(*(LaunchArgument(next(positions)) if each else None for each in given))
+    linear = Linear(*(LaunchArgument(next(positions)) if x in vectors else None for x in _VECTORS))
     converts, of_sums = out_dtype != summed, next(positions)
-    epilogue = activation or (EpilogueKind.LINEAR if any(given) or converts else EpilogueKind.NONE)
+    epilogue = activation or (EpilogueKind.LINEAR if vectors or converts else EpilogueKind.NONE)
     (*_, k), _, (*batch, m, n) = (shape for shape, _ in layouts)
     # With no epilogue, any kernel for these operands will do, so take the usual one.
     kernel = kernel_for("tiled", dtype, out_dtype if epilogue else _usual_result(dtype))
-    plan = planning.plan(config, kernel.wide, m, n, k, workers)
+    tasks = planning.plan(config, kernel.wide, m, n, k, workers)
 
     def matrix(
         position: int, index: tuple[int, ...]
@@ -107,12 +108,8 @@ def _launch(
             matrices.matrix(*matrix(0, index)), matrices.matrix(*matrix(1, index)), output
         )
 
-    work = [(matmul(index), plan, None) for index in np.ndindex(*batch)]
+    work = [(matmul(index), tasks, None) for index in np.ndindex(*batch)]
     return CpuLaunch(kernel, work, workers)
-
-
-# A product empties the caches, after which Python is slow to write the launch again.
-_kept_launch = functools.lru_cache(maxsize=256)(_launch)
 
 
 def _usual_result(dtype: np.dtype) -> np.dtype:

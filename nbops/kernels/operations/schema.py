@@ -47,7 +47,7 @@ class ArrayParameter:
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """One kernel operation. Its ``cpu`` function and its planner take the arrays by name.
+    """One kernel operation. Its planners, for ``cpu`` and for GPUs, take the arrays by name.
 
     They may assume that shapes and dtypes agree, that every array is on the device, and that no
     size is zero. Strides may be anything, and on ``cpu`` so may alignment. Only ``out`` is written.

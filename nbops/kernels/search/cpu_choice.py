@@ -10,7 +10,7 @@ from nbops.kernels.operations.schema import Arrays, Operation
 from nbops.kernels.problems import GemmProblem
 from nbops.kernels.search import policy
 from nbops.kernels.search.requests import ConvRequest, GemmRequest, Request, settings_of
-from nbops.kernels.search.scratch import Scratch, run_on_cpu
+from nbops.kernels.search.scratch import Scratch, call_on_cpu, run_on_cpu
 from nbops.runtime.cache.store import digest
 from nbops.runtime.cpu import threads
 from nbops.runtime.devices import CPU
@@ -70,8 +70,7 @@ class CpuTask(search.Task):
         self.scratch.verify(run_on_cpu(self.request, self.scratch.arguments, CpuConfig(**settings)))
 
     def calls(self, settings: Settings) -> search.Calls:
-        config = CpuConfig(**settings)
-        return [functools.partial(run_on_cpu, self.request, self.scratch.arguments, config)]
+        return [call_on_cpu(self.request, self.scratch.arguments, CpuConfig(**settings))]
 
 
 def for_call(

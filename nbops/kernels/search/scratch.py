@@ -4,7 +4,9 @@ The reference is NumPy's, on the host. It stays cheap at any size by covering a 
 rows and columns, or of the groups or channels that a convolution's results do not sum over.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -122,4 +124,9 @@ def arrays_of(result: Any) -> list[Any]:
 
 
 def run_on_cpu(request: Request, arrays: Arrays, config: CpuConfig) -> list[np.ndarray]:
-    return arrays_of(OPERATIONS[request.operation].cpu(request.problem, lambda _: config, **arrays))
+    return arrays_of(call_on_cpu(request, arrays, config)())
+
+
+def call_on_cpu(request: Request, arrays: Arrays, config: CpuConfig) -> Callable[[], Any]:
+    plan = OPERATIONS[request.operation].cpu(request.problem, lambda _: config, arrays)
+    return functools.partial(plan, arrays)

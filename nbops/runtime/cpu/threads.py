@@ -20,6 +20,7 @@ from nbops.runtime.cpu import openmp
 Item = TypeVar("Item")
 
 _NO_LIMIT = 1024
+_UNLIMITED = contextlib.nullcontext()
 _SECONDS_IN_USE = 0.5  # longer than a worker polls before it must be woken again
 
 
@@ -120,7 +121,7 @@ def blas_limit(brief: bool) -> contextlib.AbstractContextManager[None]:
     """
     is_in_use = time.monotonic() - pool.last_woken < _SECONDS_IN_USE
     limit = 1 if brief and is_in_use else flags.value("num_threads")
-    return _blas_held_to(limit) if limit else contextlib.nullcontext()
+    return _blas_held_to(limit) if limit else _UNLIMITED
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import nbops
 from nbops import kernels
 from nbops.dtypes import FLOAT32, INT8
 from nbops.errors import NbopsWarning
-from nbops.kernels.cpu import tiled_gemm
+from nbops.kernels import dispatch
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.host import known_answer
 from nbops.llvm import dot_products, host, micro_kernel
@@ -36,7 +36,7 @@ def as_in_intels_manual(dot, sums, a, b):
 def use(monkeypatch, tmp_path):
     def forget():
         known_answer.kernel_for.cache_clear()
-        tiled_gemm._kept_launch.cache_clear()
+        dispatch.forget_plans()
 
     def use(dot):
         if dot not in map(dot_products.best_for, ("int8", "bfloat16")):

@@ -16,7 +16,7 @@ import torch
 import nbops
 from nbops import kernels
 from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64
-from nbops.kernels.cpu import blocking, tiled_gemm
+from nbops.kernels.cpu import blocking
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.host import planning
 from nbops.runtime.cpu import host_memory, scheduler
@@ -117,7 +117,6 @@ def test_threads_that_share_a_task_change_no_bit(rng, large_pool, monkeypatch, o
     bias, out = normal(rng, 300, FLOAT32), np.empty((701, 300), FLOAT32)
     plan = planning.plan
     monkeypatch.setattr(planning, "plan", lambda *problem: plan(*problem[:-1], 1))
-    monkeypatch.setattr(tiled_gemm, "_kept_launch", tiled_gemm._launch)
 
     def multiply(threads):
         out[...] = np.nan

@@ -15,6 +15,8 @@ from nbops.kernels.cpu.descriptors import (
     SUMMING_EPILOGUES,
     SUMS,
     TASK,
+    EpilogueKind,
+    Formula,
     LaunchArgument,
     Matmul,
     fields,
@@ -22,12 +24,14 @@ from nbops.kernels.cpu.descriptors import (
 from nbops.kernels.cpu.host.planning import TaskPlan
 from nbops.llvm import host
 from nbops.llvm.dot_products import DotProduct
-from nbops.runtime.cpu import cpu_jit, threads
+from nbops.runtime.cpu import cpu_jit
 from nbops.runtime.cpu.host_memory import address
 from nbops.runtime.cpu.job_queue import LINE_WORDS, ParallelLoop
 from nbops.runtime.cpu.scheduler import JobQueue
 
 Work = Sequence[tuple[Matmul, TaskPlan, np.ndarray | None]]  # each with its epilogue's sums
+
+_WHOLE_WORDS = frozenset({int, bool, Formula, EpilogueKind, type(None)})  # None is a null pointer
 
 
 class NativeKernel(NamedTuple):
@@ -66,8 +70,10 @@ class CpuLaunch:
                 line += LINE_WORDS
                 words[line + MATMUL], words[line + TASK] = len(words), task.buffer_info()[0]
                 words[line + SUMS], words[line + CLOSED] = sums_address, not is_shared
-            for field in fields(matmul):
-                words.append(field if type(field) is int else self._word(field, len(words)))
+            words += [
+                field or 0 if type(field) in _WHOLE_WORDS else self._word(field, place)
+                for place, field in enumerate(fields(matmul), len(words))
+            ]
         self._words = array.array("q", words)
 
     def run(self, *arrays: np.ndarray) -> None:
@@ -77,16 +83,12 @@ class CpuLaunch:
             words[place] = address(arrays[position]) + skipped
         self._queue.run(words.buffer_info()[0], self._workers)
 
-    def _word(self, field: np.ndarray | LaunchArgument | int | None, place: int) -> int:
-        """None is a null pointer, and so is a ``LaunchArgument`` until the launch runs."""
+    def _word(self, field: np.ndarray | LaunchArgument, place: int) -> int:
+        """A ``LaunchArgument`` is a null pointer until the launch runs."""
         if isinstance(field, LaunchArgument):
             self._arguments.append((place, field))
             return 0
-        return address(field) if isinstance(field, np.ndarray) else field or 0
-
-
-def run(kernel: NativeKernel, work: Work) -> None:
-    CpuLaunch(kernel, work, threads.count()).run()
+        return address(field)
 
 
 @functools.cache
