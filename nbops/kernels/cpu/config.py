@@ -61,10 +61,12 @@ Problem = GemmProblem | ConvProblem
 BLAS = CpuConfig("blas")
 # Wide tasks read whole rows, and run a prologue seldom. A block of B still fits in 1 MiB.
 _TILED = {FLOAT32: CpuConfig("tiled", 3072, 512), FLOAT64: CpuConfig("tiled", 3072, 256)}
+# The same bytes of B, in longer rows: 3% to 6% quicker on Zen 3 for layers with a narrow side.
+_SHALLOW = CpuConfig("tiled", 3072, 1024, 256)
 # Threads can share any task of a GEMM, so tall ones cost no balance, and B is packed less often.
 GEMM = {dtype: replace(config, rows=4096) for dtype, config in _TILED.items()}
 _WINOGRAD = {
-    FLOAT32: CpuConfig("winograd", 144, 128, 128),  # 36 planes of each block: 9 MB in all
+    FLOAT32: CpuConfig("winograd", 144, 256, 128),  # 36 planes of each block: 15 MB in all
     FLOAT64: CpuConfig("winograd", 96, 128, 64),
 }
 _DIRECT = dict.fromkeys(_TILED, CpuConfig("direct", 1024, 256, 1))
@@ -106,7 +108,7 @@ def default(problem: Problem) -> CpuConfig:
         return BLAS if _is_thin(problem) else GEMM[vector_dtype(problem.dtype)]
     if "winograd" in algorithms(problem) and _winograd_pays(problem.geometry):
         return _WINOGRAD[vector_dtype(problem.dtype)]
-    return _TILED[vector_dtype(problem.dtype)]
+    return _SHALLOW if _is_shallow(problem) else _TILED[vector_dtype(problem.dtype)]
 
 
 def candidates(problem: Problem) -> list[CpuConfig]:
@@ -151,6 +153,12 @@ def flops(problem: Problem) -> int:
 def _is_thin(problem: GemmProblem) -> bool:
     """NumPy must widen a narrow operand, which costs more than packing it."""
     return min(problem.m, problem.n) < _THINNEST_GEMM and problem.dtype.itemsize > 2
+
+
+def _is_shallow(problem: ConvProblem) -> bool:
+    """A narrow type is left out, as it would need an array of sums for a second pass."""
+    conv = problem.geometry
+    return problem.dtype == FLOAT32 and min(conv.c, conv.k) * conv.r * conv.s <= _SHALLOW.depth
 
 
 def _winograd_pays(geometry: ConvGeometry) -> bool:

@@ -17,7 +17,7 @@ Rounded = Annotated[ArrayField, "rounded"]  # in the result's type
 BLOCK_ROWS = 48  # the most of A in a step: whole tiles, and whole cache lines if A is transposed
 DIRECT_TILE = 9  # sums in the direct kernel's registers: as many as a 3x3 filter has taps
 STAGED_ROWS = 18  # of sums that wait for their epilogue: whole tiles of every kernel
-PLANES = 6  # along each axis of a Winograd tile
+WINOGRAD_TILE, PLANES = 4, 6  # its pixels along each axis, before and after the transform
 
 
 class LaunchArgument(NamedTuple):
@@ -114,11 +114,8 @@ class OutputMatrix(NamedTuple):
 
 
 class Transforms(NamedTuple):
-    """Winograd's matrices, each padded to ``PLANES`` x ``PLANES``."""
+    """Of Winograd. The operands' own follow from their taps."""
 
-    a: Wide = None
-    b: Wide = None
-    output: Wide = None
     output_size: int = 0
     spoilt: Wide = None  # one element, which becomes 1 if a result is not finite
 

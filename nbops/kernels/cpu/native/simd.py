@@ -19,7 +19,7 @@ native = cpu_jit.jit
 inlined = functools.partial(cpu_jit.jit, inline=True)
 
 
-def _lanes(pointer: ir.Value) -> int:
+def lane_count(pointer: ir.Value) -> int:
     return host.registers().vector_bytes // max(cpu.itemsize(pointer), 4)
 
 
@@ -30,7 +30,7 @@ def _wide(pointer: ir.Value) -> ir.Type:
 @primitive
 def lanes(builder: Builder, pointer: ir.Value) -> ir.Value:
     """How many of the pointer's elements a vector holds."""
-    return LONG(_lanes(pointer))
+    return LONG(lane_count(pointer))
 
 
 @primitive
@@ -52,14 +52,14 @@ def pointing_like(builder: Builder, pointer: ir.Value, other: ir.Value) -> ir.Va
 @primitive
 def zeros(builder: Builder, pointer: ir.Value) -> Vector:
     """A vector of zeros, like those that are loaded from the pointer."""
-    return Vector(builder, ir.VectorType(_wide(pointer), _lanes(pointer))(None))
+    return Vector(builder, ir.VectorType(_wide(pointer), lane_count(pointer))(None))
 
 
 @primitive
 def load(builder: Builder, pointer: ir.Value, live: ir.Value | None = None) -> Vector:
     """Load a vector, or no more than its first ``live`` elements and then zeros."""
-    emit = functools.partial(load_vector, builder, pointer, _lanes(pointer))
-    stored = Vector(builder, whole_or_part(builder, live, _lanes(pointer), emit))
+    emit = functools.partial(load_vector, builder, pointer, lane_count(pointer))
+    stored = Vector(builder, whole_or_part(builder, live, lane_count(pointer), emit))
     if stored.element == HALF_WORD:
         return from_bfloat16(stored)
     if stored.element == HALF:
@@ -84,7 +84,7 @@ def transpose(
     builder: Builder, source: ir.Value, source_pitch: ir.Value, to: ir.Value, pitch: ir.Value
 ) -> None:
     """Copy a square, one vector wide, with its rows turned into columns."""
-    size = _lanes(source)
+    size = lane_count(source)
 
     def row_at(start: ir.Value, distance: ir.Value, i: int) -> ir.Value:
         return builder.gep(start, [builder.mul(distance, LONG(i))])

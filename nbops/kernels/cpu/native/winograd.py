@@ -1,7 +1,6 @@
 """One task of a Winograd convolution: 36 matrix products, one for each cell of a 6x6 tile.
 
 Transforming a tile takes the place of packing, and transforming it back precedes the epilogue.
-A transform is a product with a matrix of six rows, so the micro-kernel does those too.
 """
 
 import math
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from nbops.kernels.cpu.descriptors import (
     PLANES,
     STAGED_ROWS,
+    WINOGRAD_TILE,
     EpilogueKind,
     InputMatrix,
     Matmul,
@@ -27,6 +27,7 @@ from nbops.kernels.cpu.native.panels import (
 )
 from nbops.kernels.cpu.native.product import padded
 from nbops.kernels.cpu.native.simd import inlined, lanes, load, native, store, zeros
+from nbops.kernels.cpu.native.winograd_transforms import transform
 from nbops.llvm.host import TILE_ROWS
 
 _CELLS = PLANES * PLANES
@@ -58,11 +59,11 @@ def multiply(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress
 
     for done in range(0, task.depths, block):
         k, depth = task.depth + done, min(block, task.depths - done)
-        _transform(matmul.b, matmul.transforms.b, k, depth, task.column, task.columns, b, stage)
+        _transform(matmul.b, k, depth, task.column, task.columns, b, stage)
         if matmul.a.transposed:
-            _transform(matmul.a, matmul.transforms.a, k, depth, task.row, task.rows, a, stage)
+            _transform(matmul.a, k, depth, task.row, task.rows, a, stage)
         else:
-            _transform(matmul.a, matmul.transforms.a, task.row, task.rows, k, depth, a, stage)
+            _transform(matmul.a, task.row, task.rows, k, depth, a, stage)
         _multiply_planes(a, matmul.a.transposed, b, depth, products, task, done > 0)
     total = zeros(stage)
     for i in range(task.rows):
@@ -79,44 +80,32 @@ def _row_major(data: Any, rows: int, columns: int) -> _Planes:
     return _Planes(data, padded(rows * step, data), tile_columns(data), step)
 
 
-@inlined
-def _spaced(offsets: Any, distance: int) -> Any:
-    for i in range(TILE_ROWS):
-        offsets[i] = i * distance
-    return offsets
-
-
 @native
 def _transform(
-    source: InputMatrix,
-    matrix: Any,
-    tile: int,
-    tiles: int,
-    channel: int,
-    count: int,
-    to: _Planes,
-    stage: Any,
+    source: InputMatrix, tile: int, tiles: int, channel: int, count: int, to: _Planes, stage: Any
 ) -> None:
-    """``matrix @ patch @ matrix.T`` for ``count`` channels of each tile, a column at a time."""
+    """Transform ``count`` channels of each tile: down its columns, and then along its lines.
+
+    The columns wait in a ring, as a tile shares some with the one before.
+    """
     simd.keep_out_of_line()
     taps, width, pitch = source.y.taps, tile_columns(stage), padded(count, stage)
-    whole = (count + width - 1) // width * width  # scratch has room, and this spares the masks
-    factors, halfway = Rows(matrix, PLANES, 1), stage + PLANES * pitch
-    down = _spaced(simd.stack_table(TILE_ROWS), PLANES * pitch)
-    across = _spaced(simd.stack_table(TILE_ROWS), to.size)
+    halfway, first = stage + PLANES * pitch, 0
     for i in range(tiles):
         image, y, x = pixel_of(tile + i, source.y.pixels, source.x.pixels)
         top = source.y.start + y * source.y.step
-        for column in range(taps):
+        shared = taps - WINOGRAD_TILE if i > 0 and x > 0 else 0
+        first = (first + WINOGRAD_TILE) % PLANES
+        for column in range(shared, taps):
             left = source.x.start + x * source.x.step + column * source.x.tap_step + channel
-            for line in range(taps):
-                read_run(source, image, top + line, left, channel, count, stage + line * pitch)
-            half = OutputTile(halfway + column * pitch, width, down, PLANES, whole, False)
-            multiply_rows(factors, Panels(stage, width, pitch), taps, half)
+            for tap in range(taps):
+                line = top + tap * source.y.tap_step
+                read_run(source, image, line, left, channel, count, stage + tap * pitch)
+            half = Panels(halfway + (first + column) % PLANES * pitch, width, PLANES * pitch)
+            transform(taps, PLANES, stage, pitch, 0, count, half)
         for line in range(PLANES):
-            first_cell = to.data + line * PLANES * to.size + i * to.step
-            cells = OutputTile(first_cell, to.pitch, across, PLANES, whole, False)
-            multiply_rows(factors, Panels(halfway + down[line], width, pitch), taps, cells)
+            cells = Panels(to.data + line * PLANES * to.size + i * to.step, to.pitch, to.size)
+            transform(taps, PLANES, halfway + line * PLANES * pitch, pitch, first, count, cells)
 
 
 @inlined
@@ -132,7 +121,9 @@ def _multiply_planes(
     width = tile_columns(a.data)
     whole = (task.columns + width - 1) // width * width
     pitch, step = (1, a.step) if transposed else (a.step, 1)
-    offsets = _spaced(simd.stack_table(TILE_ROWS), to.step)
+    offsets = simd.stack_table(TILE_ROWS)
+    for i in range(TILE_ROWS):
+        offsets[i] = i * to.step
     for cell in range(_CELLS):
         panels = Panels(b.data + cell * b.size, b.pitch, b.step)
         for row in range(0, task.rows, TILE_ROWS):
@@ -152,7 +143,6 @@ def _transform_back(
     """
     output, size = matmul.output, matmul.transforms.output_size
     width, pitch = tile_columns(stage), products.step
-    whole = (task.columns + width - 1) // width * width
     image, y, x = pixel_of(task.row + i, -(-output.height // size), -(-output.width // size))
     lines, pixels = min(size, output.height - y * size), min(size, output.width - x * size)
     offsets = simd.stack_table(_CELLS)
@@ -161,32 +151,33 @@ def _transform_back(
             place = epilogues.pixel_offset(output, task, image, y * size + line, x * size + pixel)
             offsets[line * pixels + pixel] = place
 
-    factors, table = Rows(matmul.transforms.output, PLANES, 1), simd.stack_table(STAGED_ROWS)
-    staged = epilogues.staging(output, stage + _CELLS * pitch, pitch, table)
+    staged = epilogues.staging(output, stage + _CELLS * pitch, pitch, simd.stack_table(STAGED_ROWS))
     data, places = done = epilogues.sums_from(output, staged, offsets, 0)
-    down = _spaced(simd.stack_table(TILE_ROWS), PLANES * pitch)
+    apart = PLANES * products.size
     for column in range(PLANES):
         if column < lines:  # spread out, for the misses to overlap the arithmetic
             for first in range(0, task.columns, width):
                 prefetch_tile(data + first, places + column * pixels, pixels)
                 epilogues.prefetch_inputs(output, offsets + column * pixels, pixels, first)
         first_cell = products.data + column * products.size + i * pitch
-        half = OutputTile(stage + column * pitch, width, down, lines, whole, False)
-        multiply_rows(factors, Panels(first_cell, width, PLANES * products.size), PLANES, half)
+        half = Panels(stage + column * pitch, width, PLANES * pitch)
+        transform(PLANES, size, first_cell, apart, 0, task.columns, half)
+    total, results = zeros(stage), Panels(stage + size * PLANES * pitch, width, pitch)
     for line in range(lines):
-        to = OutputTile(data, width, places + line * pixels, pixels, task.columns, False)
-        multiply_rows(factors, Panels(stage + down[line], width, pitch), PLANES, to)
-    total = zeros(stage)
-    for pixel in range(lines * pixels):
-        total = total + _vector_sum(data + places[pixel], task.columns)
+        transform(PLANES, size, stage + line * PLANES * pitch, pitch, 0, task.columns, results)
+        for pixel in range(pixels):
+            place = data + places[line * pixels + pixel]
+            total = total + _copy_and_sum(results.data + pixel * pitch, task.columns, place)
     if output.epilogue != EpilogueKind.NONE:
         epilogues.finish(output, task, done, offsets, task.row + i, lines * pixels, sums)
     return total
 
 
 @inlined
-def _vector_sum(row: Any, count: int) -> Any:
+def _copy_and_sum(row: Any, count: int, to: Any) -> Any:
     total = zeros(row)
     for first in range(0, count, lanes(row)):
-        total = total + load(row + first, count - first)
+        values = load(row + first, count - first)
+        store(to + first, values, count - first)
+        total = total + values
     return total
