@@ -46,6 +46,17 @@ class EpilogueKind(IntEnum):
     GELU = 5
 
 
+class Transform(IntEnum):
+    """Of Winograd, between six planes and the values along one axis of a tile."""
+
+    OF_INPUTS = 0
+    OF_OUTPUTS = 1
+    OF_TAPS = 2
+    OF_FLIPPED_TAPS = 3
+    TO_OUTPUTS = 4
+    TO_TAPS = 5
+
+
 #: One thread runs a task that has these, as their sums must be added in one order.
 SUMMING_EPILOGUES = (EpilogueKind.MASK, EpilogueKind.MOMENTS)
 
@@ -114,8 +125,11 @@ class OutputMatrix(NamedTuple):
 
 
 class Transforms(NamedTuple):
-    """Of Winograd. The operands' own follow from their taps."""
+    """Winograd's ``Transform`` for each operand, and for the product."""
 
+    a: int = 0
+    b: int = 0
+    output: int = 0
     output_size: int = 0
     spoilt: Wide = None  # one element, which becomes 1 if a result is not finite
 

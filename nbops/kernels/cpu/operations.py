@@ -38,7 +38,7 @@ _SERIAL_BLAS_FLOPS = 1 << 17  # BLAS starts no threads for so little
 
 def gemm(problem: GemmProblem, choose: Choose, arrays: Named) -> Plan:
     if problem.epilogue is not None:
-        return _with_users_epilogue(problem, choose, arrays)
+        return _with_users_epilogue(problem, problem.epilogue, choose, arrays)
     shares_b = problem.batch and arrays["b"].ndim == 2 and arrays["scale_a"] is None
     if shares_b and arrays["out"] is None and arrays["a"].flags.c_contiguous:
         return _as_one_tall_product(problem, choose, arrays)
@@ -55,7 +55,9 @@ def gemm(problem: GemmProblem, choose: Choose, arrays: Named) -> Plan:
     return multiply if flops < _SERIAL_BLAS_FLOPS else on_allowed_threads
 
 
-def _with_users_epilogue(problem: GemmProblem, choose: Choose, arrays: Named) -> Plan:
+def _with_users_epilogue(
+    problem: GemmProblem, epilogue: Callable[..., Any], choose: Choose, arrays: Named
+) -> Plan:
     wide = vector_dtype(problem.dtype)
     plain = dataclasses.replace(problem, epilogue=None, out_dtype=wide)
     multiply = gemm(plain, choose, {**arrays, "out": None})
@@ -64,7 +66,7 @@ def _with_users_epilogue(problem: GemmProblem, choose: Choose, arrays: Named) ->
         sums, out = multiply({**arrays, "out": None}), arrays["out"]
         if out is None:
             out = sums if wide == problem.out_dtype else np.empty(sums.shape, problem.out_dtype)
-        return quietly(finish)(sums, problem.epilogue, arrays["operands"] or (), out)
+        return quietly(finish)(sums, epilogue, arrays["operands"] or (), out)
 
     return run
 

@@ -50,7 +50,8 @@ def test_every_candidate_is_right(rng):
     expected = reference.conv2d(wide(x), wide(weight), padding=1)
     problem = ConvProblem(geometry, FLOAT32)
     for candidate in config.candidates(problem):
-        found = operations.conv2d(problem, {problem: candidate}.get, x, weight)
+        arrays = {"x": x, "weight": weight}
+        found = operations.conv2d(problem, {problem: candidate}.get, arrays)(arrays)
         assert_close(found, expected, FLOAT32)
 
 

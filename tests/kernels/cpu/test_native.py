@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import torch
 import nbops
 from nbops import kernels
 from nbops.dtypes import FLOAT16, FLOAT32, FLOAT64
-from nbops.kernels.cpu import blocking
+from nbops.kernels.cpu import blocking, native_conv
 from nbops.kernels.cpu.config import CpuConfig
 from nbops.kernels.cpu.host import planning
 from nbops.runtime.cpu import host_memory, scheduler
@@ -55,6 +56,7 @@ def case(request, force_native, monkeypatch, large_pool):
         return held[-1].ctypes.data
 
     monkeypatch.setattr(scheduler, "scratch", scratch)
+    monkeypatch.setattr(native_conv, "blas_conv", None)  # which would hide a NaN of Winograd's own
     monkeypatch.setattr(
         host_memory, "empty", lambda *kind: at_a_cliff(np.full(kind[0], np.nan, kind[1]))
     )
@@ -146,6 +148,24 @@ def test_a_kept_launch_reads_each_calls_own_arrays(rng):
         assert_close(
             kernels.gemm(a.T, b[::-1], config=config), wide(a).T @ wide(b).flip(0), FLOAT32
         )
+
+
+@pytest.mark.parametrize("config", [None, CpuConfig()], ids=str)
+def test_a_plan_keeps_no_array_and_heeds_alignment(rng, config):
+    a, b, out = (normal(rng, (2, 20, 20), FLOAT32) for _ in range(3))
+    expected = wide(a) @ wide(b)
+    for _ in range(2):
+        kernels.gemm(a, b, out=out, config=config)
+    shifted = np.ndarray(out.shape, FLOAT32, np.zeros(out.nbytes + 1, np.uint8), 1)
+    assert_close(kernels.gemm(a, b, out=shifted, config=config), expected, FLOAT32)
+    for _ in range(2):
+        assert_close(kernels.gemm(a.mT, b, config=config), wide(a).mT @ wide(b), FLOAT32)
+    unaligned = np.ndarray(a.shape, FLOAT32, np.zeros(a.nbytes + 1, np.uint8), 1)
+    unaligned[...] = a
+    assert_close(kernels.gemm(unaligned.mT, b, config=config), wide(a).mT @ wide(b), FLOAT32)
+    references = list(map(weakref.ref, (a, b, out)))
+    del a, b, out
+    assert not any(reference() is not None for reference in references)
 
 
 def test_gelu_is_right_everywhere():

@@ -19,6 +19,7 @@ from nbops.kernels.cpu.descriptors import (
     Formula,
     LaunchArgument,
     Matmul,
+    Transform,
     fields,
 )
 from nbops.kernels.cpu.host.planning import TaskPlan
@@ -31,7 +32,8 @@ from nbops.runtime.cpu.scheduler import JobQueue
 
 Work = Sequence[tuple[Matmul, TaskPlan, np.ndarray | None]]  # each with its epilogue's sums
 
-_WHOLE_WORDS = frozenset({int, bool, Formula, EpilogueKind, type(None)})  # None is a null pointer
+# Fields that are their own words. None is a null pointer.
+_WHOLE_WORDS = frozenset({int, bool, Formula, EpilogueKind, Transform, type(None)})
 
 
 class NativeKernel(NamedTuple):

@@ -16,6 +16,7 @@ from nbops.kernels.cpu.descriptors import (
     Matmul,
     OutputMatrix,
     SizedMatmul,
+    Transform,
     Transforms,
     WindowAxis,
 )
@@ -51,7 +52,8 @@ def wgrad(
     (top, _), (left, _) = geometry.padding
     a = _patches(grad_output, geometry.p, geometry.q, 0, 0, WINOGRAD_TILE)._replace(transposed=True)
     b = _patches(x, geometry.p, geometry.q, top, left, PLANES)
-    transforms = Transforms(_TAPS, np.zeros(1, accumulator(dw.dtype)))
+    kinds = Transform.OF_OUTPUTS, Transform.OF_INPUTS, Transform.TO_TAPS
+    transforms = Transforms(*kinds, _TAPS, np.zeros(1, accumulator(dw.dtype)))
     return Matmul(a, b, matrices.image_output(dw), transforms)
 
 
@@ -65,9 +67,10 @@ def _correlate(
     """``filters`` is ``[input channels, R, S, output channels]``."""
     depth, _, _, channels = filters.shape
     a = _patches(x, y.height, y.width, top, left, PLANES)
-    taps = WindowAxis(1, 0, _TAPS - 1, _TAPS, -1) if flip else WindowAxis(1, 0, 0, _TAPS, 1)
-    b = matrices.windows(filters, taps, taps, join_taps=False)
-    transforms = Transforms(WINOGRAD_TILE, np.zeros(1, accumulator(filters.dtype)))
+    b = _patches(filters, 1, 1, 0, 0, _TAPS)
+    of_filters = Transform.OF_FLIPPED_TAPS if flip else Transform.OF_TAPS
+    kinds = Transform.OF_INPUTS, of_filters, Transform.TO_OUTPUTS
+    transforms = Transforms(*kinds, WINOGRAD_TILE, np.zeros(1, accumulator(filters.dtype)))
     tiles = len(leading_array(x)) * _tiles(y.height) * _tiles(y.width)
     return [SizedMatmul(Matmul(a, b, y, transforms), tiles, channels, depth)]
 

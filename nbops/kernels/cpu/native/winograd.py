@@ -59,11 +59,11 @@ def multiply(matmul: Matmul, task: MatmulTask, scratch: Any, sums: Any, progress
 
     for done in range(0, task.depths, block):
         k, depth = task.depth + done, min(block, task.depths - done)
-        _transform(matmul.b, k, depth, task.column, task.columns, b, stage)
+        _transform(matmul.b, matmul.transforms.b, k, depth, task.column, task.columns, b, stage)
         if matmul.a.transposed:
-            _transform(matmul.a, k, depth, task.row, task.rows, a, stage)
+            _transform(matmul.a, matmul.transforms.a, k, depth, task.row, task.rows, a, stage)
         else:
-            _transform(matmul.a, task.row, task.rows, k, depth, a, stage)
+            _transform(matmul.a, matmul.transforms.a, task.row, task.rows, k, depth, a, stage)
         _multiply_planes(a, matmul.a.transposed, b, depth, products, task, done > 0)
     total = zeros(stage)
     for i in range(task.rows):
@@ -82,7 +82,14 @@ def _row_major(data: Any, rows: int, columns: int) -> _Planes:
 
 @native
 def _transform(
-    source: InputMatrix, tile: int, tiles: int, channel: int, count: int, to: _Planes, stage: Any
+    source: InputMatrix,
+    kind: int,
+    tile: int,
+    tiles: int,
+    channel: int,
+    count: int,
+    to: _Planes,
+    stage: Any,
 ) -> None:
     """Transform ``count`` channels of each tile: down its columns, and then along its lines.
 
@@ -98,14 +105,13 @@ def _transform(
         first = (first + WINOGRAD_TILE) % PLANES
         for column in range(shared, taps):
             left = source.x.start + x * source.x.step + column * source.x.tap_step + channel
-            for tap in range(taps):
-                line = top + tap * source.y.tap_step
-                read_run(source, image, line, left, channel, count, stage + tap * pitch)
+            for line in range(taps):
+                read_run(source, image, top + line, left, channel, count, stage + line * pitch)
             half = Panels(halfway + (first + column) % PLANES * pitch, width, PLANES * pitch)
-            transform(taps, PLANES, stage, pitch, 0, count, half)
+            transform(kind, stage, pitch, 0, count, half, 0)
         for line in range(PLANES):
             cells = Panels(to.data + line * PLANES * to.size + i * to.step, to.pitch, to.size)
-            transform(taps, PLANES, halfway + line * PLANES * pitch, pitch, first, count, cells)
+            transform(kind, halfway + line * PLANES * pitch, pitch, first, count, cells, to.step)
 
 
 @inlined
@@ -153,7 +159,7 @@ def _transform_back(
 
     staged = epilogues.staging(output, stage + _CELLS * pitch, pitch, simd.stack_table(STAGED_ROWS))
     data, places = done = epilogues.sums_from(output, staged, offsets, 0)
-    apart = PLANES * products.size
+    kind, apart = matmul.transforms.output, PLANES * products.size
     for column in range(PLANES):
         if column < lines:  # spread out, for the misses to overlap the arithmetic
             for first in range(0, task.columns, width):
@@ -161,10 +167,10 @@ def _transform_back(
                 epilogues.prefetch_inputs(output, offsets + column * pixels, pixels, first)
         first_cell = products.data + column * products.size + i * pitch
         half = Panels(stage + column * pitch, width, PLANES * pitch)
-        transform(PLANES, size, first_cell, apart, 0, task.columns, half)
+        transform(kind, first_cell, apart, 0, task.columns, half, pitch)
     total, results = zeros(stage), Panels(stage + size * PLANES * pitch, width, pitch)
     for line in range(lines):
-        transform(PLANES, size, stage + line * PLANES * pitch, pitch, 0, task.columns, results)
+        transform(kind, stage + line * PLANES * pitch, pitch, 0, task.columns, results, 0)
         for pixel in range(pixels):
             place = data + places[line * pixels + pixel]
             total = total + _copy_and_sum(results.data + pixel * pitch, task.columns, place)
