@@ -9,6 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 from nbops import cli
+from nbops.benchmark.environment import CHECKOUT
+
+sys.path.append(str(CHECKOUT))  # some pages borrow the tests' models
 
 
 def run_page(file):

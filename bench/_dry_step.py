@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+import _common  # noqa: F401 (finds the tests)
 import numpy as np
 
 import nbops

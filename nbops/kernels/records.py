@@ -26,7 +26,7 @@ class Affine(NamedTuple):
     @classmethod
     def among(cls, vectors: Mapping[str, Array], suffix: str = "") -> Any:
         """From arguments such as ``mean2``, ``scale2`` and ``bias2``; None if they are absent."""
-        affine = cls(*[vectors[name + suffix] for name in cls._fields])
+        affine = cls(*[vectors.get(name + suffix) for name in cls._fields])
         return None if affine.scale is None else affine
 
 

@@ -5,6 +5,7 @@ An operation is planned once, from a call's arrays. The plan serves any arrays l
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -30,7 +31,9 @@ from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Array
 
 Choose = Callable[[Any], CpuConfig]  # for a problem
-Named = Mapping[str, Any]  # arrays by parameter, among any other arguments
+Named = Mapping[
+    str, Any
+]  # arrays by parameter, among other arguments; an optional one may be absent
 Plan = Callable[[Named], Any]  # it keeps no array
 
 _SERIAL_BLAS_FLOPS = 1 << 17  # BLAS starts no threads for so little
@@ -83,6 +86,7 @@ def _as_one_tall_product(problem: GemmProblem, choose: Choose, arrays: Named) ->
 def _configured(function: Callable[..., Any]) -> Callable[[Any, Choose, Named], Plan]:
     """For an operation whose whole plan is its config."""
 
+    @functools.wraps(function)
     def plan(problem: ConvProblem, choose: Choose, arrays: Named) -> Plan:
         config, names = choose(problem), tuple(arrays)
         return lambda given: function(problem, config, **{name: given.get(name) for name in names})
@@ -161,7 +165,7 @@ def conv_bn(
 def scale_bias_add_relu(problem: ElementwiseProblem, choose: Choose, arrays: Named) -> Plan:
     is_native = arrays["x1"].size >= configs.SMALL_ELEMENTS and configs.is_native(problem.dtype)
     evaluate = quietly(NativeConv.evaluate if is_native else blas_conv.evaluate)
-    return lambda given: evaluate(_relu_of(problem, given["x1"], given["x2"], given, "1"), None)
+    return lambda given: evaluate(_relu_of(problem, given["x1"], given.get("x2"), given, "1"), None)
 
 
 def _relu_of(

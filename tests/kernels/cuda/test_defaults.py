@@ -16,6 +16,7 @@ from nbops.dtypes import FLOAT16, INT8, vector_dtype
 from nbops.kernels import dispatch
 from nbops.kernels.cuda.host import space
 from nbops.kernels.cuda.host.code import code_of
+from nbops.kernels.operations.table import OPERATIONS
 from nbops.kernels.search import cost, gpu_choice, self_test
 from nbops.kernels.search.gpu_trials import planned
 from nbops.kernels.search.requests import PRECISIONS, ConvRequest, GemmRequest
@@ -69,7 +70,7 @@ def requests(precision):
         yield "scaled ReLU", epilogue("relu", ("bias", "scale_a", "scale_b"))
         yield "GELU", epilogue("gelu", ("bias",))
         yield "mish", epilogue(mish, ("bias",))
-    if precision not in ("int8", "tf32"):
+    if precision in OPERATIONS["conv2d"].dtypes:
         for layer in [*distinct_layers(256), *distinct_layers(8)]:
             for operation, options in CONVOLUTIONS:
                 name = " ".join([operation, *options])
