@@ -13,6 +13,7 @@ from nbops.cli import main
 from nbops.kernels import dispatch, gpu_plans
 from nbops.kernels.problems import ConvProblem
 from nbops.kernels.search import offline
+from nbops.kernels.search.cpu_choice import CpuTask
 from nbops.kernels.search.requests import ConvRequest, GemmRequest
 from nbops.kernels.search.tuner import Tuner
 from nbops.runtime.timer import Timing
@@ -167,10 +168,10 @@ def test_the_suite_reports_where_the_model_put_the_winner(monkeypatch):
     times, seen = iter([3.0, 1.0, 2.0]), {}
 
     def timer(rivals, repeats):
-        configs = [calls[0].args[-1] for calls in rivals]
-        seen.update({config: next(times, 4.0) for config in configs if config not in seen})
-        return [Timing(seen[config], 0) for config in configs]
+        seen.update({config: next(times, 4.0) for config in rivals if config not in seen})
+        return [Timing(seen[config], 0) for config in rivals]
 
+    monkeypatch.setattr(CpuTask, "calls", lambda task, settings: task.config_of(settings))
     monkeypatch.setattr(search, "timer_for", lambda _: timer)
     monkeypatch.setattr(search, "_MOST_REPEATS", 3)
     (tuned,) = Tuner.of("cpu", None, 1000, afresh=True).tune(GemmRequest(64, 512, 513, "float32"))
