@@ -31,9 +31,7 @@ from nbops.runtime.cpu import threads
 from nbops.runtime.devices import Array
 
 Choose = Callable[[Any], CpuConfig]  # for a problem
-Named = Mapping[
-    str, Any
-]  # arrays by parameter, among other arguments; an optional one may be absent
+Named = Mapping[str, Any]  # arrays among other arguments; an optional one may be absent
 Plan = Callable[[Named], Any]  # it keeps no array
 
 _SERIAL_BLAS_FLOPS = 1 << 17  # BLAS starts no threads for so little

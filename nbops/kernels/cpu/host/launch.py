@@ -15,11 +15,8 @@ from nbops.kernels.cpu.descriptors import (
     SUMMING_EPILOGUES,
     SUMS,
     TASK,
-    EpilogueKind,
-    Formula,
     LaunchArgument,
     Matmul,
-    Transform,
     fields,
 )
 from nbops.kernels.cpu.host.planning import TaskPlan
@@ -32,8 +29,7 @@ from nbops.runtime.cpu.scheduler import JobQueue
 
 Work = Sequence[tuple[Matmul, TaskPlan, np.ndarray | None]]  # each with its epilogue's sums
 
-# Fields that are their own words. None is a null pointer.
-_WHOLE_WORDS = frozenset({int, bool, Formula, EpilogueKind, Transform, type(None)})
+_POINTERS = np.ndarray, LaunchArgument  # and None, which is a null one
 
 
 class NativeKernel(NamedTuple):
@@ -73,7 +69,7 @@ class CpuLaunch:
                 words[line + MATMUL], words[line + TASK] = len(words), task.buffer_info()[0]
                 words[line + SUMS], words[line + CLOSED] = sums_address, not is_shared
             words += [
-                field or 0 if type(field) in _WHOLE_WORDS else self._word(field, place)
+                self._pointer(field, place) if isinstance(field, _POINTERS) else field or 0
                 for place, field in enumerate(fields(matmul), len(words))
             ]
         self._words = array.array("q", words)
@@ -85,7 +81,7 @@ class CpuLaunch:
             words[place] = address(arrays[position]) + skipped
         self._queue.run(words.buffer_info()[0], self._workers)
 
-    def _word(self, field: np.ndarray | LaunchArgument, place: int) -> int:
+    def _pointer(self, field: np.ndarray | LaunchArgument, place: int) -> int:
         """A ``LaunchArgument`` is a null pointer until the launch runs."""
         if isinstance(field, LaunchArgument):
             self._arguments.append((place, field))
